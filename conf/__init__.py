@@ -1,0 +1,1 @@
+"""The built-in Hydra options: a folder per choice, a file per option."""

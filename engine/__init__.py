@@ -1,0 +1,41 @@
+"""Tightfit's Python interface. The names in ``__all__`` are public; the submodules are not.
+
+They load on first use, so that the launcher can read the torch-free modules without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import fit
+    from .errors import BudgetTooSmall, ConfigError, Unsupported
+    from .profiling.balance import balance_by_size, balance_by_time
+    from .training.adascale import AdaScale, AdaScaleWrapper
+
+__all__ = [
+    "AdaScale",
+    "AdaScaleWrapper",
+    "BudgetTooSmall",
+    "ConfigError",
+    "Unsupported",
+    "balance_by_size",
+    "balance_by_time",
+    "fit",
+]
+
+_HOMES = {
+    "AdaScale": ".training.adascale",
+    "AdaScaleWrapper": ".training.adascale",
+    "BudgetTooSmall": ".errors",
+    "ConfigError": ".errors",
+    "Unsupported": ".errors",
+    "balance_by_size": ".profiling.balance",
+    "balance_by_time": ".profiling.balance",
+    "fit": ".api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

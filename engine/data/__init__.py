@@ -1,0 +1,1 @@
+"""The datasets that the built-in options name."""

@@ -1,0 +1,1 @@
+"""The compute device, the slow tiers behind it, and the meters."""

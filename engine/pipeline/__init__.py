@@ -1,0 +1,1 @@
+"""GPipe: cut an unedited model into stages and run them as processes."""

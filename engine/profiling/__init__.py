@@ -1,0 +1,1 @@
+"""Measure a model and the hardware, for the planners."""

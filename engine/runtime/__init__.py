@@ -1,0 +1,1 @@
+"""Keep storages resident or absent while a model runs."""

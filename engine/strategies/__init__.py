@@ -1,0 +1,1 @@
+"""A file per strategy: a profile goes in, a plan comes out."""

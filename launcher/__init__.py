@@ -1,0 +1,1 @@
+"""The `launch` command: configuration, one process per job, sweeps and reports."""
