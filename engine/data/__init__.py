@@ -1,1 +1,1 @@
-"""The datasets that the built-in options name."""
+"""The datasets that the options in conf/data name. Augmentation draws from torch's global generator only."""

@@ -1,1 +1,1 @@
-"""The models that the built-in options name."""
+"""The models that the options in conf/model name. Each is an ordinary module that knows nothing of strategies."""

@@ -1,0 +1,43 @@
+"""Checks on the settings of model and data options, whose messages name the key as the user types it."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from pathlib import Path
+
+from ..errors import ConfigError
+
+
+def require_counts(group: str, *, least: int = 1, **values: object) -> None:
+    for key, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise ConfigError(f"{group}.{key}={value} must be a whole number of at least {least}.")
+
+
+def require_fractions(group: str, **values: object) -> None:
+    for key, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+            raise ConfigError(f"{group}.{key}={value} must be a number from 0 up to, but not including, 1.")
+
+
+def require_choice(key: str, value: object, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    close = get_close_matches(str(value), list(choices), n=3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else f"Choose from {', '.join(choices)}."
+    raise ConfigError(f"{key}={value} is not known. {hint}")
+
+
+def require_heads(width: int, heads: int) -> None:
+    require_counts("model", width=width, heads=heads)
+    if width % heads:
+        raise ConfigError(f"model.width={width} must be a multiple of model.heads={heads}.")
+
+
+def require_path(key: str, value: object, wanted: str) -> Path:
+    """The absolute form of a path that exists. ``wanted`` says what belongs there."""
+    if value is None:
+        raise ConfigError(f"{key} is not set. Add {key}=PATH, the path of {wanted}.")
+    path = Path(str(value)).expanduser().absolute()
+    if not path.exists():
+        raise ConfigError(f"{key}: {path} does not exist. Set {key} to {wanted}.")
+    return path

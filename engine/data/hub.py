@@ -1,0 +1,62 @@
+"""Reach the optional transformers package and the model hub, turning their failures into one clear message."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from ..errors import ConfigError, TightfitError
+from ..memory.process import shed_library_pages
+
+
+def import_transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ConfigError(
+            f"Hugging Face models and tokenizers need the transformers package ({error}). "
+            "Install it with: pip install 'tightfit[hf]'"
+        ) from None
+    transformers.utils.logging.disable_progress_bar()
+    shed_library_pages()
+    return transformers
+
+
+def source(key: str, name: object) -> str:
+    """A hub name or a folder, as ``from_pretrained`` takes it."""
+    if not name:
+        raise ConfigError(f"{key} is not set. Add {key}=NAME, a name on the Hugging Face hub or a saved folder.")
+    text = str(name)
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return str(path)
+    if path.exists() or text.startswith((".", "/", "~")) or text.count("/") > 1:
+        raise ConfigError(f"{key}: {path.absolute()} is not a folder. Give the folder that save_pretrained wrote.")
+    return text
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    """Wrap ``from_pretrained``, which reports unknown names, dead networks and bad folders in many ways."""
+    try:
+        yield
+    except TightfitError:
+        raise
+    except Exception as error:
+        if not _is_about_the_source(error):
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        fix = (
+            "Check that the folder holds what save_pretrained writes."
+            if Path(name).is_dir()
+            else f"Check the name and that the hub is reachable, or set {key} to a saved folder."
+        )
+        raise ConfigError(f"{key}={name} could not be loaded: {cause} {fix}") from None
+
+
+def _is_about_the_source(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno not in (errno.ENOMEM, errno.ENOSPC)
+    library = type(error).__module__.partition(".")[0]
+    return isinstance(error, ValueError | ImportError) or library.startswith(("http", "huggingface", "safetensors"))
