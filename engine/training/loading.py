@@ -1,0 +1,128 @@
+"""Read a dataset's batches, in this process or in workers.
+
+Invariant: a batch's samples and augmentation depend only on the seed, the epoch and the batch's index, and reading it
+leaves the model's generators alone. So workers, look-ahead and resuming cannot change a run.
+"""
+
+import ctypes
+import itertools
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from ..errors import ConfigError, TightfitError
+from .batch import Batch
+from .randomness import derive_seed, private_stream
+
+PR_SET_PDEATHSIG = 1
+
+
+def split_data(data: Any) -> tuple[Any, Any | None]:
+    """The training and validation sets among what the data target returned."""
+    train, val = data, None
+    if isinstance(data, Mapping):
+        if "train" not in data:
+            raise ConfigError(f"data returned the keys {list(data)}. Name the sets `train` and, optionally, `val`.")
+        train, val = data["train"], data.get("val")
+    for dataset in (train, val) if val is not None else (train,):
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        pair_of_sets = isinstance(dataset, tuple) and any(isinstance(part, Dataset) for part in dataset)
+        if pair_of_sets or not (indexed or isinstance(dataset, IterableDataset)):
+            raise ConfigError(
+                f"data returned a {type(dataset).__name__}. It must return a Dataset with a length, an "
+                "IterableDataset, or a mapping with `train` and optionally `val`."
+            )
+    return train, val
+
+
+@dataclass(frozen=True)
+class Reader(Dataset[Batch | TightfitError]):
+    """One dataset, cut into batches. Its own items are whole batches, so that a worker can seed each."""
+
+    dataset: Any
+    batch_size: int
+    seed: int
+    shuffle: bool
+
+    def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
+        with private_stream(derive_seed(self.seed, "collate", epoch, index)):
+            return self._collate(items)
+
+    def _collate(self, items: list[Any]) -> Batch:
+        collate = getattr(self.dataset, "collate_fn", None)
+        if collate is not None:
+            return Batch(collate(items), len(items))
+        try:
+            return Batch(default_collate(items), len(items))
+        except (RuntimeError, TypeError) as error:
+            if "memory" in str(error):
+                raise
+            raise ConfigError(
+                f"data has items that cannot be stacked into a batch ({error}). Give the dataset a `collate_fn`."
+            ) from error
+
+    def __getitem__(self, key: tuple[int, int, list[int]]) -> Batch | TightfitError:
+        epoch, index, rows = key
+        try:
+            with private_stream(derive_seed(self.seed, "items", epoch, index)):
+                fetch_many = getattr(self.dataset, "__getitems__", None)
+                return self._collate(fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows])
+        except TightfitError as error:
+            return error  # raised in a worker, it would come back with a traceback in its message
+
+    def read(self, places: Iterable[tuple[int, int]], workers: int) -> Iterator[Batch]:
+        """The batches at the given (epoch, index) places of a dataset with a length."""
+        keys = self._keys(places)
+        loaded = self._in_workers(keys, workers) if workers else map(self.__getitem__, keys)
+        try:
+            for batch in loaded:
+                if isinstance(batch, TightfitError):
+                    raise batch
+                yield batch
+                del batch  # or two batches are alive while the next is read
+        finally:
+            del loaded  # ends the workers now, even while a traceback holds this frame
+
+    def stream(self, epoch: int) -> Iterator[list[Any]]:
+        """The items of each batch in one pass over an IterableDataset."""
+        with private_stream(derive_seed(self.seed, "start", epoch)):
+            source = iter(self.dataset)
+        for index in itertools.count():
+            with private_stream(derive_seed(self.seed, "items", epoch, index)):
+                items = list(itertools.islice(source, self.batch_size))
+            if not items:
+                return
+            yield items
+
+    def _keys(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, list[int]]]:
+        size = len(self.dataset)
+        for epoch, group in itertools.groupby(places, key=lambda place: place[0]):
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
+            order = torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)
+            for _, index in group:
+                yield epoch, index, list(map(int, order[index * self.batch_size : (index + 1) * self.batch_size]))
+
+    def _in_workers(self, keys: Iterable[Any], workers: int) -> Iterator[Batch | TightfitError]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=keys,
+            num_workers=workers,
+            worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # the loader draws a seed, which must not come from the model's stream
+        )
+        return iter(loader)
+
+
+def _start_worker(_: int) -> None:
+    """Outlive a signal to the whole group, which the job answers with a checkpoint, but never the job itself."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

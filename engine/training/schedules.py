@@ -1,0 +1,40 @@
+"""Learning-rate schedules: each gives a factor on the rate from the step, counted from 0, and the run's length.
+
+A schedule holds no state, so a resumed run needs only its step count.
+"""
+
+import math
+from collections.abc import Callable
+
+from ..errors import ConfigError
+
+Schedule = Callable[[int, int], float]
+
+
+def constant() -> Schedule:
+    return lambda step, total: 1.0
+
+
+def cosine(warmup_steps: int = 0, final_factor: float = 0.0) -> Schedule:
+    """Rise linearly over the warm-up, then fall along half a cosine to ``final_factor`` and stay there."""
+    if warmup_steps < 0:
+        raise ConfigError(f"scheduler.warmup_steps={warmup_steps} must be 0 or more.")
+    if not 0 <= final_factor <= 1:
+        raise ConfigError(f"scheduler.final_factor={final_factor} must be between 0 and 1.")
+
+    def factor(step: int, total: int) -> float:
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        done = min(1.0, (step - warmup_steps) / max(1, total - warmup_steps))
+        return final_factor + (1 - final_factor) * (1 + math.cos(math.pi * done)) / 2
+
+    return factor
+
+
+def step(every: int = 30, gamma: float = 0.1) -> Schedule:
+    """Multiply the rate by ``gamma`` once per ``every`` steps."""
+    if every < 1:
+        raise ConfigError(f"scheduler.every={every} must be 1 or more.")
+    if not gamma > 0:
+        raise ConfigError(f"scheduler.gamma={gamma} must be above 0.")
+    return lambda step, total: gamma ** (step // every)
