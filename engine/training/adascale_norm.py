@@ -1,8 +1,8 @@
 """The squared norm of a gradient, accurately and without a copy of it.
 
 ``(g * g).sum()`` allocates a second gradient and overflows in float16. One ``vector_norm`` over millions of float32
-values loses digits, and the bits of a BLAS dot product depend on threads and alignment. So this takes the norms of short
-rows, each of which one thread adds up in a fixed order, and combines those in float64.
+values loses digits, and the bits of a BLAS dot product depend on threads and alignment. So this takes the norms of
+short rows, each of which one thread adds up in a fixed order, and combines those in float64.
 """
 
 from collections.abc import Iterator
