@@ -7,8 +7,8 @@ defaults:
 
 model:
   _target_: tightfit.engine.models.gpt.SmallGPT
-  vocabulary: 256  # bytes; raise it to the tokenizer's size with data.tokenizer
-  context: 64      # tokens per row; text data follows it
+  vocabulary: 256  # bytes; with data.tokenizer, that tokenizer's size
+  context: 128     # tokens per row; text data follows it
   width: 256
   layers: 6
   heads: 4

@@ -41,3 +41,12 @@ def require_path(key: str, value: object, wanted: str) -> Path:
     if not path.exists():
         raise ConfigError(f"{key}: {path} does not exist. Set {key} to {wanted}.")
     return path
+
+
+def require_classes(origin: str, found: int, limit: int | None) -> None:
+    """A label beyond the model's outputs would otherwise fail inside the loss, and on CUDA without saying why."""
+    if limit is None:
+        return
+    require_counts("data", classes=limit)
+    if found > limit:
+        raise ConfigError(f"{origin} has {found} classes, but the model has {limit}. Set model.num_classes={found}.")

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from ..errors import ConfigError
 from ..memory.process import shed_library_pages
 from . import hub
-from .checks import require_choice, require_counts, require_fractions, require_path
+from .checks import require_counts, require_fractions, require_path
 from .tokens import CausalRows, MaskedRows, NextTokenRows
 
 TASKS = ("next_token", "causal_lm", "masked_lm")
@@ -21,21 +21,26 @@ PIECE_CHARACTERS = 1 << 14
 
 
 def pydoc(
-    length: int = 64, task: str = "next_token", tokenizer: str | None = None, val_fraction: float = 0.01
+    length: int = 128,
+    task: str = "next_token",
+    tokenizer: str | None = None,
+    vocabulary: int | None = None,
+    val_fraction: float = 0.01,
 ) -> dict[str, Dataset]:
     """The language reference that ships inside Python: about half a megabyte of English."""
     from pydoc_data.topics import topics
 
     # Several topics repeat one text, which would put training text into the validation set.
     texts = dict.fromkeys(text for _, text in sorted(topics.items()))
-    return _datasets(texts, "Python's documentation", length, task, tokenizer, val_fraction)
+    return _datasets(texts, "Python's documentation", length, task, tokenizer, vocabulary, val_fraction)
 
 
 def files(
     path: str | None,
-    length: int = 64,
+    length: int = 128,
     task: str = "next_token",
     tokenizer: str | None = None,
+    vocabulary: int | None = None,
     val_fraction: float = 0.01,
     pattern: str = "*.txt",
 ) -> dict[str, Dataset]:
@@ -45,7 +50,7 @@ def files(
     if not found:
         raise ConfigError(f"data.path: {root} holds no {pattern} files. Set data.pattern to match your files.")
     pieces = (piece for file in found for piece in _read(file))
-    return _datasets(pieces, str(root), length, task, tokenizer, val_fraction)
+    return _datasets(pieces, str(root), length, task, tokenizer, vocabulary, val_fraction)
 
 
 def _read(file: Path) -> Iterator[str]:
@@ -60,17 +65,24 @@ def _read(file: Path) -> Iterator[str]:
 
 
 def _datasets(
-    pieces: Iterable[str], origin: str, length: int, task: str, name: str | None, val_fraction: float
+    pieces: Iterable[str],
+    origin: str,
+    length: int,
+    task: str,
+    name: str | None,
+    vocabulary: int | None,
+    val_fraction: float,
 ) -> dict[str, Dataset]:
-    require_choice("data.task", task, TASKS)
+    """``name`` is the tokenizer's, and ``vocabulary`` how many tokens the model knows."""
+    if task not in TASKS:
+        raise ConfigError(
+            f"Plain text has no labels for task={task}. Set data.task to one of {', '.join(TASKS)}, "
+            "or pick other data with data=NAME."
+        )
     require_counts("data", least=3 if task == "masked_lm" else 2, length=length)
     require_fractions("data", val_fraction=val_fraction)
     tokenizer = None if name is None else _load_tokenizer(name)
-    if task == "masked_lm" and getattr(tokenizer, "mask_token_id", None) is None:
-        raise ConfigError(f"data.task=masked_lm needs a tokenizer with a mask token, not data.tokenizer={name}.")
-    if tokenizer is not None and length > tokenizer.model_max_length:
-        raise ConfigError(f"data.length={length} is more than {name} takes. Use {tokenizer.model_max_length} or less.")
-
+    _check_tokenizer(tokenizer, name, length, task, vocabulary)
     tokens = _encode(pieces, tokenizer)
     if len(tokens) <= length:
         raise ConfigError(
@@ -82,6 +94,20 @@ def _datasets(
     if val_fraction and len(tokens) - held_out > length:
         parts = {"train": tokens[:-held_out], "val": tokens[-held_out:]}
     return {split: _rows(part, length, task, tokenizer, split == "val") for split, part in parts.items()}
+
+
+def _check_tokenizer(tokenizer: Any, name: str | None, length: int, task: str, vocabulary: int | None) -> None:
+    if task == "masked_lm" and getattr(tokenizer, "mask_token_id", None) is None:
+        raise ConfigError(f"data.task=masked_lm needs a tokenizer with a mask token, not data.tokenizer={name}.")
+    if tokenizer is not None and length > tokenizer.model_max_length:
+        raise ConfigError(f"data.length={length} is more than {name} takes. Use {tokenizer.model_max_length} or less.")
+    needed = 256 if tokenizer is None else len(tokenizer)
+    if vocabulary is not None:
+        require_counts("data", vocabulary=vocabulary)
+        if vocabulary < needed:
+            raise ConfigError(
+                f"The text has {needed} kinds of token, more than {vocabulary}. Set model.vocabulary={needed}."
+            )
 
 
 def _rows(tokens: Tensor, length: int, task: str, tokenizer: Any, fixed: bool) -> Dataset:

@@ -33,7 +33,7 @@ class SmallGPT(nn.Module):
     def __init__(
         self,
         vocabulary: int = 256,
-        context: int = 64,
+        context: int = 128,
         width: int = 256,
         layers: int = 6,
         heads: int = 4,
@@ -52,9 +52,7 @@ class SmallGPT(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         length, context = tokens.shape[1], self.positions.num_embeddings
         if length > context:
-            raise ConfigError(
-                f"Rows of {length} tokens do not fit model.context={context}. Set model.context={length}."
-            )
+            raise ConfigError(f"Rows of {length} tokens exceed model.context={context}. Set model.context={length}.")
         x = self.tokens(tokens) + self.positions(torch.arange(length, device=tokens.device))
         for block in self.blocks:
             x = block(x)

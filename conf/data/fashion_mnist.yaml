@@ -1,0 +1,9 @@
+# Fashion-MNIST, from data.root, Debian's dataset-fashion-mnist package or a download.
+#   launch model=cnn data=fashion_mnist epochs=2
+_target_: tightfit.engine.data.small_images.load
+name: fashion_mnist
+root: null                                    # a folder of the four idx files; null takes Debian's or downloads them
+size: 28                                      # another size resizes the images
+channels: 1
+augment: false                                # random shifts of up to 4 pixels, and flips
+classes: ${oc.select:model.num_classes,null}  # more classes than this is an error

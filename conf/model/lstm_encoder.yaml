@@ -1,0 +1,17 @@
+# @package _global_
+# A two-layer LSTM language model, stepped cell by cell.
+#   launch bench model=lstm_encoder strategy=dtr budget=50%
+defaults:
+  - override /data: pydoc
+  - _self_
+
+model:
+  _target_: tightfit.engine.models.language.recurrent_lm
+  cell: lstm
+  vocabulary: 256  # bytes; with data.tokenizer, that tokenizer's size
+  context: 35      # tokens per row; text data follows it
+  width: 200
+  layers: 2
+  dropout: 0.2
+
+batch_size: 64

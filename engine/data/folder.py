@@ -1,0 +1,104 @@
+"""Images in ``root/train/CLASS/`` and ``root/val/CLASS/``, with ImageNet's usual transforms."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..errors import ConfigError
+from ..memory.process import shed_library_pages
+from .checks import require_classes, require_counts, require_path
+
+# By channel count: the mean and standard deviation of MNIST, and of ImageNet.
+STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+
+
+class ImageFiles(Dataset):
+    """``exact_size`` is the side that every image must have, where no transform gives it one."""
+
+    def __init__(
+        self, samples: list[tuple[str, int]], channels: int, transform: Callable[[Any], Tensor], exact_size: int | None
+    ) -> None:
+        self.samples, self.transform, self.exact_size = samples, transform, exact_size
+        self.mode = "L" if channels == 1 else "RGB"
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        from PIL import Image
+
+        path, label = self.samples[index]
+        try:
+            with Image.open(path) as file:
+                image = file.convert(self.mode)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise ConfigError(f"{path} is not a readable image ({error}). Replace or remove it.") from None
+        if self.exact_size and image.size != (self.exact_size, self.exact_size):
+            raise ConfigError(
+                f"{path} is {image.width} x {image.height}, but data.size={self.exact_size}. "
+                "Set data.size to the images' side, or data.crop=true to resize them."
+            )
+        return self.transform(image), label
+
+
+def image_folder(
+    root: str | None, size: int = 224, crop: bool = True, channels: int = 3, classes: int | None = None
+) -> dict[str, Dataset]:
+    """Labels number the folders of ``train`` in order of name. ``classes`` is how many the model can tell apart."""
+    require_counts("data", size=size, channels=channels)
+    if channels not in STATISTICS:
+        raise ConfigError(f"data.channels={channels} must be 1 (grey) or 3 (colour).")
+    folder = require_path("data.root", root, "a folder that holds train/CLASS/ and, optionally, val/CLASS/")
+    labels = {name: label for label, name in enumerate(_class_names(folder / "train"))}
+    require_classes(str(folder / "train"), len(labels), classes)
+    splits = ["train", "val"] if (folder / "val").exists() else ["train"]
+    datasets: dict[str, Dataset] = {
+        split: ImageFiles(
+            _samples(folder / split, labels), channels, _transform(split, size, crop, channels), None if crop else size
+        )
+        for split in splits
+    }
+    shed_library_pages()
+    return datasets
+
+
+def _class_names(folder: Path) -> list[str]:
+    try:
+        names = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.name.startswith("."))
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}. data.root must hold {folder.name}/CLASS/IMAGE.") from None
+    if not names:
+        raise ConfigError(f"{folder} has no class folders. Put each class's images in {folder}/CLASS/.")
+    return names
+
+
+def _samples(folder: Path, labels: dict[str, int]) -> list[tuple[str, int]]:
+    from torchvision.datasets.folder import IMG_EXTENSIONS, is_image_file, make_dataset
+
+    def is_image(path: str) -> bool:
+        return is_image_file(path) and not Path(path).name.startswith(".")
+
+    samples = []
+    # Validation takes its labels from training: numbering its own folders goes wrong as soon as it lacks a class.
+    for name in _class_names(folder):
+        if name not in labels:
+            raise ConfigError(f"{folder / name} is a class that {folder.parent / 'train'} lacks. Add or remove it.")
+        found = make_dataset(folder, {name: labels[name]}, is_valid_file=is_image, allow_empty=True)
+        if not found:
+            raise ConfigError(f"{folder / name} has no images ({' '.join(IMG_EXTENSIONS)}). Add some or remove it.")
+        samples += found
+    return samples
+
+
+def _transform(split: str, size: int, crop: bool, channels: int) -> Callable[[Any], Tensor]:
+    from torchvision import transforms
+
+    steps = []
+    if crop and split == "train":
+        steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+    elif crop:
+        steps = [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size)]
+    return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(*STATISTICS[channels])])

@@ -1,0 +1,93 @@
+"""Hugging Face models, in float32 and training mode, without the key-value cache that only generation uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..data import hub
+from ..data.checks import require_choice, require_counts
+from ..errors import ConfigError
+from ..memory.process import shed_library_pages
+
+AUTO_CLASSES = {
+    "causal_lm": "AutoModelForCausalLM",
+    "masked_lm": "AutoModelForMaskedLM",
+    "seq2seq_lm": "AutoModelForSeq2SeqLM",
+    "sequence_classification": "AutoModelForSequenceClassification",
+    "token_classification": "AutoModelForTokenClassification",
+    "question_answering": "AutoModelForQuestionAnswering",
+    "image_classification": "AutoModelForImageClassification",
+}
+
+
+def load(
+    name: str | None,
+    task: str = "causal_lm",
+    pretrained: bool = True,
+    config: Mapping[str, Any] | None = None,
+    context: int | None = None,
+    tokenizer: str | None = None,
+) -> nn.Module:
+    """A model from the hub or a folder, with ``config`` laid over its own.
+
+    ``context`` and ``tokenizer`` describe the rows that it trains on: the text data options read them.
+    """
+    name = hub.source("model.name", name)
+    require_choice("model.task", task, AUTO_CLASSES)
+    transformers = hub.import_transformers()
+    with hub.loading("model.name", name):
+        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        _configure(settings, config or {}, context)
+        builder = _builder(transformers, settings, task)
+        if pretrained:
+            model = builder.from_pretrained(
+                name, config=settings, dtype=torch.float32, ignore_mismatched_sizes="num_labels" in (config or {})
+            )
+        else:
+            model = builder.from_config(settings, dtype=torch.float32)
+    shed_library_pages()
+    return model.train()
+
+
+def untrained(family: str, task: str, vocabulary: int, context: int, config: Mapping[str, Any]) -> nn.Module:
+    """Random weights for a model type such as ``gpt2``, sized by ``config``. It needs no download."""
+    require_choice("model.task", task, AUTO_CLASSES)
+    require_counts("model", vocabulary=vocabulary)
+    transformers = hub.import_transformers()
+    require_choice("model.family", family, list(transformers.CONFIG_MAPPING.keys()))
+    settings = transformers.AutoConfig.for_model(family, vocab_size=vocabulary, bos_token_id=0, eos_token_id=0)
+    _configure(settings, config, context)
+    builder = _builder(transformers, settings, task)
+    try:
+        model = builder.from_config(settings, dtype=torch.float32)
+    except ValueError as error:
+        raise ConfigError(f"model.config does not make a {family} model: {error}") from None
+    shed_library_pages()
+    return model.train()
+
+
+def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:
+    for key, value in overrides.items():
+        if not hasattr(settings, key):
+            require_choice("model.config", key, sorted(settings.to_dict()))
+        setattr(settings, key, value)
+    if hasattr(settings, "use_cache"):
+        settings.use_cache = False
+    if context is not None:
+        require_counts("model", context=context)
+        limit = getattr(settings, "max_position_embeddings", None) or 0
+        if 0 < limit < context:
+            raise ConfigError(f"model.context={context} is more than the model's {limit} positions. Lower it.")
+
+
+def _builder(transformers: Any, settings: Any, task: str) -> Any:
+    tasks = [key for key, auto in AUTO_CLASSES.items() if type(settings) in getattr(transformers, auto)._model_mapping]
+    # An encoder has a causal head too, but sees the tokens that it should predict, and would learn to copy them.
+    if "masked_lm" in tasks and "causal_lm" in tasks and not getattr(settings, "is_decoder", False):
+        tasks.remove("causal_lm")
+    if task not in tasks:
+        fix = f"Set model.task to {' or '.join(tasks)}." if tasks else "Build it with a _target_ of your own."
+        raise ConfigError(f"model.task={task} does not suit a {settings.model_type} model. {fix}")
+    return getattr(transformers, AUTO_CLASSES[task])
