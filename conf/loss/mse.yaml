@@ -1,0 +1,3 @@
+# Mean squared error.
+_target_: torch.nn.MSELoss
+reduction: mean

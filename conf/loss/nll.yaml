@@ -1,0 +1,3 @@
+# Negative log-likelihood, for a model that ends in log-softmax.
+_target_: torch.nn.NLLLoss
+ignore_index: -100

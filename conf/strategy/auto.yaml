@@ -1,0 +1,4 @@
+# The fastest exact mix of keeping, spilling and recomputing that fits the budget.
+#   launch budget=1GiB
+name: auto
+step_in_backward: true  # update each weight once its gradient is whole, where that is exact; frees gradients early

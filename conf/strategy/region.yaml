@@ -1,0 +1,6 @@
+# Offload only as many regions of weights as the budget needs, chosen by a solver.
+# Choose this when weights overflow the budget by a little.
+#   launch strategy=region budget=60%
+name: region
+solver: asyn  # asyn fetches a region while earlier ones compute; syn waits for each copy
+step_in_backward: true  # update each weight once its gradient is whole, where that is exact; frees gradients early

@@ -1,0 +1,1 @@
+"""From the command line, job files and config folders to checked configs."""

@@ -1,0 +1,66 @@
+"""Turn a job file into the settings that the command line would give."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tightfit.engine.errors import ConfigError
+
+from .settings import GROUPS, Setting, fold, suggest
+from .yaml_file import Document, read_yaml
+
+# In the other two groups `name` is an argument, as in a torchvision model's name.
+_PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.name")
+
+
+def find_job_file(name: str, config_dirs: list[Path]) -> Path:
+    """The file of that name, or else one in the ``job`` folder of a config folder."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    shipped = {file.name: file for folder in reversed(config_dirs) for file in folder.glob("job/*.yaml")}
+    if name in shipped:
+        return shipped[name]
+    nearby = [str(file) for file in path.parent.glob("*.y*ml")]
+    raise ConfigError(f"The job file {name} does not exist.{suggest(name, [*nearby, *shipped]) or ' Check the path.'}")
+
+
+def read_job_file(path: Path) -> list[Setting]:
+    document = read_yaml(path)
+    if not document.values:
+        raise ConfigError(f"{path} sets no keys. Write lines such as `strategy: dtr`, and save the file.")
+    values = dict(document.values)
+    found = [*_defaults(values.pop("defaults", []), document), *_flatten(values, "", "", document)]
+    settings: dict[str, Setting] = {}
+    for setting in found:
+        first = settings.setdefault(fold(setting.key), setting)
+        if first is not setting:
+            raise setting.error(f"{setting.key} is already set ({first.origin}). Keep one.")
+    return found
+
+
+def _flatten(values: dict[str, Any], parent: str, prefix: str, document: Document) -> Iterator[Setting]:
+    for name, value in values.items():
+        written = parent + name
+        key = ".".join(part.lstrip("+").strip() for part in written.split("."))
+        head, dot, rest = key.partition(".")
+        key = fold(head) + dot + rest
+        adds = "++" if name.startswith("+") or "_target_" in values else prefix
+        if isinstance(value, dict) and (value or key in GROUPS):
+            yield from _flatten(value, f"{written}.", adds, document)
+        elif fold(key) in _PICKED_BY_NAME and "_target_" not in values:
+            yield Setting(fold(head), value, origin=document.where(written))
+        elif value is not None or key not in (*GROUPS, "expect", "hardware"):  # a heading with nothing under it
+            yield Setting(key, value, adds, document.where(written))
+
+
+def _defaults(entries: Any, document: Document) -> Iterator[Setting]:
+    """Hydra's way to pick options: ``defaults: [override /model: gpt2]``."""
+    origin = document.where("defaults")
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if entry == "_self_":
+            continue
+        if not isinstance(entry, dict):
+            raise ConfigError(f"{origin}: defaults can only pick options, as in `- model: gpt2`.")
+        for group, option in entry.items():
+            yield Setting(group.removeprefix("override ").strip(" /"), option, origin=origin)

@@ -1,0 +1,84 @@
+"""Read ``key=value`` arguments with Hydra's grammar, sweeps included."""
+
+import itertools
+import math
+import re
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, QuotedString
+from hydra.errors import HydraException
+
+from tightfit.engine.errors import ConfigError
+
+from .settings import Setting, fold
+from .yaml_file import read_scalar
+
+MAX_JOBS = 1000
+_ARGUMENT = re.compile(r"(\+\+|\+|~)?([\w./@-]+)(?:=(.*))?", re.DOTALL | re.ASCII)
+_SIZE_KEYS = ("budget", "host_budget", "expect.peak")
+
+
+def read_overrides(arguments: list[str], loader: ConfigLoader) -> list[list[Setting]]:
+    """For each key, the values that it takes. The last mention of a key wins."""
+    parser = OverridesParser.create(config_loader=loader)
+    axes = [_read(argument, parser) for argument in arguments]
+    return list({axis[0].key: axis for axis in axes}.values())
+
+
+def expand(axes: list[list[Setting]]) -> list[list[Setting]]:
+    """Every combination of the values."""
+    if math.prod(map(len, axes)) > MAX_JOBS:
+        swept = ", ".join(axis[0].key for axis in axes if len(axis) > 1)
+        raise ConfigError(f"The sweep over {swept} has more than {MAX_JOBS} jobs, the limit. Split it.")
+    return [list(settings) for settings in itertools.product(*axes)]
+
+
+def _read(argument: str, parser: OverridesParser) -> list[Setting]:
+    parts = _ARGUMENT.fullmatch(argument)
+    if parts is None or (parts[3] is None and parts[1] != "~"):
+        raise ConfigError(f"Cannot read `{argument}`. Write key=value, with no spaces around the equals sign.")
+    prefix, text = parts[1] or "", parts[3]
+    head, dot, rest = parts[2].partition(".")
+    key = fold(head) + dot + rest
+    if prefix == "~":
+        return [Setting(key, None, prefix)]
+    if _has_decimal_comma(key, text):
+        raise ConfigError(
+            f"{argument} has a comma, which separates the values of a sweep. Write decimals with a point and "
+            "no separators (1.5GB, 0.001, 4000); to sweep sizes, give each its unit."
+        )
+    try:
+        values = _values(parser.parse_override(f"{key}={text}"))
+    except HydraException as error:
+        # The grammar has no accents, brackets or equals signs in unquoted text, and paths have all three.
+        if re.match(r"""\s*(['"\[{]|[a-z_]+\()""", text):
+            reason = str(error).splitlines()[0]
+            raise ConfigError(f"Cannot read {argument}: {reason}. Close each quote and bracket.") from None
+        values = [read_scalar(part.strip()) for part in text.split(",")]
+    if not values or (len(values) > 1 and None in values and re.search(r"^,|,\s*(,|$)", text)):
+        raise ConfigError(f"{argument} has an empty value. Separate the values by single commas, with no spaces.")
+    return [Setting(key, value, prefix) for value in values]
+
+
+def _has_decimal_comma(key: str, text: str) -> bool:
+    if key in _SIZE_KEYS and re.search(r"(^|,)\d+,\d+\s*[a-z%]", text, re.IGNORECASE):
+        return True
+    return re.fullmatch(r"\d+(,0\d+)+", text) is not None
+
+
+def _values(override: Override) -> list[Any]:
+    if not override.is_sweep_override():
+        return [override.value()]
+    if override.is_interval_sweep():
+        raise ConfigError(f"{override.input_line} has no list of values. Use a,b,c or range(start,stop,step).")
+    return [_plain(value) for value in itertools.islice(override.sweep_iterator(), MAX_JOBS + 1)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.text if isinstance(value, QuotedString) else value

@@ -1,0 +1,221 @@
+"""The type and range of every key. A check takes a key and a value as typed, and returns the value as it is used."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tightfit.engine.budget import parse_budget, parse_size
+from tightfit.engine.errors import ConfigError
+from tightfit.engine.options import HEURISTICS, SOLVERS, STRATEGIES
+
+from .settings import match, show, suggest
+from .yaml_file import read_scalar
+
+Check = Callable[[str, Any], Any]
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _wrong(key: str, value: Any, wanted: str) -> ConfigError:
+    hint = ""
+    if isinstance(value, list):
+        hint = f" To sweep, run launch -m {key}={','.join(map(show, value[:3]))}."
+    elif re.search(r"\d[, ']\d", str(value)):
+        hint = " Write decimals with a point, and no commas or other separators."
+    return ConfigError(f"{key}={show(value)[:200]} must be {wanted}.{hint}")
+
+
+def _as_number(value: Any) -> float | None:
+    value = read_scalar(value.strip()) if isinstance(value, str) else value
+    return value if type(value) in (int, float) and abs(value) < 1e300 else None
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Check:
+    def check(key: str, value: Any) -> int:
+        number = _as_number(value)
+        if number is None or number != int(number) or not least <= number <= most:
+            limit = f"from {least} to {most}" if number and number > most else f"of at least {least}"
+            raise _wrong(key, value, f"a whole number {limit}")
+        return int(number)
+
+    return check
+
+
+def real(wanted: str = "a number", allowed: Callable[[float], bool] = math.isfinite) -> Check:
+    def check(key: str, value: Any) -> float:
+        number = _as_number(value)
+        if number is None or not allowed(number):
+            raise _wrong(key, value, wanted)
+        return float(number)
+
+    return check
+
+
+def one_of(*names: str) -> Check:
+    def check(key: str, value: Any) -> str:
+        found = match(show(value), names)
+        if found is None:
+            raise ConfigError(f"{key}={show(value)} must be one of {', '.join(names)}.{suggest(show(value), names)}")
+        return found
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda key, value: None if show(value).lower() in ("null", "none", "") else check(key, value)
+
+
+def flag(key: str, value: Any) -> bool:
+    word = read_scalar(value.strip()) if isinstance(value, str) else value
+    if word not in (True, False):
+        raise _wrong(key, value, "true or false")
+    return bool(word)
+
+
+def path(key: str, value: Any) -> str:
+    if isinstance(value, bool | list | dict) or "\0" in str(value):
+        raise _wrong(key, value, "a path")
+    return str(Path(str(value)).expanduser().absolute())
+
+
+def budget(key: str, value: Any) -> str:
+    if isinstance(value, list):
+        raise _wrong(key, value, "one size or share")
+    parse_budget(show(value), key)
+    return show(value).replace(" ", "")
+
+
+def size(key: str, value: Any) -> str:
+    parse_size(show(value), key)
+    return show(value).replace(" ", "")
+
+
+def device(key: str, value: Any) -> str:
+    name = show(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name):
+        raise _wrong(key, value, "auto, cpu, cuda or cuda:N")
+    return name
+
+
+def duration(key: str, value: Any) -> float:
+    parts = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", show(value).strip().lower())
+    if parts is None or parts[2] not in _SECONDS or float(parts[1]) == 0:
+        raise _wrong(key, value, "a time above zero, such as 90s, 10m or 2h")
+    return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def accuracy(key: str, value: Any) -> float:
+    text = show(value).strip()
+    number = _as_number(text.removesuffix("%"))
+    share = number / 100 if number is not None and text.endswith("%") else number
+    if share is None or not 0 <= share <= 1:
+        raise _wrong(key, value, "a share from 0 to 1, such as 0.88 or 88%")
+    return share
+
+
+def multiple(key: str, value: Any) -> float:
+    return positive(key, value.lower().removesuffix("x") if isinstance(value, str) else value)
+
+
+def balance(key: str, value: Any) -> str | list[int]:
+    if isinstance(value, list) and value:
+        return [whole(1)(key, units) for units in value]
+    if match(show(value), ("time", "size")) is None:
+        raise ConfigError(f"{key}={show(value)} must be time, size or the units of each stage, as in [4,2].")
+    return str(value).strip().lower()
+
+
+def betas(key: str, value: Any) -> list[float]:
+    if not isinstance(value, list) or len(value) < 2:
+        raise ConfigError(f"{key}={show(value)} must be a list of numbers, as in [0.9,0.999].")
+    return [below_one(key, beta) for beta in value]
+
+
+def like(default: Any) -> Check | None:
+    """A check for a target's argument, from the type of its default."""
+    if isinstance(default, bool):
+        return optional(flag)
+    if isinstance(default, int | float):
+        return optional(_any_number)
+    return None
+
+
+def _any_number(key: str, value: Any) -> float:
+    number = _as_number(value)
+    if number is None:
+        raise _wrong(key, value, "a number")
+    return number
+
+
+positive = real("a number above 0", lambda number: number > 0)
+not_negative = real("a number of at least 0", lambda number: number >= 0)
+below_one = real("a number from 0 to below 1", lambda number: 0 <= number < 1)
+
+KEYS: dict[str, Check] = {
+    "budget": budget,
+    "slices": optional(whole(1)),
+    "stages": optional(whole(1, 1024)),
+    "host_budget": optional(size),
+    "spill_dir": optional(path),
+    "spill_cache": flag,
+    "hardware.upload_gbps": optional(positive),
+    "hardware.download_gbps": optional(positive),
+    "hardware.tflops": optional(positive),
+    "batch_size": whole(1),
+    "microbatches": whole(1),
+    "accumulate": whole(1),
+    "steps": optional(whole(1)),
+    "epochs": optional(whole(1)),
+    "invariant_steps": optional(whole(1)),
+    "clip_norm": optional(positive),
+    "precision": one_of("fp32", "bf16", "fp16"),
+    "seed": whole(0),
+    "shuffle": flag,
+    "device": device,
+    "threads": optional(whole(1, 1024)),
+    "workers": whole(0, 1024),
+    "nproc": whole(1, 1024),
+    "save_every": optional(whole(1)),
+    "resume": optional(path),
+    "tensorboard": flag,
+    "timeout": optional(duration),
+    "expect.peak": optional(size),
+    "expect.loss": optional(real()),
+    "expect.val_accuracy": optional(accuracy),
+    "expect.slowdown": optional(multiple),
+    "fail_fast": flag,
+    "baseline": flag,
+    "dry_run": whole(0),
+    "n_reps": whole(1),
+    "n_inputs": whole(1),
+    "optimizer_step": flag,
+}
+# Checked where the chosen option has them.
+OPTION_KEYS: dict[str, Check] = {
+    "strategy.name": one_of(*STRATEGIES),
+    "strategy.step_in_backward": flag,
+    "strategy.checkpoint_activation": flag,
+    "strategy.prefetch": whole(0),
+    "strategy.solver": one_of(*SOLVERS),
+    "strategy.heuristic": one_of(*HEURISTICS),
+    "strategy.max_recompute": positive,
+    "strategy.save_log": flag,
+    "strategy.balance": balance,
+    "strategy.schedule": one_of("gpipe", "1f1b"),
+    "strategy.checkpoint": one_of("always", "except_last", "never"),
+    "strategy.deferred_batch_norm": flag,
+    "optimizer.lr": not_negative,
+    "optimizer.momentum": not_negative,
+    "optimizer.weight_decay": not_negative,
+    "optimizer.betas": betas,
+    "optimizer.scale": optional(real("a number of at least 1", lambda number: number >= 1)),
+    "optimizer.smoothing": optional(below_one),
+    "scheduler.warmup_steps": whole(0),
+    "scheduler.final_factor": not_negative,
+    "scheduler.every": whole(1),
+    "scheduler.gamma": positive,
+}
+# Top-level keys that one strategy alone reads.
+STRATEGY_OF = {"slices": "offload", "stages": "gpipe"}
+BENCH_KEYS = ("dry_run", "n_reps", "n_inputs", "optimizer_step")

@@ -1,0 +1,152 @@
+"""Read one YAML file strictly, keeping each key's line.
+
+Stock loaders keep the last of two equal keys, read ``1e-4`` as text and ``010`` as eight, and expand aliases without
+bound. So PyYAML only parses here, and the values are built from its nodes.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tightfit.engine.errors import ConfigError
+
+from .text import read_text
+
+MAX_DEPTH = 20
+MAX_VALUES = 10_000
+MAX_INTERPOLATIONS = 24  # each can double the text of the one before
+_WORDS = {"": None, "~": None, "null": None} | dict.fromkeys(("true", "yes", "on"), True)
+_WORDS |= dict.fromkeys(("false", "no", "off"), False)
+_INTEGER = re.compile(r"[+-]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
+_FLOAT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_CURLY_QUOTED = re.compile("[\u201c\u201e\u2018](.*)[\u201d\u201c\u2019]")
+_YAML_TAG = "tag:yaml.org,2002:"
+
+
+@dataclass
+class Document:
+    path: Path
+    text: str
+    values: dict[str, Any] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)  # by dotted key
+
+    def where(self, key: str) -> str:
+        return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)
+
+
+def read_yaml(path: Path) -> Document:
+    document = Document(path, read_text(path))
+    root = _parse(document)
+    if root is None:
+        return document
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(
+            f"{path}, line {root.start_mark.line + 1}: expected `key: value` lines, with a colon and a space, "
+            "as in `strategy: dtr`."
+        )
+    document.values = _Builder(document).build(root, "", 0)
+    return document
+
+
+def read_scalar(text: str) -> Any:
+    """What an unquoted value stands for."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    number = text.replace("\u2212", "-")
+    if _INTEGER.fullmatch(number):
+        return int(number)
+    if _FLOAT.fullmatch(number):
+        return float(number)
+    quoted = _CURLY_QUOTED.fullmatch(text)
+    return quoted[1] if quoted else text
+
+
+def _parse(document: Document) -> yaml.Node | None:
+    # Tabs at the end of a line or before a comment cannot change the meaning, but PyYAML refuses them.
+    text = re.sub(r"(?<![ \t])[ \t]+(?=#|$)", lambda space: " " * len(space[0]), document.text, flags=re.MULTILINE)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # composing recurses, so bound the depth first
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ConfigError(f"{document.path}: nested deeper than {MAX_DEPTH} levels, the limit. Flatten it.")
+        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value]
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(_explain(document.path, text, error)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{document.path}, line {line}: not plain text. Save the file as UTF-8 text.") from None
+    if len(roots) > 1:
+        line = roots[1].start_mark.line + 1
+        raise ConfigError(f"{document.path}, line {line}: a second document starts. Keep one job in a file.")
+    return roots[0] if roots else None
+
+
+def _explain(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    if error.context_mark and ("simple key" in str(error.context) or "quoted" in str(error.context)):
+        mark = error.context_mark
+    number = mark.line if mark else 0
+    line = text.split("\n")[number]
+    if "\t" in line:
+        fix = "a tab is not allowed in YAML. Use spaces"
+    elif "escape" in str(error.problem):
+        fix = "a backslash in double quotes starts an escape. Use single quotes"
+    else:
+        fix = f"{error.problem}. Write `key: value`, indent with spaces, and quote a value that holds `: `"
+    return f"{path}, line {number + 1}: {fix}."
+
+
+@dataclass
+class _Builder:
+    document: Document
+    values: int = 0
+    interpolations: int = 0
+
+    def build(self, node: yaml.Node, key: str, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES} values or {MAX_DEPTH} levels"
+            raise self._error(node, f"more than {limits} with aliases expanded, the limit. Use fewer aliases")
+        if node.tag.removeprefix(_YAML_TAG) == node.tag or "python" in node.tag:
+            raise self._error(node, f"the tag {node.tag} is not read. Name code with `_target_: module.function`")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        self.interpolations += node.value.count("${")
+        if self.interpolations > MAX_INTERPOLATIONS:
+            raise self._error(node, f"more than {MAX_INTERPOLATIONS} interpolations, the limit. Write values out")
+        return node.value if node.style else read_scalar(node.value)
+
+    def _mapping(self, node: yaml.MappingNode, parent: str, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self._error(name_node, "a key must be a plain name")
+            name = name_node.value
+            if name == "<<":
+                merged = self._merged(value_node, parent, depth)
+                continue
+            key = f"{parent}.{name}" if parent else name
+            if name in own:
+                raise self._error(name_node, f"{key} is already set on line {self.document.lines[key]}. Keep one")
+            own[name] = self.build(value_node, key, depth + 1)
+            self.document.lines[key] = name_node.start_mark.line + 1
+        return merged | own
+
+    def _merged(self, node: yaml.Node, parent: str, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise self._error(source, "`<<` merges mappings only")
+            merged = self.build(source, parent, depth + 1) | merged
+        return merged
+
+    def _error(self, node: yaml.Node, message: str) -> ConfigError:
+        return ConfigError(f"{self.document.path}, line {node.start_mark.line + 1}: {message}.")

@@ -1,0 +1,56 @@
+"""The ``expect.*`` gates: each holds one measured figure to a limit."""
+
+import math
+from dataclasses import dataclass
+
+from tightfit.engine.budget import format_bytes, parse_size
+from tightfit.engine.result import Result
+
+from .order import Order
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.passed else 'FAIL'} {self.name}: {self.detail}"
+
+
+def check_gates(order: Order, result: Result, plain: Result | None) -> list[Check]:
+    """A figure that was not measured fails its gate: passing would hide a broken job."""
+    expect, checks = order.config["expect"], []
+    if expect["peak"] is not None:
+        checks.append(_peak(expect["peak"], result, predicted=order.command == "plan"))
+    if expect["loss"] is not None:
+        checks.append(_figure("loss", result.loss, expect["loss"], "the run has no finite loss"))
+    if expect["val_accuracy"] is not None:
+        missing = "the run has no validation accuracy; give the data a val split with class targets"
+        checks.append(_figure("val_accuracy", result.val_accuracy, expect["val_accuracy"], missing, at_least=True))
+    if expect["slowdown"] is not None:
+        missing = f"plain training gave no step time ({plain and (plain.error or plain.status)})"
+        checks.append(_figure("slowdown", slowdown(result, plain), expect["slowdown"], missing))
+    return checks
+
+
+def slowdown(result: Result, plain: Result | None) -> float | None:
+    if plain is None or not plain.step_seconds or not result.step_seconds:
+        return None
+    return result.step_seconds / plain.step_seconds
+
+
+def _peak(limit: str, result: Result, predicted: bool) -> Check:
+    peak = result.predicted_peak_bytes if predicted else result.peak_bytes
+    if peak is None:
+        return Check("expect.peak", False, f"the run has no peak to hold to the limit of {limit}")
+    figure = f"{'predicted' if predicted else 'measured'} {format_bytes(peak, round_up=True)}"
+    return Check("expect.peak", peak <= parse_size(limit, "expect.peak"), f"{figure}, and the limit is {limit}")
+
+
+def _figure(name: str, value: float | None, limit: float, missing: str, at_least: bool = False) -> Check:
+    bound = f"the limit is {'at least' if at_least else 'at most'} {limit:g}"
+    if value is None or not math.isfinite(value):
+        return Check(f"expect.{name}", False, f"{bound}, but {missing}")
+    return Check(f"expect.{name}", value >= limit if at_least else value <= limit, f"measured {value:.6g}, and {bound}")

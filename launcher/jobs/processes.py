@@ -1,0 +1,152 @@
+"""Start a job's processes, and make sure that none outlives the launcher.
+
+Ranks get the environment that torchrun would give them. torchrun's own agent is not used: it imports torch, so it
+would be the largest process of a job with a small budget.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tightfit.engine.memory.process import job_environment
+from tightfit.engine.result import Result
+
+from ..config.clashes import under_torchrun
+from .order import Order
+
+# Reads process groups until the launcher's end of the pipe closes, however that comes about, and then kills them.
+_WATCHDOG = 'while read -r group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
+
+
+@dataclass
+class Rank:
+    number: int
+    process: subprocess.Popen[bytes]
+    report_pipe: int
+    _received: bytes = b""
+
+    def report(self) -> Result | None:
+        """What the process said that it came to; None if it has not said."""
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self.report_pipe, 2**16):
+                self._received += data
+        try:
+            return Result(**json.loads(self._received))
+        except ValueError:
+            return None
+
+    def kill(self) -> None:
+        """The process and all that it started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+def with_stages(order: Order) -> Order:
+    """Fill in gpipe's default count of stages, which the launcher must know to start them."""
+    if order.strategy != "gpipe" or order.config["stages"] is not None:
+        return order
+    return order.changed(stages=(order.config["device"] != "cpu" and _gpu_count()) or 2)
+
+
+@contextlib.contextmanager
+def started(order: Order, stdout: int, stderr: int) -> Iterator[list[Rank]]:
+    ranks: list[Rank] = []
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    with subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, bufsize=0, **quiet) as watchdog:
+        assert watchdog.stdin is not None
+        try:
+            for number, variables in enumerate(_rank_environments(order)):
+                rank, order_pipe = _start(order, number, variables, stdout, stderr)
+                ranks.append(rank)
+                watchdog.stdin.write(b"%d\n" % rank.process.pid)
+                # Sent last: a process whose launcher died before the watchdog knew of it gets no order, and exits.
+                with contextlib.suppress(BrokenPipeError), open(order_pipe, "w", encoding="utf-8") as pipe:
+                    json.dump(asdict(order), pipe, default=str)
+            with _suspending_together(ranks):
+                yield ranks
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.process.wait()
+                os.close(rank.report_pipe)
+            watchdog.kill()
+
+
+def _start(order: Order, number: int, variables: dict[str, str], stdout: int, stderr: int) -> tuple[Rank, int]:
+    order_out, order_in = os.pipe()
+    report_out, report_in = os.pipe()
+    os.set_blocking(report_out, False)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(order_out), str(report_in)],
+        cwd=order.cwd,
+        env=os.environ | job_environment() | order.environment | variables,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=(order_out, report_in),
+        start_new_session=True,  # so that Ctrl-C reaches it once, through the launcher, and spares its data loaders
+    )
+    os.close(order_out)
+    os.close(report_in)
+    return Rank(number, process, report_out), order_in
+
+
+def _rank_environments(order: Order) -> list[dict[str, str]]:
+    count = order.config["stages"] if order.strategy == "gpipe" else order.config["nproc"]
+    if count == 1 or under_torchrun():
+        return [{}]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // count))),
+    }
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+@contextlib.contextmanager
+def _suspending_together(ranks: list[Rank]) -> Iterator[None]:
+    """Ctrl-Z reaches only the launcher, since the ranks are in sessions of their own."""
+
+    def send(number: int) -> None:
+        for rank in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(rank.process.pid, number)
+
+    def suspend(number: int, frame: object) -> None:
+        send(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        send(signal.SIGCONT)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTSTP, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, before)
+
+
+def _gpu_count() -> int:
+    """Asked of the driver, which honours CUDA_VISIBLE_DEVICES and needs neither torch nor a context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value

@@ -1,0 +1,64 @@
+"""Carry out one order from start to end: run it, compare it and hold it to its gates."""
+
+from dataclasses import replace
+
+from tightfit.engine.result import Result
+
+from .baseline import measure_baseline
+from .console import say
+from .folder import begin, is_first_rank, save_result
+from .gates import Check, check_gates
+from .order import Order
+from .signals import Stop
+from .supervisor import supervise
+from .verify import compare
+
+CHECK_FAILED = 4
+
+
+def run_order(order: Order, stop: Stop) -> Result:
+    if not is_first_rank():
+        return supervise(order, stop)
+    begin(order)
+    result = supervise(order, stop, quiet=order.command == "verify")
+    if result.status == "ok":
+        result = _judge(order, result, stop)
+    save_result(order.folder, result)
+    return result
+
+
+def _judge(order: Order, result: Result, stop: Stop) -> Result:
+    checks: list[Check] = []
+    plain = None
+    if order.command == "verify":
+        plain_order = order.plain(order.folder / "baseline")
+        begin(plain_order)
+        plain = supervise(plain_order, stop, quiet=True)
+        if plain.status != "ok":
+            message = f"Nothing was compared: the run under strategy=none ended as {plain.status}. {plain.error}"
+            say(f"error: {message.partition('. ')[0]}.", order.folder, error=True)
+            return replace(result, status=plain.status, exit_code=plain.exit_code, error=message)
+        checks += compare(order, result, plain_order.folder, plain)
+    elif order.config["expect"]["slowdown"] is not None:
+        plain = result if order.strategy == "none" else measure_baseline(order, stop)
+        if plain.status == "interrupted":
+            return replace(result, status=plain.status, exit_code=plain.exit_code, error=plain.error)
+    checks += check_gates(order, result, plain)
+    for check in checks:
+        say(str(check), order.folder)
+    failed = [f"{check.name}: {check.detail}" for check in checks if not check.passed]
+    if order.command == "verify":
+        say(_verdict(order, checks), order.folder)
+    return replace(result, status="failed", exit_code=CHECK_FAILED, error=". ".join(failed)) if failed else result
+
+
+def _verdict(order: Order, checks: list[Check]) -> str:
+    losses, tensors = checks[:2]
+    if losses.passed and tensors.passed:
+        return f"strategy={order.strategy} gives the result of strategy=none. Both runs are in {order.folder}"
+    cause = "`launch verify strategy=none` shows whether the model repeats itself at all."
+    if order.strategy == "none":
+        cause = "The model or its data draws numbers that the seed does not fix."
+    elif order.strategy == "gpipe":
+        cause = "Stages draw other random numbers than one process does, so compare with dropout off."
+    return f"The runs differ. {cause} Both are in {order.folder}"

@@ -1,0 +1,41 @@
+"""Turn SIGINT, SIGTERM and SIGHUP into a request to stop, which the supervisor passes on to the job."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+# `timeout` and some CI runners send one signal twice, to the process and to its group.
+_ECHO_SECONDS = 1.0
+
+
+@dataclass
+class Stop:
+    signal: int | None = None  # SIGINT or SIGTERM, once asked
+    at_once: bool = False  # a second Ctrl-C: do not wait for the checkpoint
+    _asked_at: float = 0.0
+
+    def ask(self, number: int, frame: FrameType | None = None) -> None:
+        if self.signal is None:
+            self.signal = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+            self._asked_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
+            self.at_once = True
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[Stop]:
+    stop = Stop()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, stop.ask) for number in numbers if in_main_thread}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,109 @@
+"""Watch a job's processes until they end, and say what the job came to, also when they died without saying."""
+
+import math
+import re
+import select
+import signal
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightfit.engine.result import Result
+
+from .console import Channel, say
+from .folder import count_steps, is_first_rank, save_result
+from .order import Order
+from .processes import Rank, started, with_stages
+from .signals import Stop
+
+TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
+PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
+_POLL_SECONDS = 0.02
+
+
+@dataclass
+class _Ending:
+    timed_out: bool = False
+    died: Rank | None = None  # the first to end without a report
+    reports: list[Result | None] | None = None
+
+
+def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
+    """Run the order and leave result.json in its folder. ``quiet`` keeps its progress out of the console."""
+    order = with_stages(order)
+    log = order.folder if is_first_rank() else None
+    out, err = Channel(None if quiet else sys.stdout, log), Channel(sys.stderr, log)
+    oom_kills = _oom_kills()
+    try:
+        with started(order, out.inlet, err.inlet) as ranks:
+            ending = _wait(ranks, [out, err], order.config["timeout"], stop)
+    finally:
+        out.close()
+        err.close()
+    reported = (ending.reports or [None])[0]
+    result = reported or Result(strategy=order.strategy, steps=count_steps(order.folder))
+    if ending.timed_out and result.status != "ok":
+        message = f"The job was stopped at timeout={order.config['timeout']:g}s. Raise timeout, or lower steps."
+        result = replace(result, status="failed", exit_code=1, error=message)
+    elif stop.signal and reported is None:
+        message = "Interrupted before a checkpoint of the current step could be saved."
+        result = replace(result, status="interrupted", exit_code=128 + stop.signal, error=message)
+    elif ending.died is not None:
+        result = _death(result, ending.died, len(ranks), _oom_kills() > oom_kills, err.last_line)
+    elif reported is None:
+        result = next((report for report in ending.reports or [] if report and report.exit_code), result)
+    if result is not reported:
+        say(f"error: {result.error}", log, error=True)
+    save_result(order.folder, result)
+    return result
+
+
+def _wait(ranks: list[Rank], channels: list[Channel], timeout: float | None, stop: Stop) -> _Ending:
+    ending, running, asked = _Ending(), list(ranks), False
+    stop_at, kill_at = time.monotonic() + (timeout or math.inf), math.inf
+    while running and time.monotonic() < kill_at and not stop.at_once:
+        ready = select.select([channel.outlet for channel in channels], [], [], _POLL_SECONDS)[0]
+        for channel in channels:
+            if channel.outlet in ready:
+                channel.copy()
+        if not asked and (stop.signal or time.monotonic() > stop_at):
+            asked, ending.timed_out = True, stop.signal is None
+            kill_at = min(kill_at, time.monotonic() + TIMEOUT_GRACE) if ending.timed_out else kill_at
+            for rank in running:
+                rank.process.send_signal(stop.signal or signal.SIGTERM)
+        for rank in list(running):
+            ended = rank.process.poll() is not None
+            report = rank.report()  # read while it runs too, or a long report would fill the pipe
+            if ended:
+                running.remove(rank)
+                ending.died = ending.died or (rank if report is None else None)
+                if report is None or report.status in ("failed", "oom"):
+                    kill_at = min(kill_at, time.monotonic() + PEER_GRACE)
+    ending.reports = [rank.report() for rank in ranks]
+    return ending
+
+
+def _death(result: Result, rank: Rank, count: int, oom_killed: bool, last_line: str) -> Result:
+    who = f"Rank {rank.number} of {count}" if count > 1 else "The job's process"
+    code = rank.process.returncode
+    if code == -signal.SIGKILL and oom_killed:
+        message = f"{who} was killed by the kernel for want of memory. Set a lower budget, or lower batch_size."
+        return replace(result, status="oom", exit_code=1, error=message)
+    if code < 0:
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+        message = f"{who} was killed by {name}."
+    else:
+        message = f"{who} exited with code {code} before the job was done."
+    if last_line and count == 1:
+        message += f" Its last output was: {last_line[:500]}"
+    return replace(result, status="failed", exit_code=1, error=message)
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for memory: a SIGKILL alone does not say who sent it."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0

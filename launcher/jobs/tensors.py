@@ -1,0 +1,70 @@
+"""Compare saved tensors a piece at a time, without torch: the model may be far larger than memory."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+_PIECE_BYTES = 2**22
+_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<f4", "BF16": "<u2"}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float
+    absolute: float
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    path: Path
+    dtype: str
+    shape: list[int]
+    start: int
+    end: int
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for start in range(self.start, self.end, _PIECE_BYTES):
+                yield file.read(min(_PIECE_BYTES, self.end - start))
+
+
+def saved_tensors(folder: Path) -> dict[str, SavedTensor]:
+    """The tensors of a run's weights, in the order in which they were saved."""
+    tensors = {}
+    for shard in sorted((folder / "weights").glob("*.safetensors")):
+        with shard.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = (8 + size + offset for offset in entry["data_offsets"])
+            tensors[name] = SavedTensor(shard, entry["dtype"], entry["shape"], start, end)
+    return tensors
+
+
+def difference(ours: SavedTensor, theirs: SavedTensor, tolerance: Tolerance | None) -> str | None:
+    """How two tensors differ, or None. Without a tolerance they must have the same bits."""
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return f"{ours.dtype} {ours.shape} against {theirs.dtype} {theirs.shape}"
+    largest = None
+    for left, right in zip(ours.pieces(), theirs.pieces(), strict=True):
+        if left == right:
+            continue
+        if ours.dtype not in _FLOATS:
+            return f"other {ours.dtype} values"
+        a, b = _floats(left, ours.dtype), _floats(right, ours.dtype)
+        if tolerance is None or not np.allclose(a, b, tolerance.relative, tolerance.absolute, equal_nan=True):
+            with np.errstate(invalid="ignore"):
+                largest = np.maximum(largest or 0.0, np.abs(a - b)[a != b].max(initial=0.0))
+    return None if largest is None else f"by up to {largest:.3g}"
+
+
+def _floats(data: bytes, dtype: str) -> np.ndarray:
+    values = np.frombuffer(data, _FLOATS[dtype])
+    if dtype == "BF16":  # the upper half of a float32
+        values = (values.astype("<u4") << 16).view("<f4")
+    return values.astype(np.float64)

@@ -1,0 +1,80 @@
+"""``launch verify``: compare a run under a strategy with the same run under ``strategy=none``."""
+
+import math
+from pathlib import Path
+
+from tightfit.engine.budget import format_bytes, parse_budget
+from tightfit.engine.result import Result
+
+from .folder import read_metrics
+from .gates import Check
+from .order import Order
+from .tensors import Tolerance, difference, saved_tensors
+
+_ROUNDING = {"fp32": Tolerance(1e-4, 1e-5), "fp16": Tolerance(1e-2, 1e-3), "bf16": Tolerance(2e-2, 2e-3)}
+
+
+def compare(order: Order, result: Result, plain_folder: Path, plain: Result) -> list[Check]:
+    one_cpu_process = order.strategy != "gpipe" and order.config["nproc"] == 1 and not _on_cuda(result)
+    tolerance = None if one_cpu_process else _ROUNDING[order.config["precision"]]
+    return [
+        compare_losses(order.folder, plain_folder, tolerance),
+        compare_tensors(order.folder, plain_folder, tolerance),
+        compare_peaks(order, result, plain),
+    ]
+
+
+def compare_losses(folder: Path, plain_folder: Path, tolerance: Tolerance | None) -> Check:
+    ours, theirs = read_metrics(folder), read_metrics(plain_folder)
+    compared = f"{len(ours)} steps {_standard(tolerance)}"
+    if not ours or len(ours) != len(theirs):
+        return Check("losses", False, f"{len(ours)} steps against {len(theirs)} under strategy=none")
+    for row, plain_row in zip(ours, theirs, strict=True):
+        if not _same(row["loss"], plain_row["loss"], tolerance):
+            first = f"step {row['step']} is the first to differ: {row['loss']} against {plain_row['loss']}"
+            return Check("losses", False, f"{compared}; {first}")
+    return Check("losses", True, compared)
+
+
+def compare_tensors(folder: Path, plain_folder: Path, tolerance: Tolerance | None) -> Check:
+    ours, theirs = saved_tensors(folder), saved_tensors(plain_folder)
+    name = "weights and buffers"
+    if not ours or ours.keys() != theirs.keys():
+        alone = min(ours.keys() ^ theirs.keys(), default=None)
+        return Check(name, False, f"only one of the runs saved {alone}" if alone else "neither run saved any")
+    differing = {key: found for key in theirs if (found := difference(ours[key], theirs[key], tolerance))}
+    compared = f"{len(ours)} tensors {_standard(tolerance)}"
+    if not differing:
+        return Check(name, True, compared)
+    key, how = next(iter(differing.items()))
+    return Check(name, False, f"{compared}; {len(differing)} differ, the first is {key}, {how}")
+
+
+def compare_peaks(order: Order, result: Result, plain: Result) -> Check:
+    if result.peak_bytes is None or plain.peak_bytes is None:
+        return Check("peak", False, "one of the runs measured none")
+    detail = f"{format_bytes(result.peak_bytes)} against {format_bytes(plain.peak_bytes)} under strategy=none"
+    share = parse_budget(order.config["budget"]).share
+    if share is not None and result.tensor_peak_bytes and plain.tensor_peak_bytes:
+        taken = result.tensor_peak_bytes / plain.tensor_peak_bytes
+        return Check("peak", taken <= share, f"{detail}; tensors take {taken:.1%}, and the budget is {share:.1%}")
+    if result.budget_bytes is None:
+        return Check("peak", True, detail)
+    within = result.peak_bytes <= result.budget_bytes
+    return Check("peak", within, f"{detail}, and the budget is {format_bytes(result.budget_bytes)}")
+
+
+def _on_cuda(result: Result) -> bool:
+    return str(result.hardware.get("device", "")).startswith("cuda")
+
+
+def _standard(tolerance: Tolerance | None) -> str:
+    if tolerance is None:
+        return "compared bit for bit with strategy=none"
+    return f"compared with strategy=none to rounding (rtol {tolerance.relative:g}, atol {tolerance.absolute:g})"
+
+
+def _same(ours: float | None, theirs: float | None, tolerance: Tolerance | None) -> bool:
+    if tolerance is None or ours is None or theirs is None:
+        return repr(ours) == repr(theirs)
+    return math.isclose(ours, theirs, rel_tol=tolerance.relative, abs_tol=tolerance.absolute)

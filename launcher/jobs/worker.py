@@ -1,0 +1,84 @@
+"""The job's own process: read an order from the launcher, build the engine's ``Job`` and run it.
+
+Only this process imports torch. It reports its result on a pipe too, since only the first rank writes result.json.
+"""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tightfit.engine.budget import parse_budget, parse_size
+from tightfit.engine.job import AdaScaleOptions, BenchOptions, Job
+from tightfit.engine.memory.process import import_torch_lean
+from tightfit.engine.options import Hardware, MemoryOptions, Strategy
+
+from .targets import factory
+
+_PASSED_ON = (
+    *("batch_size", "microbatches", "accumulate", "steps", "epochs", "invariant_steps", "workers", "seed"),
+    *("shuffle", "threads", "precision", "clip_norm", "nproc", "save_every", "tensorboard"),
+)
+
+
+def build_job(order: dict[str, Any]) -> Job:
+    config = order["config"]
+    optimizer = dict(config["optimizer"])
+    adascale = None
+    if {"scale", "smoothing"} <= optimizer.keys():
+        adascale = AdaScaleOptions(optimizer.pop("scale"), optimizer.pop("smoothing"))
+    if "betas" in optimizer:
+        optimizer["betas"] = tuple(optimizer["betas"])
+    return Job(
+        command="train" if order["command"] == "verify" else order["command"],
+        folder=Path(order["folder"]),
+        name=order["name"],
+        model=factory("model", config["model"]),
+        data=factory("data", config["data"]),
+        optimizer=factory("optimizer", optimizer),
+        scheduler=factory("scheduler", config["scheduler"]),
+        loss=factory("loss", config["loss"]),
+        memory=_memory_options(config),
+        adascale=adascale,
+        resume=config["resume"] and Path(config["resume"]),
+        bench=BenchOptions(config["dry_run"], config["n_reps"], config["n_inputs"], config["optimizer_step"]),
+        **{key: config[key] for key in _PASSED_ON},
+    )
+
+
+def _memory_options(config: dict[str, Any]) -> MemoryOptions:
+    own = {key: tuple(value) if isinstance(value, list) else value for key, value in config["strategy"].items()}
+    return MemoryOptions(
+        strategy=Strategy(slices=config["slices"], stages=config["stages"], **own),
+        budget=parse_budget(config["budget"]),
+        device=config["device"],
+        host_budget=config["host_budget"] and parse_size(config["host_budget"], "host_budget"),
+        spill_dir=config["spill_dir"],
+        spill_cache=config["spill_cache"],
+        hardware=Hardware(**config["hardware"]),
+        local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    )
+
+
+def main(order_descriptor: int, report_descriptor: int) -> int:
+    # Until the loop takes over there is nothing to save, and no use for a KeyboardInterrupt traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.set_inheritable(report_descriptor, False)
+    with open(order_descriptor, encoding="utf-8") as pipe:
+        order = json.load(pipe)
+    import_torch_lean()
+    from tightfit.engine.training.run import run_job
+
+    # Only now, so that a user's `random.py` or `profile.py` cannot shadow what torch imports.
+    sys.path.insert(0, os.getcwd())
+    result = run_job(build_job(order))
+    with open(report_descriptor, "w", encoding="utf-8") as pipe:
+        json.dump(asdict(result), pipe)
+    return result.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))

@@ -1,0 +1,59 @@
+"""What ``launch --help`` and ``launch list`` print."""
+
+from tightfit.engine.errors import ConfigError
+
+from .config.catalog import Catalog
+from .config.settings import GROUPS, suggest
+
+HELP = """\
+Train any PyTorch model inside a memory budget, to the same weights.
+
+usage: launch [COMMAND] [JOB.yaml] [key=value ...] [flags]
+
+commands
+  train        train, evaluate and save (the default)
+  plan         print the plan, its predicted peak and the minimum budget; train nothing
+  verify       check that a strategy gives the losses and weights of strategy=none
+  bench        time repeated steps into bench.csv
+  report DIR   rebuild a sweep's table, plot and report.html
+  list         the models, data, strategies, optimizers and job files on offer
+
+main keys (`launch --cfg job` prints all)
+  model, data  an option from `launch list`, or your own with --config-dir
+  strategy     auto, none, checkpoint, offload, region, dtr or gpipe
+  budget       a size (2GiB), a share of plain training's tensors (50%), or auto
+  slices       how many slices offload cuts; stages, the same for gpipe
+  optimizer    adamw, adam, sgd, adascale_sgd or adascale_adam; optimizer.lr, ...
+  batch_size, microbatches, accumulate, steps, epochs, precision, device, nproc
+  save_every, resume, expect.peak, expect.loss, expect.val_accuracy, expect.slowdown
+
+flags
+  -m, --multirun     sweep over every combination of key=a,b,c
+  --config-dir DIR   your own options, as in DIR/model/mine.yaml
+  --cfg job          print the checked config and stop (also hydra, all; -p KEY narrows it)
+  --info [TOPIC]     Hydra's search path, defaults list and plugins
+  --version
+
+examples
+  launch strategy=offload slices=2
+  launch model=gpt2 budget=1GiB
+  launch plan model=tv_resnet50 budget=50%
+  launch -m strategy=dtr,region budget=90%,70%,50%
+  launch verify job.yaml strategy=dtr budget=50%
+  launch --config-dir my_conf model=mine data=mine budget=1GiB
+
+exit codes
+  0 done   1 a job failed   2 bad input   3 refused   4 a check failed   130, 143 interrupted"""
+
+
+def list_options(catalog: Catalog, only: str | None) -> str:
+    groups = [*GROUPS, "job"]
+    if only is not None and only not in groups:
+        raise ConfigError(f"There is no group {only}.{suggest(only, groups)} The groups are {', '.join(groups)}.")
+    sections = []
+    for group in [only] if only else groups:
+        options = catalog.describe(group)
+        names = {name: f"{name}.yaml" if group == "job" else f"{group}={name}" for name in options}
+        width = max(map(len, names.values()), default=0)
+        sections.append("\n".join(f"{names[name]:{width}}  {text}".rstrip() for name, text in options.items()))
+    return "\n\n".join(filter(None, sections))

@@ -1,0 +1,1 @@
+"""Run many jobs and report on them."""
