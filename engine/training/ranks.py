@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -76,8 +76,12 @@ class Ranks:
             error = caught
         if self.max([error is not None])[0]:
             errors = [found for found in self.gather(error) if found is not None]
-            self.agreed = max(errors, key=_precedence)
-            raise self.agreed
+            self.raise_together(max(errors, key=_precedence))
+
+    def raise_together(self, error: TightfitError) -> NoReturn:
+        """Raise an error that every process is raising now, after which they can still exchange their figures."""
+        self.agreed = error
+        raise error
 
     def post_failure(self, failure: dict[str, Any]) -> None:
         """Leave the cause where the first process finds it, once it notices that this one is gone."""

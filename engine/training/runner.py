@@ -29,7 +29,7 @@ class Runner(Protocol):
 
     model: nn.Module  # the whole unwrapped model, with its names and ties; tensors not held here may be empty
     optimizer: torch.optim.Optimizer  # over the trainable parameters held here, with equally many groups everywhere
-    deal: Deal  # which data-parallel replica this process belongs to; the stages of one all get the same batches
+    deal: Deal  # set by the constructor: this process's data-parallel replica, whose stages all get the same batches
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         """Seed, build the model and the optimizer, and attach them to the fitter. ``sample`` is a spare batch."""

@@ -1,0 +1,70 @@
+"""What a job prints: a progress bar on a terminal, plain lines in a log, and nothing on all but the first process."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any, TextIO
+
+from ..budget import format_bytes
+
+LINES_PER_RUN = 10
+SECONDS_BETWEEN_LINES = 30.0
+SECONDS_BETWEEN_FRAMES = 0.1
+
+
+class Console:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._shown_at = float("-inf")
+        self._shown_tenth = -1
+        # Made now, so that the plan counts what importing rich takes.
+        self._bar = _progress_bar() if speaks and sys.stdout.isatty() and os.environ.get("TERM") != "dumb" else None
+
+    def say(self, text: str) -> None:
+        self._print(text, sys.stdout)
+
+    def warn(self, text: str) -> None:
+        self._print(f"warning: {text}", sys.stderr)
+
+    def error(self, text: str) -> None:
+        self._print(text, sys.stderr)
+
+    def due(self, done: float) -> bool:
+        """Whether to call ``progress`` now, with this share of the run done."""
+        waited = time.monotonic() - self._shown_at
+        if self._bar is not None:
+            return waited >= SECONDS_BETWEEN_FRAMES
+        return self._speaks and (int(done * LINES_PER_RUN) > self._shown_tenth or waited >= SECONDS_BETWEEN_LINES)
+
+    def progress(self, label: str, done: float, loss: float, samples_per_second: float, memory: int) -> None:
+        self._shown_at, self._shown_tenth = time.monotonic(), int(done * LINES_PER_RUN)
+        figures = f"loss {loss:.4f} | {samples_per_second:.1f} samples/s | memory {format_bytes(memory)}"
+        if self._bar is None:
+            self.say(f"{label} | {figures}")
+            return
+        with contextlib.suppress(OSError):
+            self._bar.update(self._bar.task_ids[0], description=label, completed=done, figures=figures)
+            self._bar.start()
+            self._bar.refresh()
+
+    def close(self) -> None:
+        """Take the bar off the screen, until the next ``progress``."""
+        if self._bar is not None and self._bar.live.is_started:
+            with contextlib.suppress(OSError):
+                self._bar.stop()
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        if self._speaks:
+            self.close()
+            with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to lose the run
+                print(text, file=stream, flush=True)
+
+
+def _progress_bar() -> Any:
+    from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
+    columns = ("{task.description}", BarColumn(bar_width=None), "{task.fields[figures]}", TimeRemainingColumn())
+    bar = Progress(*columns, auto_refresh=False, transient=True)
+    bar.add_task("", total=1.0, figures="")
+    return bar

@@ -1,0 +1,77 @@
+"""Turn whatever ended a job into result.json's status, one message and an exit code."""
+
+import errno
+import signal
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import BudgetTooSmall, TightfitError
+from .signals import StopNow
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
+_PEER_GONE = ("closed by peer", "reset by peer", "broken pipe", "connection closed", "socket closed")
+
+
+@dataclass
+class Failure:
+    status: str
+    message: str
+    exit_code: int
+    minimum_bytes: int | None = None
+    trace: str | None = None  # for a fault in code, where the user needs to see the place
+
+
+def describe_failure(error: BaseException) -> Failure:
+    # Hydra wraps what a _target_ raises.
+    for cause in _causes(error):
+        if isinstance(cause, TightfitError):
+            minimum = cause.minimum_bytes if isinstance(cause, BudgetTooSmall) else None
+            return Failure(cause.status, str(cause), cause.exit_code, minimum)
+        if isinstance(cause, KeyboardInterrupt):
+            number = cause.number if isinstance(cause, StopNow) else signal.SIGINT
+            message = f"Stopped at once by {signal.Signals(number).name}, with no new checkpoint."
+            return Failure("interrupted", message, 128 + number)
+        if _is_out_of_memory(cause):
+            return Failure("oom", _out_of_memory_advice(cause), 1)
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The disk is full ({cause}). Free some space, or move the run with hydra.run.dir=DIR."
+            return Failure("failed", message, 1)
+    return Failure("failed", f"{type(error).__name__}: {error}", 1, trace="".join(traceback.format_exception(error)))
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    if isinstance(error, torch.distributed.DistNetworkError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _PEER_GONE)
+
+
+def lost_peer() -> Failure:
+    return Failure(
+        "failed",
+        "Another process of the job died without a message: it was killed or it crashed. "
+        "If the system ran out of memory, set a smaller budget or lower nproc.",
+        1,
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
+def _out_of_memory_advice(error: BaseException) -> str:
+    detail = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return (
+        f"Out of memory ({detail}). Use strategy=auto with a budget below what is free, "
+        "raise microbatches, or lower batch_size."
+    )

@@ -1,0 +1,48 @@
+"""Measure, scale and set aside gradients, one tensor at a time so that only one need be resident."""
+
+from torch import Tensor
+
+from ..fitter import Fitter
+from .adascale_norm import squared_norm
+from .runner import Runner
+
+
+class Gradients:
+    def __init__(self, runner: Runner, fitter: Fitter) -> None:
+        self._fitter = fitter
+        owned = {id(parameter) for name, parameter in runner.model.named_parameters() if runner.owns(name)}
+        groups = [group["params"] for group in runner.optimizer.param_groups]
+        self._counted = [[parameter for parameter in group if id(parameter) in owned] for group in groups]
+        self._parameters = [parameter for group in groups for parameter in group]
+        self._aside: dict[Tensor, Tensor] = {}
+
+    def squared_norms(self) -> list[float]:
+        """This process's part of each parameter group's squared norm."""
+        with self._fitter.managed():
+            return [float(sum(squared_norm(p.grad) for p in group if p.grad is not None)) for group in self._counted]
+
+    def present(self) -> list[bool]:
+        """Whether each group has any gradient here."""
+        return [any(parameter.grad is not None for parameter in group) for group in self._counted]
+
+    def multiply(self, factor: float) -> None:
+        with self._fitter.managed():
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+
+    def set_aside(self) -> None:
+        """Move ``.grad`` into a running sum, so that the next batch's gradient can be measured alone."""
+        with self._fitter.managed():
+            for parameter in self._parameters:
+                gradient, parameter.grad = parameter.grad, None
+                if gradient is not None and parameter in self._aside:
+                    self._aside[parameter].add_(gradient)
+                elif gradient is not None:
+                    self._aside[parameter] = gradient
+
+    def bring_back(self) -> None:
+        with self._fitter.managed():
+            while self._aside:
+                parameter, gradient = self._aside.popitem()
+                parameter.grad = gradient

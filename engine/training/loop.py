@@ -1,0 +1,196 @@
+"""The training loop. It is the same under every strategy: the runner and the fitter hide the differences."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from ..errors import BudgetTooSmall, ConfigError, TightfitError
+from ..result import Result
+from .adascale_norm import squared_norm
+from .checkpoints import find_checkpoint
+from .feed import Feed, Position, Window
+from .length import Length
+from .metrics import Metrics
+from .resuming import restore_session, save_session, saved_metrics, saved_position
+from .schedules import Schedule
+from .session import Session
+from .signals import Interrupted
+from .snapshot import check_same_model
+from .speed import Speed
+from .step import StepOutcome, Stepper
+from .validation import validate
+from .weights import save_weights
+
+BAD_LOSSES_ALLOWED = 10
+
+
+def train(session: Session, result: Result) -> None:
+    """Fills in the result's training figures, as far as the run got."""
+    job = session.job
+    with session.ranks.together():
+        schedule = job.scheduler()
+        metrics = Metrics(session.folder if session.ranks.first else None, job.tensorboard)
+    session.cleanup.callback(metrics.close)
+    loop = Loop(session, metrics, result)
+    feed = loop.prepare()
+    try:
+        loop.run(feed, schedule)
+        feed.close()
+        loop.finish()
+    except TightfitError as error:
+        if loop.saved is not None and not isinstance(error, Diverged):
+            error.args = (f"{error} Step {loop.saved_step} is saved: continue with resume={loop.saved}",)
+        raise
+    finally:
+        loop.report()
+
+
+class Diverged(TightfitError):
+    """The loss is no longer a number."""
+
+
+class Loop:
+    def __init__(self, session: Session, metrics: Metrics, result: Result) -> None:
+        self._session, self._metrics, self._result = session, metrics, result
+        self._job, self._state, self._ranks = session.job, session.state, session.ranks
+        self._speed = Speed()
+        self.saved: Path | None = None  # what to resume from
+        self.saved_step = 0
+
+    def prepare(self) -> Feed:
+        """Build, plan and, on resuming, load. Returns the feed at the run's position."""
+        session, job = self._session, self._job
+        with self._ranks.together():
+            checkpoint = None if job.resume is None else find_checkpoint(job.resume, session.console.warn)
+        start = Position() if checkpoint is None else saved_position(checkpoint, job.batch_size)
+        feed = session.feed(start, job.workers)
+        # Workers are forked by the first read, which comes before the model so that they stay small.
+        batches = session.first_batches(feed)
+        if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
+            batches = session.first_batches(Feed(session.train, session.runner.deal, 0, Position()))
+        session.build(batches[0])
+        if checkpoint is not None:
+            with self._ranks.together():
+                check_same_model(checkpoint, session.runner)
+        session.plan(batches)
+        session.write_plan()
+        if checkpoint is not None:
+            restore_session(session, checkpoint)
+            self.saved, self.saved_step = job.resume, self._state.step
+        self._metrics.start(None if checkpoint is None else saved_metrics(checkpoint), self._state.step)
+        return feed
+
+    def run(self, feed: Feed, schedule: Schedule) -> None:
+        session, state = self._session, self._state
+        length, stepper = Length(session), Stepper(session, state)
+        session.signals.deferred = True
+        while not length.reached(state):
+            self._stop_if_signalled()
+            started = time.perf_counter()
+            window = self._next_window(feed)
+            with self._saving_if_refused():
+                session.plan(window.read_ahead())
+            outcome = stepper.run(window, schedule(int(state.schedule_step), length.schedule_steps))
+            session.fitter.synchronize()
+            self._record(window, outcome, time.perf_counter() - started, length)
+            if state.bad_losses >= BAD_LOSSES_ALLOWED:
+                self._diverge()
+            if length.reached(state):
+                break
+            with self._saving_if_refused(), self._ranks.together():
+                session.fitter.check()
+            # A checkpoint of weights that are no longer numbers would push out the last good one.
+            if self._job.save_every and state.step % self._job.save_every == 0 and not state.bad_losses:
+                self._save()
+            if length.by_epochs and state.position.batch == 0:
+                self._validate(announce=True)
+
+    def finish(self) -> None:
+        session, state = self._session, self._state
+        if state.bad_losses > 1 or (state.bad_losses and not self._weights_are_finite()):
+            self._diverge()
+        if self._job.save_every:
+            self._save()
+        self._result.val_loss, self._result.val_accuracy = self._validate(announce=False)
+        if self._result.val_loss is None and session.val is not None:
+            self._stop_if_signalled()
+        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks)
+        session.write_plan()  # a larger batch may have changed it
+
+    def report(self) -> None:
+        result, dataset = self._result, self._session.train.dataset
+        result.steps, result.loss = self._state.step, self._state.loss
+        result.step_seconds, result.samples_per_second = self._speed.step_seconds, self._speed.samples_per_second
+        if result.samples_per_second and hasattr(dataset, "__len__"):
+            result.seconds_per_epoch = len(dataset) / result.samples_per_second
+
+    def _next_window(self, feed: Feed) -> Window:
+        window = next(feed, None)
+        if window is None:
+            raise ConfigError(
+                f"data gave no samples in epoch {self._state.position.epoch + 1}. "
+                "An IterableDataset must start again each time that it is iterated."
+            )
+        return window
+
+    def _record(self, window: Window, outcome: StepOutcome, seconds: float, length: Length) -> None:
+        state, console = self._state, self._session.console
+        state.step, state.position, state.loss = state.step + 1, window.end, outcome.loss
+        state.bad_losses = 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
+        figures = {**vars(outcome), "step_seconds": seconds}
+        if outcome.gain is None:
+            state.schedule_step += 1
+        else:
+            state.schedule_step += 0 if outcome.skipped else outcome.gain
+            figures["invariant_step"] = state.schedule_step
+        self._speed.add(window.samples, seconds)
+        self._metrics.record(state.step, figures)
+        if console.due(done := length.share_done(state)):
+            speed, memory = self._speed.samples_per_second or 0.0, self._session.fitter.memory_now()
+            console.progress(length.label(state), done, outcome.loss, speed, memory)
+
+    def _validate(self, announce: bool) -> tuple[float | None, float | None]:
+        loss, accuracy = validate(self._session)
+        self._metrics.plot(self._state.step, {"val_loss": loss, "val_accuracy": accuracy})
+        if announce and loss is not None:
+            hits = "" if accuracy is None else f" | valid accuracy {accuracy:.4f}"
+            self._session.console.say(f"epoch {self._state.position.epoch} | valid loss {loss:.4f}{hits}")
+        return loss, accuracy
+
+    def _save(self) -> None:
+        if self.saved is None or self.saved_step != self._state.step:
+            save_session(self._session)
+            self.saved, self.saved_step = self._session.folder, self._state.step
+
+    def _stop_if_signalled(self) -> None:
+        if number := self._session.signalled():
+            self._save()
+            self._ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
+
+    @contextlib.contextmanager
+    def _saving_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except BudgetTooSmall as refusal:
+            self._save()
+            self._ranks.raise_together(refusal)
+
+    def _weights_are_finite(self) -> bool:
+        runner = self._session.runner
+        with self._session.fitter.managed():
+            own = sum(float(squared_norm(p)) for name, p in runner.model.named_parameters() if runner.owns(name))
+        return math.isfinite(self._ranks.sum([own])[0])
+
+    def _diverge(self) -> NoReturn:
+        state = self._state
+        other_precision = ", or use precision=bf16" if self._job.precision == "fp16" else ""
+        self._ranks.raise_together(
+            Diverged(
+                f"The loss has been {state.loss} since step {state.step - state.bad_losses + 1}: it is not finite, so "
+                f"the run stopped. Lower optimizer.lr, set clip_norm=1, check the data for NaN{other_precision}."
+            )
+        )

@@ -1,0 +1,62 @@
+"""Save a session to a checkpoint, and put one back into a session."""
+
+from pathlib import Path
+from typing import Any
+
+from .checkpoints import Checkpoint, write_checkpoint
+from .feed import Position
+from .metrics import FILE
+from .randomness import generator_state, restore_generators
+from .session import Session
+from .snapshot import restore_snapshot, take_snapshot
+
+
+def save_session(session: Session) -> Path:
+    run = {
+        "model": session.job.name,
+        "optimizer": type(session.runner.optimizer).__name__,
+        "settings": _settings(session),
+        "state": session.state.to_json(),
+    }
+    with session.ranks.together(), session.fitter.managed():
+        own, tensors = take_snapshot(session.runner)
+    own["generators"] = generator_state(session.fitter.device)
+    return write_checkpoint(
+        session.folder, session.state.step, run, own, tensors, session.fitter.managed, session.ranks
+    )
+
+
+def restore_session(session: Session, checkpoint: Checkpoint) -> None:
+    with session.ranks.together():
+        restore_snapshot(checkpoint, session.runner, session.fitter)
+    session.state.load(checkpoint.run["state"])
+    session.state.position = saved_position(checkpoint, session.job.batch_size)
+    if session.ranks.rank < len(checkpoint.processes):
+        restore_generators(checkpoint.processes[session.ranks.rank]["generators"], session.fitter.device)
+    before = checkpoint.run["settings"]
+    changes = [f"{key} was {before[key]}" for key, now in _settings(session).items() if before.get(key, now) != now]
+    if changes:
+        session.console.warn(f"In the run that is resumed, {', '.join(changes)}. This one will differ from it.")
+    session.console.say(f"Resuming after step {session.state.step}, from {checkpoint.folder}")
+
+
+def saved_position(checkpoint: Checkpoint, batch_size: int) -> Position:
+    """With another batch size, the batch that holds the next sample."""
+    epoch, batch = checkpoint.run["state"]["position"]
+    return Position(epoch, batch * checkpoint.run["settings"]["batch_size"] // batch_size)
+
+
+def saved_metrics(checkpoint: Checkpoint) -> Path:
+    return checkpoint.folder.absolute().parent.parent / FILE
+
+
+def _settings(session: Session) -> dict[str, Any]:
+    """Keys that change the result and are easily left out of the resuming command."""
+    job, dataset = session.job, session.train.dataset
+    keys = ("seed", "shuffle", "batch_size", "microbatches", "precision", "clip_norm")
+    return {key: getattr(job, key) for key in keys} | {
+        "accumulate x nproc": session.runner.deal.width,
+        "optimizer.lr": float(session.runner.optimizer.defaults.get("lr", 0)),
+        "AdaScale": job.adascale is not None,
+        "the sample count": len(dataset) if hasattr(dataset, "__len__") else None,
+    }

@@ -1,0 +1,141 @@
+"""A job's data, model and plan, made ready in the same way for training, planning and measuring."""
+
+import contextlib
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..errors import ConfigError
+from ..fitter import Fitter, StepShape
+from ..job import Job
+from ..memory.process import shed_library_pages
+from .adascale_gain import GainEstimator
+from .batch import Batch
+from .console import Console
+from .feed import Deal, Feed, Position
+from .loading import Reader, split_data
+from .loss_scale import LossScale
+from .objective import Objective
+from .randomness import derive_seed, generators_kept, seed_all
+from .ranks import Ranks
+from .runner import choose_runner
+from .signals import Interrupted, Signals
+from .state import RunState
+
+PLANNED_STEPS = 3
+
+
+class Session:
+    """``cleanup`` receives whatever must be closed when the job ends."""
+
+    def __init__(
+        self, job: Job, fitter: Fitter, ranks: Ranks, console: Console, signals: Signals, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.job, self.fitter, self.ranks = job, fitter, ranks
+        self.console, self.signals, self.cleanup = console, signals, cleanup
+        # Each torchrun agent's launcher makes a folder of its own; the first process's is the run's.
+        self.folder = Path(ranks.gather(str(job.folder.absolute()))[0])
+        self.state = RunState(loss_scale=LossScale() if job.precision == "fp16" else None)
+        self._planned: set[tuple[int, int, int]] = set()
+        with ranks.together():
+            self.runner = choose_runner(job, fitter, Objective(job.loss(), job.precision, fitter.device), ranks)
+            _check_job(job, self.runner.deal)
+            seed_all(job.seed)  # for a data target that splits at random
+            train, val = split_data(job.data())
+        self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
+        self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
+        shed_library_pages()
+
+    def feed(self, start: Position, workers: int) -> Feed:
+        feed = Feed(self.train, self.runner.deal, workers, start)
+        self.cleanup.callback(feed.close)
+        return feed
+
+    def first_batches(self, feed: Feed, steps: int = PLANNED_STEPS) -> list[Batch]:
+        with self.ranks.together():
+            batches = feed.peek(steps)
+            if not batches:
+                raise ConfigError(_too_little_data(self.job, self.runner.deal))
+        return batches
+
+    def build(self, sample: Batch, updates: bool = True) -> None:
+        job, deal = self.job, self.runner.deal
+        whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or deal.replicas > 1
+        copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
+        with self.ranks.together():
+            self.runner.build(sample.clone(), StepShape(job.accumulate * job.microbatches, whole, copies, updates))
+        if deal.replica:
+            seed_all(derive_seed(job.seed, "replica", deal.replica))  # or all would draw the same dropout masks
+        if job.adascale is not None:
+            groups = len(self.runner.optimizer.param_groups)
+            self.state.estimator = GainEstimator(groups, deal.width, job.adascale.scale, job.adascale.smoothing)
+        self.stop_if_signalled()
+
+    def plan(self, batches: Sequence[Batch]) -> None:
+        """Plan for the batches, unless each is within one that has been planned for. Every process calls it."""
+        larger = [batch for batch in batches if not self._is_planned(batch.extent)]
+        scale = 1.0 if self.state.loss_scale is None else self.state.loss_scale.value
+        with self.ranks.together():
+            if larger:
+                with generators_kept(self.fitter.device):
+                    self.runner.plan([batch.clone() for batch in larger], scale / self.runner.deal.width)
+                self._planned |= {batch.extent for batch in larger}
+
+    def write_plan(self, picture: bool = False) -> None:
+        self.runner.write_plan(self.folder if self.ranks.first else None, picture=picture)
+
+    def signalled(self) -> int:
+        """The signal that any process has received, or 0."""
+        return int(self.ranks.max([self.signals.received])[0])
+
+    def stop_if_signalled(self) -> None:
+        if number := self.signalled():
+            self.ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
+
+    def _is_planned(self, extent: tuple[int, int, int]) -> bool:
+        return any(all(a <= b for a, b in zip(extent, planned, strict=True)) for planned in self._planned)
+
+
+def for_this_process(job: Job, ranks: Ranks) -> Job:
+    """One of several processes takes its own GPU, and only its part of what ``budget=auto`` finds free."""
+    if ranks.size == 1:
+        return job
+    device = job.memory.device
+    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
+        if 0 < torch.cuda.device_count() < ranks.local_size:
+            raise ConfigError(
+                f"The job has {ranks.local_size} processes on this machine and {torch.cuda.device_count()} GPUs. "
+                "Lower nproc or stages, or use device=cpu."
+            )
+        device = f"cuda:{ranks.local_rank}"
+    elif device.startswith("cuda:") and ranks.local_size > 1:
+        raise ConfigError(
+            f"device={device} names one GPU for {ranks.local_size} processes. "
+            "Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
+
+
+def _check_job(job: Job, deal: Deal) -> None:
+    if job.microbatches > job.batch_size:
+        raise ConfigError(
+            f"microbatches={job.microbatches} is more than batch_size={job.batch_size}. Lower microbatches."
+        )
+    if job.adascale is not None and deal.width < 2:
+        raise ConfigError(
+            "AdaScale compares several gradients per step, and this job has one. Set accumulate or nproc to 2 or more."
+        )
+    if job.invariant_steps is not None and job.adascale is None:
+        raise ConfigError("invariant_steps counts AdaScale's steps. Use optimizer=adascale_sgd, or set steps instead.")
+
+
+def _too_little_data(job: Job, deal: Deal) -> str:
+    if deal.replica == 0:
+        return "data has no training samples. Check the data option's path and settings."
+    return (
+        f"data has too few samples to give each of {deal.replicas} processes a batch of {job.batch_size}. "
+        "Lower batch_size or nproc."
+    )

@@ -1,0 +1,42 @@
+"""Where a run stands between two steps, apart from its tensors."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .adascale_gain import GainEstimator
+from .feed import Position
+from .loss_scale import LossScale
+
+
+@dataclass
+class RunState:
+    step: int = 0
+    schedule_step: float = 0.0  # scale-invariant steps under AdaScale, and otherwise the step
+    position: Position = field(default_factory=Position)
+    loss: float | None = None
+    bad_losses: int = 0  # steps in a row whose loss was not finite
+    loss_scale: LossScale | None = None
+    estimator: GainEstimator | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "schedule_step": self.schedule_step,
+            "position": list(self.position),
+            "loss": self.loss,
+            "bad_losses": self.bad_losses,
+            "loss_scale": None if self.loss_scale is None else asdict(self.loss_scale),
+            "adascale": None if self.estimator is None else self.estimator.state_dict(),
+        }
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """The job's own settings win over the saved ones: only what training has learned is taken."""
+        self.step, self.schedule_step = saved["step"], saved["schedule_step"]
+        self.position, self.loss, self.bad_losses = Position(*saved["position"]), saved["loss"], saved["bad_losses"]
+        if self.loss_scale is not None and saved["loss_scale"] is not None:
+            self.loss_scale = LossScale(**saved["loss_scale"])
+        if self.estimator is not None and saved["adascale"] is not None:
+            scale, smoothing = self.estimator.scale, self.estimator.smoothing
+            self.estimator.load_state_dict(saved["adascale"])
+            self.estimator.set_scale(scale)
+            self.estimator.smoothing = smoothing

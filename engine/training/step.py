@@ -1,0 +1,102 @@
+"""One optimizer step: a window's passes, then whatever needs the whole gradient, then the update.
+
+Each batch's loss is weighted by its share of the window's samples, so the gradients of all batches and replicas add up
+to the whole window's, however unequal the batches are.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .feed import Window
+from .gradients import Gradients
+from .replicas import Replicas
+from .session import Session
+from .state import RunState
+
+
+@dataclass
+class StepOutcome:
+    loss: float
+    lr: float  # the schedule's rate for the first group, before any gain
+    gain: float | None = None
+    grad_norm: float | None = None  # before clipping; known only where the step needed it
+    loss_scale: float | None = None
+    skipped: bool | None = None
+
+
+class Stepper:
+    def __init__(self, session: Session, state: RunState) -> None:
+        self._job, self._runner = session.job, session.runner
+        self._fitter, self._ranks, self._state = session.fitter, session.ranks, state
+        self._gradients = Gradients(self._runner, self._fitter)
+        self._groups = self._runner.optimizer.param_groups
+        self._base_rates = [float(group["lr"]) for group in self._groups]
+        self._replicas = None
+        if self._runner.deal.replicas > 1:
+            self._replicas = Replicas(self._runner.model, self._fitter, self._ranks, session.console.warn)
+
+    def run(self, window: Window, rate_factor: float, update: bool = True) -> StepOutcome:
+        """Without ``update``, stop after the passes and leave the gradients."""
+        # Weights may be updated during the last backward pass, so the rates come first.
+        for group, base in zip(self._groups, self._base_rates, strict=True):
+            group["lr"] = base * rate_factor
+        scale = 1.0 if self._state.loss_scale is None else self._state.loss_scale.value
+        terms, batch_squares = self._passes(window, scale)
+        with self._fitter.managed():
+            own_loss = sum(term.item() for term in terms) / scale
+        outcome = StepOutcome(self._ranks.sum([own_loss])[0], self._groups[0]["lr"])
+        if not update:
+            return outcome
+        if self._job.clip_norm is not None or self._state.loss_scale or self._state.estimator:
+            self._prepare_update(outcome, window, batch_squares, scale)
+        self._fitter.step(skip=bool(outcome.skipped))
+        return outcome
+
+    def _passes(self, window: Window, scale: float) -> tuple[list[Tensor], list[float]]:
+        """The loss's terms and, under AdaScale, each group's mean squared norm of a single batch's gradient."""
+        measured = self._state.estimator is not None
+        terms: list[Tensor] = []
+        squares = [0.0] * len(self._groups)
+        for turn in range(math.ceil(window.batches / self._runner.deal.replicas)):
+            if turn < window.own:
+                batch = window.take()
+                weight = batch.samples / window.samples
+                terms += self._runner.train(batch, weight * scale, last=turn == window.own - 1)
+                del batch  # before the next is read
+                if measured:
+                    self._runner.sum_tied_gradients()
+                    # A mean weighted by samples keeps the variance estimate unbiased when a batch is short.
+                    squares = [a + b / weight for a, b in zip(squares, self._gradients.squared_norms(), strict=True)]
+                    self._gradients.set_aside()
+            if self._replicas:
+                self._replicas.end_round()
+        if measured:
+            self._gradients.bring_back()
+        else:
+            self._runner.sum_tied_gradients()
+        if self._replicas:
+            self._replicas.end_window()
+        return terms, squares
+
+    def _prepare_update(self, outcome: StepOutcome, window: Window, batch_squares: list[float], scale: float) -> None:
+        """Check for overflow, apply AdaScale's gain, unscale and clip."""
+        count = len(self._groups)
+        # Every replica has the same summed gradient, so the first speaks for all.
+        own = self._gradients.squared_norms() if self._runner.deal.replica == 0 else [0.0] * count
+        sums = [value / scale**2 for value in self._ranks.sum([*own, *batch_squares, *self._gradients.present()])]
+        squares, batch_squares, present = sums[:count], sums[count : 2 * count], sums[2 * count :]
+        outcome.grad_norm = math.sqrt(sum(squares))
+        if self._state.loss_scale is not None:
+            outcome.loss_scale, outcome.skipped = scale, not math.isfinite(outcome.grad_norm)
+            self._state.loss_scale.update(outcome.skipped)
+        if (estimator := self._state.estimator) is not None:
+            totals = [square if used else None for square, used in zip(squares, present, strict=True)]
+            estimator.update([window.batches * square for square in batch_squares], totals, window.batches)
+            outcome.gain = estimator.gain()
+            for index, group in enumerate(self._groups):
+                group["lr"] *= estimator.gain(index)
+        clip = 1.0 if self._job.clip_norm is None else min(1.0, self._job.clip_norm / (outcome.grad_norm + 1e-6))
+        if clip != scale and not outcome.skipped:
+            self._gradients.multiply(clip / scale)

@@ -1,0 +1,84 @@
+"""Save the final ``state_dict`` as safetensors, in the layout that ``from_pretrained`` reads."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..fitter import Fitter
+from .ranks import Ranks
+from .runner import Runner
+from .staging import staged, writing
+from .tensor_file import byte_size, write_tensors
+
+SHARD_BYTES = 2 * 10**9
+
+
+def distinct(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+    """The tensors among the values, a tied one under its first name only."""
+    first: dict[object, tuple[str, Tensor]] = {}
+    for name, value in named:
+        if isinstance(value, Tensor):
+            first.setdefault(_identity(value), (name, value))
+    return dict(first.values())
+
+
+def _identity(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    # An absent storage has no address, so ask for the storage itself.
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def save_weights(folder: Path, runner: Runner, fitter: Fitter, ranks: Ranks) -> None:
+    """Each process of the first replica writes what it owns."""
+    with fitter.managed():
+        state = distinct(runner.model.state_dict(keep_vars=True).items())
+    shards = _shards({name: t for name, t in state.items() if runner.deal.replica == 0 and runner.owns(name)})
+    sizes = ranks.gather([{name: byte_size(tensor) for name, tensor in shard.items()} for shard in shards])
+    count, before = sum(map(len, sizes)), sum(map(len, sizes[: ranks.rank]))
+    files = (
+        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
+    )
+    with staged(folder, ranks) as partial, ranks.together(), writing(folder):
+        for file, shard in zip(files[before:], shards, strict=False):
+            write_tensors(partial / file, shard, fitter.managed)
+        if ranks.first:
+            _write_config(partial, runner.model)
+            if count > 1:
+                _write_index(partial, dict(zip(files, (shard for own in sizes for shard in own), strict=True)))
+
+
+def _shards(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = []
+    size = 0
+    for name, tensor in tensors.items():
+        size += byte_size(tensor)
+        if not shards or size > SHARD_BYTES:
+            shards.append({})
+            size = byte_size(tensor)
+        shards[-1][name] = tensor
+    return shards
+
+
+def _write_index(folder: Path, files: dict[str, dict[str, int]]) -> None:
+    index = {
+        "metadata": {"total_size": sum(sum(sizes.values()) for sizes in files.values())},
+        "weight_map": {name: file for file, sizes in files.items() for name in sizes},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_config(folder: Path, model: nn.Module) -> None:
+    """A Hugging Face model is rebuilt from its config."""
+    config: Any = getattr(model, "config", None)
+    if not hasattr(model, "save_pretrained") or not hasattr(config, "to_json_file"):
+        return
+    config.architectures = [type(model).__name__]
+    config.to_json_file(folder / "config.json")
+    generation: Any = getattr(model, "generation_config", None)
+    if hasattr(generation, "to_json_file"):
+        generation.to_json_file(folder / "generation_config.json")
