@@ -1,0 +1,191 @@
+"""Decide a model's Layout: survey it, keep the cuts that are exact, and balance the stages over them."""
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ConfigError, TightfitError
+from ..options import Strategy
+from ..planning.partition import partition
+from ..profiling.units import Unit
+from ..training.batch import Batch, tensors_in
+from .absent import refusal
+from .cut import Route
+from .gates import Gates
+from .layout import Layout
+from .state import Slot, Snapshot, slot_names
+from .survey import START, Survey, order_of_use
+from .time_cache import remembered
+from .trial import Trial
+
+_PIECES = 4  # micro-batches surveyed
+
+
+class Cutter:
+    """Surveys on construction. Positions count units in the order of first use; a cut at p lies before unit p."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Sequence[Unit],
+        gates: Gates,
+        forward: Callable[[Any], Tensor],
+        pieces: Sequence[Batch],
+        device: torch.device,
+    ) -> None:
+        self._model, self._units, self._piece, self._device = model, units, pieces[0], device
+        self._survey = Survey()
+        self._order, entered = self._watch(gates, forward, pieces)
+        self._positions = {unit: position for position, unit in enumerate(self._order)}
+        self._names = [units[unit].name for unit in self._order]
+        self._entries = sorted(self._positions[unit] for unit in entered)
+        self._barred = self._cuts_through_state()
+        self._route = Route(
+            gates, self._positions, self._survey.pure - self._survey.impure, device, self._survey.draws_on_host
+        )
+        self._trial = Trial(model, self._route, forward, pieces[0])
+        candidates = [position for position in self._entries[1:] if position not in self._barred]
+        self.cuts = self._trial.sound_cuts(candidates)
+
+    def layout(self, strategy: Strategy, stages: int, microbatches: int, param_scale: float, timed: bool) -> Layout:
+        balance = None if isinstance(strategy.balance, str) else self._checked(list(strategy.balance), stages)
+        if balance is None and stages > len(self.cuts) + 1:
+            raise self._too_few_cuts(stages)
+        seconds = self._seconds() if timed or strategy.balance == "time" else None
+        if balance is None:
+            in_flight = min(microbatches, stages) if strategy.schedule == "1f1b" else microbatches
+            sizes = self._sizes(param_scale, in_flight if strategy.checkpoint == "never" else 1)
+            balance = self._balanced(seconds if seconds and strategy.balance == "time" else sizes, stages)
+        modules = {module: name for name, module in self._model.named_modules()}
+        slots = slot_names(self._model)
+        return Layout(
+            self._order,
+            self._names,
+            balance,
+            self._holders(balance),
+            [modules[module] for module in self._route.skippable],
+            [name for slot, name in slots.items() if slot in self._survey.overwritten],
+            self._survey.draws_on_host,
+            seconds,
+        )
+
+    def _watch(self, gates: Gates, forward: Callable[[Any], Tensor], pieces: Sequence[Batch]) -> tuple[list, set]:
+        """The order of the units, and those at whose call a training pass can be cut."""
+        model, survey = self._model, self._survey
+
+        def watch(piece: Batch) -> None:
+            data = piece.to(self._device).clone().data
+            survey.watch(model, gates, lambda: forward(data))
+
+        with Snapshot(list(model.modules()), self._device, lambda *_: True).visited():
+            # At least two, so that state carried from one pass to the next shows.
+            for piece in pieces[:_PIECES] if len(pieces) > 1 else [*pieces, *pieces]:
+                watch(piece)
+            training = list(survey.orders)
+            # Validation may use other weights. A model that is never validated need not run in eval mode at all.
+            with torch.no_grad(), contextlib.suppress(Exception):
+                model.eval()
+                watch(pieces[0])
+        order = order_of_use(len(self._units), survey.orders) or order_of_use(len(self._units), training)
+        if order is None:
+            raise refusal("the order of its layers depends on the data, as in a recursion over trees")
+        return order, {unit for seen in training for unit in seen}
+
+    def _at(self, segments: set[int]) -> list[int]:
+        return sorted(0 if segment == START else self._positions[segment] for segment in segments)
+
+    def _cuts_through_state(self) -> dict[int, str]:
+        """Cuts with a reader of some changing state on one side and its writer on the other, and the state's name."""
+        barred = {}
+        for slot, name in slot_names(self._model, [*self._survey.overwritten, *self._survey.replaced]).items():
+            readers, writers = self._at(self._survey.users[slot]), self._at(self._survey.replaced[slot])
+            if slot in self._survey.overwritten:
+                writers = sorted(writers + readers)
+            if readers and writers:
+                barred |= dict.fromkeys(range(readers[0] + 1, writers[-1] + 1), name)
+        return barred
+
+    def _too_few_cuts(self, stages: int) -> TightfitError:
+        if self.cuts:
+            most = len(self.cuts) + 1
+            return ConfigError(f"stages={stages} is more than the {most} that this model can be cut into. Lower it.")
+        if self._barred:
+            return refusal(
+                f"{next(iter(self._barred.values()))} changes in forward and is used on both sides of any cut"
+            )
+        return refusal("it does not call two modules with weights one after the other")
+
+    def _checked(self, balance: list[int], stages: int) -> list[int]:
+        given = f"strategy.balance={str(balance).replace(' ', '')}"
+        if len(balance) != stages or min(balance) < 1:
+            raise ConfigError(f"{given} must have one count above zero for each of the {stages} stages.")
+        if sum(balance) != len(self._names) and isinstance(self._model, nn.Sequential):
+            balance = self._from_layers(self._model, balance)
+        if sum(balance) != len(self._names):
+            raise ConfigError(
+                f"{given} adds up to {sum(balance)}, but the model has {len(self._names)} units, from "
+                f"{self._names[0]} to {self._names[-1]}. Make it add up to that, or use strategy.balance=time."
+            )
+        for start, stop in list(pairwise(accumulate(balance))):
+            # A stage begins at the first of its units that the model calls.
+            if next((position for position in self._entries if start <= position < stop), None) not in self.cuts:
+                raise ConfigError(
+                    f"{given} makes a stage that cannot begin where it does. Stages can begin after these counts of "
+                    f"units: {self.cuts}. Choose among them, or use strategy.balance=time."
+                )
+        return balance
+
+    def _from_layers(self, model: nn.Sequential, balance: list[int]) -> list[int]:
+        """Read a balance that counts an nn.Sequential's own layers, as `balance_by_time` returns it."""
+        if sum(balance) != len(model):
+            return balance
+        layers = list(model._modules)
+        blocks = [layers[start:stop] for start, stop in pairwise([0, *accumulate(balance)])]
+        return [sum(name.partition(".")[0] in block for name in self._names) for block in blocks]
+
+    def _seconds(self) -> list[float]:
+        device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else torch.get_num_threads()
+        weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._model.named_parameters()]
+        shapes = [tensor.shape for tensor in tensors_in(self._piece.data)]
+        identity = torch.__version__, device, weights, shapes, self.cuts, sorted(self._survey.activation_bytes.items())
+        stretches = remembered(identity, len(self.cuts) + 1, lambda: self._trial.seconds(self.cuts))
+        starts = dict(zip([0, *self.cuts], stretches, strict=True))
+        return [starts.get(position, 0.0) for position in range(len(self._order))]
+
+    def _sizes(self, param_scale: float, in_flight: int) -> list[float]:
+        sizes = [0.0] * len(self._order)
+        for segment, size in self._survey.activation_bytes.items():
+            sizes[self._at({segment})[0]] += size * in_flight
+        for weight in self._model.parameters():
+            places = self._places(weight, weight)
+            # A weight that is used all along is held by every stage, wherever the cuts are.
+            for position in places if len(places) <= 2 else ():
+                sizes[position] += weight.nbytes * (param_scale if weight.requires_grad else 1)
+        return sizes
+
+    def _balanced(self, costs: list[float], stages: int) -> list[int]:
+        edges = [0, *self.cuts, len(costs)]
+        lengths = partition([sum(costs[start:stop]) for start, stop in pairwise(edges)], stages)
+        return [edges[stop] - edges[start] for start, stop in pairwise([0, *accumulate(lengths)])]
+
+    def _places(self, key: Tensor | Slot, tensor: Tensor) -> list[int]:
+        """The positions that use a weight or buffer; for one that none did, that of the unit which holds it."""
+        writers = self._at(self._survey.replaced.get(key, set())) if isinstance(key, tuple) else []
+        places = writers[-1:] + self._at(self._survey.users[key])
+        if places:
+            return places
+        units = (self._units[unit] for unit in self._order)
+        holding = (p for p, unit in enumerate(units) if any(tensor is t for t in (*unit.weights, *unit.buffers)))
+        return [next(holding, 0)]
+
+    def _holders(self, balance: list[int]) -> dict[str, list[int]]:
+        ends = list(accumulate(balance))
+        slots = {name: slot for slot, name in slot_names(self._model).items()}
+        places = {name: self._places(weight, weight) for name, weight in self._model.named_parameters()}
+        places |= {name: self._places(slots[name], buffer) for name, buffer in self._model.named_buffers()}
+        return {name: list(dict.fromkeys(bisect_right(ends, p) for p in found)) for name, found in places.items()}

@@ -1,0 +1,26 @@
+"""Where a model is cut and which stage holds what: plain data, decided by one process and sent to the others."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: list[int]  # the units' indices, in the order of first use
+    names: list[str]  # in that order
+    balance: list[int]
+    holders: dict[str, list[int]]  # for each parameter and buffer, its stages; the first of them owns it
+    skippable: list[str]
+    mutable: list[str]  # buffers and tensor attributes that a forward writes to
+    draws_on_host: bool
+    seconds: list[float] | None  # per unit, for one micro-batch
+
+    def span(self, stage: int) -> range:
+        edges = [0, *accumulate(self.balance)]
+        return range(edges[stage], edges[stage + 1])
+
+    def stage_seconds(self, stage: int) -> float | None:
+        return None if self.seconds is None else sum(self.seconds[position] for position in self.span(stage))
+
+    def stage_names(self, stage: int) -> list[str]:
+        return [self.names[position] for position in self.span(stage)]

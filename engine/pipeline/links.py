@@ -1,0 +1,89 @@
+"""Send tensors of any shape, inside any structure, to a neighbouring stage over torch.distributed."""
+
+import pickle
+import socket
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..training.ranks import PATIENCE, Ranks
+from . import tape
+from .absent import refusal
+
+
+def wire_device(ranks: Ranks, device: torch.device) -> torch.device:
+    """Where tensors must be to travel. NCCL refuses two processes on one GPU, so those go through the host."""
+    if device.type != "cuda":
+        return device
+    gpus = ranks.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+    return device if len(set(gpus)) == len(gpus) else torch.device("cpu")
+
+
+class Link:
+    """Messages in one direction along the pipeline, in order: ``step`` is 1 towards the last stage, or -1.
+
+    Each direction has its own process group, since NCCL runs a group's transfers one after another, and two
+    neighbours that each began by sending would wait for ever.
+    """
+
+    def __init__(self, ranks: Ranks, step: int, device: torch.device, wire: torch.device) -> None:
+        self._source, self._target = ranks.rank - step, ranks.rank + step
+        self._device, self._wire = device, wire
+        self._group = dist.new_group(timeout=PATIENCE)
+        self._sending: dict[int, list[tuple[Any, Tensor]]] = {}
+        # NCCL connects a pair at its first transfer and blocks until both are there, which later they would not be.
+        greeting = torch.zeros(1, device=wire)
+        if 0 <= self._source < ranks.size:
+            dist.recv(greeting, self._source, self._group)
+        if 0 <= self._target < ranks.size:
+            dist.send(greeting, self._target, self._group)
+
+    def send(self, key: int, message: Any) -> int:
+        """Start sending, and return the size that ``receive`` must be given. The tensors are held until ``finish``."""
+        tensors: list[Tensor] = []
+
+        def describe(tensor: Tensor) -> tuple:
+            if tensor.layout != torch.strided or tensor.is_quantized:
+                return pickle.dumps(tensor.cpu()), tensor.is_cpu
+            # Memory order travels too: it decides what `view` allows, and which convolution kernels run.
+            order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+            dense = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
+            tensors.append(dense if tensor.is_cpu else dense.to(self._wire))
+            return tuple(tensor.shape), order, tensor.dtype, tensor.is_cpu
+
+        try:
+            envelope = torch.frombuffer(bytearray(tape.dumps(message, describe)), dtype=torch.uint8)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise refusal(f"what crosses a cut cannot be sent to another process ({error})") from error
+        parts = [_bytes_of(tensor) for tensor in (envelope, *tensors) if tensor.numel()]
+        self._sending[key] = [(dist.isend(part, self._target, self._group), part) for part in parts]
+        return len(envelope)
+
+    def receive(self, size: int) -> Any:
+        envelope = bytearray(size)
+        dist.recv(torch.frombuffer(envelope, dtype=torch.uint8), self._source, self._group)
+        return tape.loads(bytes(envelope), lambda description: self._receive_tensor(*description))
+
+    def finish(self, key: int | None = None) -> None:
+        """Wait until one message has gone, or all have."""
+        for sent in [key] if key is not None else list(self._sending):
+            for work, _ in self._sending.pop(sent, ()):
+                work.wait()
+
+    def _receive_tensor(self, *description: Any) -> Tensor:
+        *facts, on_cpu = description
+        if len(facts) == 1:
+            tensor = pickle.loads(facts[0])
+        else:
+            shape, order, dtype = facts
+            tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu" if on_cpu else self._wire)
+            if tensor.numel():
+                dist.recv(_bytes_of(tensor.permute(order)), self._source, self._group)
+        return tensor if on_cpu else tensor.to(self._device)
+
+
+def _bytes_of(dense: Tensor) -> Tensor:
+    """NCCL knows only some types."""
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)

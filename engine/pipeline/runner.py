@@ -1,0 +1,179 @@
+"""The training loop's runner for one stage of a pipeline. Stage i is the process of rank i."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ConfigError
+from ..fitter import Fitter, StepShape
+from ..job import Job
+from ..profiling.units import find_units
+from ..training.batch import Batch
+from ..training.feed import Deal
+from ..training.objective import Objective, Score
+from ..training.randomness import derive_seed, seed_all
+from ..training.ranks import Ranks
+from ..training.whole_model import build_model
+from .cut import Handover
+from .cutter import Cutter
+from .gates import Gates
+from .layout import Layout
+from .links import wire_device
+from .plan import describe_plan, gather_plan
+from .rehearsal import rehearse
+from .schedule import Schedule
+from .stage import Stage
+from .tied import TiedWeights
+
+
+class PipelineRunner:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
+        self._job, self._fitter, self._objective, self._ranks = job, fitter, objective, ranks
+        self.deal = Deal(job.accumulate)
+        _check_processes(job, ranks)
+
+    def build(self, sample: Batch, shape: StepShape) -> None:
+        job, fitter, ranks = self._job, self._fitter, self._ranks
+        with ranks.together():
+            self.model = build_model(job, fitter)
+            gates = Gates([unit.modules for unit in find_units(self.model)])
+            layout = self._cut(gates, sample) if ranks.first else None
+        self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
+        with fitter.managed():
+            self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
+        wire = wire_device(ranks, fitter.device)
+        self._schedule = Schedule(self._stage, ranks, fitter.device, wire)
+        self._tied = TiedWeights(self.model, self._layout, ranks.rank, wire)
+        self._held = self._held_tensors()
+        # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
+        self.optimizer = job.optimizer([{"params": [p for p in self._held.parameters() if p.requires_grad]}])
+        fitter.attach(self._held, self.optimizer, shape)
+        if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
+            seed_all(derive_seed(job.seed, "stage", ranks.rank))
+
+    def plan(self, batches: Sequence[Batch], factor: float) -> None:
+        # The largest in samples, in bytes and in length: mostly one batch.
+        largest = {max(range(len(batches)), key=lambda i: batches[i].extent[axis]) for axis in range(3)}
+        rehearsals = [self._rehearsal(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
+        self._fitter.plan(rehearsals)
+
+    def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
+        stage, shares = self._stage, batch.shares(self._job.microbatches)
+
+        def work(index: int, received: Handover) -> Handover | Tensor:
+            piece, share = shares[index]
+            loss, recompute = partial(self._loss, factor * share), stage.recomputes(index, len(shares))
+            with stage.batch_norm.counting():
+                return stage.forward(index, loss, self._copier(piece), received, recompute=recompute)
+
+        with self._ranks.together(), self._fitter.managed():
+            losses = self._schedule.run(len(shares), work, backward=True)
+            stage.batch_norm.commit()
+        return losses
+
+    def sum_tied_gradients(self) -> None:
+        with self._fitter.managed():
+            self._tied.sum_gradients()
+
+    def evaluate(self, batch: Batch) -> Score:
+        shares = batch.shares(self._job.microbatches)
+
+        def work(index: int, received: Handover) -> Any:
+            piece, share = shares[index]
+            return self._stage.infer(partial(self._score, share * batch.samples), self._copier(piece), received)
+
+        with self._ranks.together(), self._fitter.managed():
+            scores = self._schedule.run(len(shares), work, backward=False)
+        return sum(scores, Score())
+
+    def holds(self, name: str) -> bool:
+        return self._ranks.rank in self._holders(name)
+
+    def owns(self, name: str) -> bool:
+        return self._ranks.rank == self._holders(name)[0]
+
+    def describe(self) -> str:
+        return describe_plan(self._job.name, self._gather_plan())
+
+    def write_plan(self, folder: Path | None, *, picture: bool) -> None:
+        plan = self._gather_plan()
+        if folder is not None:
+            (folder / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
+
+    def _cut(self, gates: Gates, sample: Batch) -> Layout:
+        job, pieces = self._job, sample.split(self._job.microbatches)
+        scale = _copies_per_weight(job, self._fitter.device)
+        with self._fitter.managed():
+            loss = partial(self._loss, 1.0)
+            cutter = Cutter(self.model, find_units(self.model), gates, loss, pieces, self._fitter.device)
+            return cutter.layout(job.memory.strategy, self._ranks.size, len(pieces), scale, job.command == "plan")
+
+    def _held_tensors(self) -> nn.Module:
+        held = nn.Module()
+        for index, (name, weight) in enumerate(self.model.named_parameters()):
+            if self.holds(name):
+                held.register_parameter(f"weight{index}", weight)
+        for index, (name, buffer) in enumerate(self.model.named_buffers()):
+            if self.holds(name):
+                held.register_buffer(f"buffer{index}", buffer)
+        return held
+
+    def _holders(self, name: str) -> list[int]:
+        return self._layout.holders.get(name, [0])
+
+    def _rehearsal(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
+        """Get a real micro-batch to each stage, so that each can then rehearse a batch alone."""
+        pieces = batch.split(self._job.microbatches)
+        loss, data, arrived = partial(self._loss, factor), self._copier(pieces[0]), []
+
+        def work(_: int, received: Handover) -> Any:
+            arrived.append(received)
+            return None if self._stage.last else self._stage.infer(loss, data, received.detached(copy=True))
+
+        with self._ranks.together(), self._fitter.managed(), self._stage.snapshot().visited():
+            self._schedule.run(1, work, backward=False)
+        return partial(rehearse, self._stage, len(pieces), loss, data, arrived[0])
+
+    def _copier(self, piece: Batch) -> Callable[[], Any]:
+        """Micro-batches are views of one tensor, and a model that wrote to one would spoil the others' backward."""
+        return lambda: piece.to(self._fitter.device).clone().data
+
+    def _loss(self, factor: float, data: Any) -> Tensor:
+        with self._objective.autocast():
+            return self._objective.loss(self._objective.output(self.model, data), data, factor)
+
+    def _score(self, samples: float, data: Any) -> Score:
+        with self._objective.autocast():
+            return self._objective.score(self._objective.output(self.model, data), data, samples)
+
+    def _gather_plan(self) -> dict[str, Any]:
+        weight_bytes = sum(weight.nbytes for weight in self._held.parameters())
+        return gather_plan(self._job, self._layout, self._ranks, self._fitter.usage(), weight_bytes)
+
+
+def _check_processes(job: Job, ranks: Ranks) -> None:
+    stages = job.memory.strategy.stages
+    if job.nproc > 1:
+        raise ConfigError(f"nproc={job.nproc} does not combine with strategy=gpipe. Use stages or accumulate instead.")
+    if stages is not None and stages != ranks.size:
+        raise ConfigError(
+            f"stages={stages} needs one process per stage, and {ranks.size} were started. "
+            f"Give torchrun --nproc-per-node={stages}, or set stages={ranks.size}."
+        )
+
+
+def _copies_per_weight(job: Job, device: torch.device) -> float:
+    """The weight, its gradient, and whatever the job's optimizer keeps of the same size."""
+    weight = nn.Parameter(torch.zeros(4, 4, device=device))
+    weight.grad = torch.zeros_like(weight)
+    optimizer = job.optimizer([weight])
+    optimizer.step()
+    return 2 + sum(isinstance(v, Tensor) and v.shape == weight.shape for v in optimizer.state[weight].values())

@@ -1,0 +1,129 @@
+"""One stage's forward and backward of each micro-batch, with or without recomputation. It knows of no other process."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..options import Strategy
+from .absent import refusal, release
+from .batch_norm import DeferredBatchNorm
+from .cut import Gradients, Handover, Route, StagePass, backward_from
+from .gates import Gates
+from .layout import Layout
+from .state import Snapshot, forgetting_activations, slot_names
+
+Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
+_SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
+
+
+@dataclass
+class _Kept:
+    result: Handover | Tensor
+    gradients: Gradients
+
+
+@dataclass
+class _Dropped:
+    forward: Forward
+    data: Callable[[], Any]
+    received: Handover
+    before: Snapshot
+    numbers: set[int]
+
+
+class Stage:
+    """Construction frees every parameter and buffer of ``model`` that the stage does not use."""
+
+    def __init__(
+        self, model: nn.Module, gates: Gates, layout: Layout, index: int, strategy: Strategy, device: torch.device
+    ) -> None:
+        self.index, self.count = index, len(layout.balance)
+        self.first, self.last = index == 0, index == self.count - 1
+        self._strategy, self._span = strategy, layout.span(index)
+        self._modules = list(model.modules())
+        positions = {unit: position for position, unit in enumerate(layout.order)}
+        skippable = {model.get_submodule(name) for name in layout.skippable}
+        self._route = Route(gates, positions, skippable, device, layout.draws_on_host)
+        self._mutable = {slot for slot, name in slot_names(model).items() if name in layout.mutable}
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if index not in layout.holders[name]:
+                release(tensor, f"this batch uses {name} in stage {index}, and those planned for did not")
+        self.batch_norm = DeferredBatchNorm(self._modules if strategy.deferred_batch_norm else [], gates)
+        self._in_flight: dict[int, _Kept | _Dropped] = {}
+
+    def alternates(self, microbatches: int) -> bool:
+        """Whether the schedule is 1F1B, which needs a micro-batch for each stage."""
+        return self._strategy.schedule == "1f1b" and microbatches >= self.count
+
+    def backward_order(self, microbatches: int) -> list[int]:
+        return list(range(microbatches) if self.alternates(microbatches) else reversed(range(microbatches)))
+
+    def recomputes(self, piece: int, microbatches: int) -> bool:
+        if self._strategy.checkpoint != "except_last":
+            return self._strategy.checkpoint == "always"
+        # Dropping activations saves nothing when their backward comes next.
+        return piece < microbatches - 1 and not (self.last and self.alternates(microbatches))
+
+    def infer(self, forward: Forward, data: Callable[[], Any], received: Handover) -> Any:
+        """A forward that no backward follows."""
+        with forgetting_activations() if torch.is_grad_enabled() else contextlib.nullcontext():
+            result, _ = self._run(forward, data, received)
+        return result.detached() if isinstance(result, Handover) else result
+
+    def forward(
+        self, piece: int, forward: Forward, data: Callable[[], Any], received: Handover, *, recompute: bool
+    ) -> Handover | Tensor:
+        """The Handover for the next stage, or the loss, detached. ``data`` gives a fresh copy of the micro-batch."""
+        if recompute:
+            before = self.snapshot()
+            # On copies, since a layer may overwrite its input.
+            with forgetting_activations():
+                result, _ = self._run(forward, data, received.detached(copy=True))
+            numbers = set() if self.last else result.differentiable
+            self._in_flight[piece] = _Dropped(forward, data, received, before, numbers)
+        else:
+            result, gradients = self._run(forward, data, received)
+            self._in_flight[piece] = _Kept(result, gradients)
+        return result.detach() if self.last else result.detached()
+
+    def backward(self, piece: int, gradients: Gradients) -> Gradients:
+        """Add to ``.grad``, and return the gradients of what was received. A value that has none is left out."""
+        flight = self._in_flight.pop(piece)
+        if isinstance(flight, _Kept):
+            return _backward(flight, gradients)
+        # The replay must see the buffers and draw the dropout masks of the first pass, and must not update either.
+        with flight.before.visited(), torch.enable_grad():
+            kept = _Kept(*self._run(flight.forward, flight.data, flight.received))
+            if isinstance(kept.result, Handover) and not flight.numbers <= kept.result.values.keys():
+                raise refusal("recomputing a micro-batch took another path; strategy.checkpoint=never avoids that")
+            return _backward(kept, gradients)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._modules, self._route.device, lambda slot, t: slot in self._mutable or t.nbytes <= _SMALL)
+
+    def abandon(self) -> None:
+        self._in_flight.clear()
+
+    def _run(self, forward: Forward, data: Callable[[], Any], received: Handover) -> tuple[Any, Gradients]:
+        stage = StagePass(self._route, self._span, received)
+        return stage.run(forward, data() if self.first else None), stage.gradients
+
+
+def _backward(kept: _Kept, gradients: Gradients) -> Gradients:
+    try:
+        if isinstance(kept.result, Handover):
+            backward_from(kept.result, gradients)
+        elif kept.result.requires_grad:
+            kept.result.backward()
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise refusal(
+            "a tensor that one micro-batch needs for backward was overwritten before then; if a later micro-batch "
+            "did it, as by updating a buffer, strategy.checkpoint=always avoids that"
+        ) from error
+    return kept.gradients

@@ -1,0 +1,29 @@
+"""Remember a model's measured times, so that the same job is cut in the same place every time it runs.
+
+The cut decides which process draws each dropout mask and how much memory each needs. If noise could move it, a run
+would not repeat, and the budget that a refusal names might not be enough for the next try.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+
+def remembered(identity: object, count: int, measure: Callable[[], list[float]]) -> list[float]:
+    """The ``count`` times stored for ``identity``, measured now if there are none. The cache need not be writable."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(home, "tightfit", "balance", hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + ".json")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        seconds = [float(value) for value in json.loads(path.read_text())]
+        if len(seconds) == count and all(0 <= value < float("inf") for value in seconds):
+            return seconds
+    seconds = measure()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(seconds))
+        partial.replace(path)
+    return seconds

@@ -1,0 +1,348 @@
+"""Stages on separate copies of a model, driven in one process, against the uncut model.
+
+Each micro-batch crosses all stages before the next starts, so dropout draws what it draws in the uncut model, and
+every gradient and buffer can be compared.
+"""
+
+import copy
+import pickle
+import random
+from functools import partial
+from itertools import pairwise
+
+import hard_models
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import default_collate
+
+from tightfit.engine.errors import ConfigError, Unsupported
+from tightfit.engine.options import Strategy
+from tightfit.engine.pipeline.cut import Handover
+from tightfit.engine.pipeline.cutter import Cutter
+from tightfit.engine.pipeline.gates import Gates
+from tightfit.engine.pipeline.stage import Stage
+from tightfit.engine.pipeline.trial import Trial
+from tightfit.engine.profiling.units import find_units
+from tightfit.engine.training.batch import Batch
+from tightfit.engine.training.objective import Objective
+
+CPU = torch.device("cpu")
+OBJECTIVE = Objective(F.cross_entropy, "fp32", CPU)
+UNCUTTABLE = {"tree": "order of its layers depends on the data", "critic": "differentiates inside its own forward"}
+
+
+@pytest.fixture(autouse=True)
+def _private_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def loss_of(model, data):
+    return OBJECTIVE.loss(OBJECTIVE.output(model, data), data)
+
+
+def gated(model):
+    model = copy.deepcopy(model)
+    return model, Gates([unit.modules for unit in find_units(model)])
+
+
+def cutter_for(model, pieces):
+    model, gates = gated(model)
+    return Cutter(model, find_units(model), gates, partial(loss_of, model), pieces, CPU)
+
+
+class Pipeline:
+    def __init__(self, model, pieces, stages=2, cutter=None, **options):
+        strategy = Strategy("gpipe", **{"balance": "size", **options})
+        self.layout = (cutter or cutter_for(model, pieces)).layout(strategy, stages, len(pieces), 2.0, False)
+        self.models, gates = zip(*[gated(model) for _ in range(stages)], strict=True)
+        self.stages = [Stage(self.models[i], gates[i], self.layout, i, strategy, CPU) for i in range(stages)]
+        self.crossed = []
+
+    def train(self, pieces):
+        losses = []
+        for index, piece in enumerate(pieces):
+            message = Handover()
+            for model, stage in zip(self.models, self.stages, strict=True):
+                data, recompute = (lambda piece=piece: piece.clone().data), stage.recomputes(index, len(pieces))
+                with stage.batch_norm.counting():
+                    message = stage.forward(index, partial(loss_of, model), data, message, recompute=recompute)
+                if not stage.last:
+                    message = pickle.loads(pickle.dumps(message.detached(copy=True)))
+                    self.crossed.append(message)
+            losses.append(message)
+        for index in range(len(pieces)):
+            gradients = {}
+            for stage in reversed(self.stages):
+                gradients = stage.backward(index, gradients)
+        for stage in self.stages:
+            stage.batch_norm.commit()
+        return losses
+
+    def gradient(self, name):
+        parts = [self.models[stage].get_parameter(name).grad for stage in self.layout.holders[name]]
+        parts = [part.to_dense() for part in parts if part is not None]
+        return sum(parts) if parts else None
+
+    def buffer(self, name):
+        return self.models[self.layout.holders[name][0]].get_buffer(name)
+
+
+def assert_trains_as_uncut(model, pieces, stages=2, **options):
+    pipeline, plain = Pipeline(model, pieces, stages, **options), copy.deepcopy(model)
+    torch.manual_seed(1)
+    losses = pipeline.train(pieces)
+    torch.manual_seed(1)
+    for piece, loss in zip(pieces, losses, strict=True):
+        expected = loss_of(plain, piece.clone().data)
+        expected.backward()
+        torch.testing.assert_close(loss, expected.detach())
+    for name, weight in plain.named_parameters():
+        expected = None if weight.grad is None else weight.grad.to_dense()
+        torch.testing.assert_close(pipeline.gradient(name), expected, msg=lambda text, name=name: f"{name}: {text}")
+    for name, buffer in plain.named_buffers():
+        torch.testing.assert_close(pipeline.buffer(name), buffer, rtol=0, atol=0)
+    return pipeline
+
+
+def assert_every_cut_is_exact(model, pieces, **options):
+    cutter, units = cutter_for(model, pieces), len(find_units(model))
+    balance = tuple(stop - start for start, stop in pairwise([0, *cutter.cuts, units]))
+    assert len(balance) > 1
+    return assert_trains_as_uncut(model, pieces, len(balance), cutter=cutter, balance=balance, **options)
+
+
+def hard_case(name):
+    data = getattr(hard_models, f"{name}_data")()
+    collate = getattr(data, "collate_fn", default_collate)
+    return getattr(hard_models, f"{name}_model")(), [Batch(collate([data[i]]), 1) for i in (0, 16)]
+
+
+def flat_pieces(width=4, sizes=(3, 2)):
+    return [Batch([torch.randn(rows, width), torch.randint(4, (rows,))], rows) for rows in sizes]
+
+
+class Net(nn.Module):
+    """Four layers, and the forward that a test gives them."""
+
+    def __init__(self, run, block=lambda: nn.Linear(4, 4)):
+        super().__init__()
+        self.run, self.layers = run, nn.ModuleList(block() for _ in range(4))
+
+    def forward(self, x):
+        return self.run(self, x, *self.layers)
+
+
+@pytest.mark.parametrize("name", sorted(hard_models.CASES.keys() - UNCUTTABLE.keys()))
+def test_a_hard_model_is_exact_at_every_cut(name):
+    assert_every_cut_is_exact(*hard_case(name))
+
+
+@pytest.mark.parametrize(("name", "cause"), UNCUTTABLE.items())
+def test_a_model_that_cannot_be_cut_is_refused_with_the_cause_and_a_strategy(name, cause):
+    with pytest.raises(Unsupported, match=f"{cause}.*strategy=dtr"):
+        Pipeline(*hard_case(name))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt2 with a cache", "gpt2 checkpointed", "bert"])
+def test_hugging_face_models_are_exact_at_every_cut(kind):
+    transformers = pytest.importorskip("transformers")
+    if kind == "bert":
+        shape = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
+        model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **shape))
+    else:
+        shape = {"n_layer": 3, "n_embd": 16, "n_head": 2, "n_positions": 16, "bos_token_id": 0, "eos_token_id": 0}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=32, use_cache="cache" in kind, **shape))
+    if "checkpointed" in kind:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    pieces = []
+    for length in (8, 5):
+        tokens, mask = torch.randint(32, (2, length)), torch.ones(2, length, dtype=torch.long)
+        mask[0, 5:] = 0
+        pieces.append(Batch({"input_ids": tokens, "attention_mask": mask, "labels": tokens}, 2))
+    pipeline = assert_every_cut_is_exact(model, pieces)
+    assert sum(len(holders) > 1 for holders in pipeline.layout.holders.values()) == 1  # the embedding
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
+def test_torchvision_classifiers_are_exact(name):
+    import torchvision
+
+    pieces = [Batch([torch.randn(2, 3, 32, 32), torch.tensor([0, 1])], 2) for _ in range(2)]
+    assert_trains_as_uncut(torchvision.models.get_model(name, num_classes=4), pieces, 3)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, as_view):
+        return x.view_as(x) if as_view else x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient, None
+
+
+def frozen_start(net, x, a, b, c, d):
+    with torch.no_grad():
+        x = b(a(x))
+    return d(c(x))
+
+
+def hooked(net, x, a, b, c, d):
+    x = a(x)
+    x.register_hook(lambda gradient: 3 * gradient)
+    return d(c(b(x)))
+
+
+def stale_view(net, x, a, b, c, d):
+    whole = a(x)
+    half = whole[:, :2]
+    other = b(x)
+    half.mul_(2)
+    return d(c(whole + other))
+
+
+FORWARDS = {
+    "units called out of order": lambda net, x, a, b, c, d: a(c(b(d(x)))),
+    "a unit that is never called": lambda net, x, a, b, c, d: d(b(a(x))),
+    "a weight read from another stage": lambda net, x, a, b, c, d: d(c(b(a(x)))) @ a.weight.T,
+    "another stage's dtype asked for": lambda net, x, a, b, c, d: d(c(b(a(x)))).to(a.weight.dtype),
+    "forward called directly": lambda net, x, a, b, c, d: d.forward(c.forward(b.forward(a.forward(x)))),
+    "the input overwritten": lambda net, x, a, b, c, d: d(c(b(a(x.mul_(2))))) + x,
+    "a reversed gradient": lambda net, x, a, b, c, d: d(c(Reversed.apply(b(Reversed.apply(a(x), True)), True))),
+    "a function that returns its input": lambda net, x, a, b, c, d: d(c(b(Reversed.apply(a(x), False)))),
+    "a branch on a value": lambda net, x, a, b, c, d: d((b if len(x) == 3 else c)(a(x) * x.sum().item())),
+    "a frozen start": frozen_start,
+    "a tensor hook": hooked,
+    "a write through a view": stale_view,
+}
+
+
+@pytest.mark.parametrize("checkpoint", ["never", "always"])
+@pytest.mark.parametrize("run", FORWARDS.values(), ids=FORWARDS.keys())
+def test_unusual_forwards_are_exact_at_every_cut(run, checkpoint):
+    assert_every_cut_is_exact(Net(run), flat_pieces(), checkpoint=checkpoint)
+
+
+class SideLoss(nn.Linear):
+    def forward(self, x):
+        self.penalty = x.square().mean()
+        return super().forward(x)
+
+
+def test_what_a_unit_leaves_in_an_attribute_reaches_later_stages():
+    def run(net, x, a, b, c, d):
+        return d(c(b(a(x)))) * sum(layer.penalty for layer in net.layers)
+
+    assert_every_cut_is_exact(Net(run, lambda: SideLoss(4, 4)), flat_pieces())
+
+
+def test_all_stages_see_the_same_draws_from_python():
+    def run(net, x, a, b, c, d):
+        scale = random.random() + 1
+        return d(c(b(a(x * scale) / scale))) * scale / scale + (x * scale).mean() / scale
+
+    model, pieces = Net(run, lambda: nn.Linear(4, 4, bias=False)), flat_pieces()
+    assert_every_cut_is_exact(model, pieces)
+
+
+def test_no_cut_parts_changing_state_from_its_reader():
+    def run(net, x, a, b, c, d):
+        x = c(b(a(x) + net.carried))
+        net.carried = x.detach().mean()
+        return d(x)
+
+    model = Net(run)
+    model.register_buffer("carried", torch.zeros(()))
+    assert cutter_for(model, flat_pieces()).cuts == [3]
+    assert_every_cut_is_exact(model, flat_pieces())
+
+
+def test_a_weight_that_only_a_later_batch_needs_is_refused_and_not_read_as_zeros():
+    model = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))) + (a.bias if len(x) == 1 else 0))
+    pipeline = Pipeline(model, flat_pieces(), balance=(2, 2))
+    with pytest.raises(Unsupported, match=r"layers\.0\.bias in stage 1"):
+        pipeline.train(flat_pieces(sizes=[1]))
+
+
+def test_state_outside_the_model_is_refused():
+    calls = []
+
+    def run(net, x, a, b, c, d):
+        calls.append(None)
+        return d(c(b(a(x)))) * len(calls)
+
+    with pytest.raises(Unsupported, match=r"whole and .* cut"):
+        Pipeline(Net(run), flat_pieces())
+
+
+def chain():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 5), nn.Linear(5, 4))
+
+
+def test_only_live_tensors_cross_a_cut_and_a_stage_keeps_only_its_own_weights():
+    pipeline = assert_trains_as_uncut(chain(), flat_pieces(), balance=(3, 1), checkpoint="never")
+    assert sorted(tuple(value.shape) for value in pipeline.crossed[0].values.values()) == [(3,), (3, 4), (3, 5)]
+    with torch._C.DisableTorchFunction():
+        sizes = [weight.untyped_storage().nbytes() // 4 for weight in pipeline.models[1].parameters()]
+    assert sizes == [1] * 6 + [20, 4]
+
+
+@pytest.mark.parametrize(("checkpoint", "calls"), [("never", 3), ("except_last", 5), ("always", 6)])
+def test_checkpoint_modes_count_the_real_micro_batches(checkpoint, calls):
+    pieces, seen = flat_pieces(sizes=[2, 2, 1]), []
+    pipeline = Pipeline(chain(), pieces, checkpoint=checkpoint)
+    pipeline.models[1][-1].register_forward_hook(lambda *_: seen.append(None))
+    pipeline.train(pieces)
+    assert len(seen) == calls
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_deferred_batch_norm_updates_once_as_on_the_whole_batch(momentum):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=momentum), nn.Linear(4, 4))
+    pipeline = Pipeline(model, flat_pieces(), balance=(1, 2), deferred_batch_norm=True)
+    for sizes in ([3, 3, 2], [2]):
+        pieces = flat_pieces(sizes=sizes)
+        pipeline.train(pieces)
+        model(torch.cat([piece.data[0] for piece in pieces]))
+        for name, buffer in model.named_buffers():
+            torch.testing.assert_close(pipeline.buffer(name), buffer)
+    sample = torch.randn(3, 4)
+    torch.testing.assert_close(pipeline.models[1][1].eval()(sample), model[1].eval()(sample))
+
+
+def test_a_balance_may_count_the_layers_of_a_sequential():
+    assert Pipeline(chain(), flat_pieces(), balance=(2, 4)).layout.balance == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("stages", "balance", "message"),
+    [(2, (1, 1000), "adds up to 1001, but the model has 4 units"), (3, (2, 2), "3 stages"), (5, "size", "the 4 that")],
+)
+def test_a_balance_or_stage_count_that_cannot_work_is_named(stages, balance, message):
+    with pytest.raises(ConfigError, match=message):
+        Pipeline(chain(), flat_pieces(), stages, balance=balance)
+
+
+def test_time_balance_follows_the_measurement_and_keeps_it_for_the_next_run(monkeypatch):
+    measurements = iter([[9.0, 1.0, 1.0, 1.0], [1.0, 1.0, 1.0, 9.0]])
+    monkeypatch.setattr(Trial, "seconds", lambda *_: next(measurements))
+    assert [Pipeline(chain(), flat_pieces(), balance="time").layout.balance for _ in range(2)] == [[1, 3], [1, 3]]
+
+
+def test_measuring_leaves_the_model_and_the_random_state_alone():
+    model, gates = gated(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)))
+    pieces = flat_pieces()
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
+    cutter = Cutter(model, find_units(model), gates, partial(loss_of, model), pieces, CPU)
+    assert len(cutter.layout(Strategy("gpipe"), 2, 2, 2.0, True).seconds) == 3
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert all(module.training for module in model.modules())
+    assert all(weight.grad is None for weight in model.parameters())
