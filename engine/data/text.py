@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import ConfigError
-from ..memory.process import shed_library_pages
+from ..memory.process import shed_library_pages, trim_heap
 from . import hub
 from .checks import require_counts, require_fractions, require_path
 from .tokens import CausalRows, MaskedRows, NextTokenRows
@@ -93,7 +93,11 @@ def _datasets(
     parts = {"train": tokens}
     if val_fraction and len(tokens) - held_out > length:
         parts = {"train": tokens[:-held_out], "val": tokens[-held_out:]}
-    return {split: _rows(part, length, task, tokenizer, split == "val") for split, part in parts.items()}
+    datasets = {split: _rows(part, length, task, tokenizer, split == "val") for split, part in parts.items()}
+    # A tokenizer's tables would otherwise count against the budget for the whole run.
+    del tokenizer
+    trim_heap()
+    return datasets
 
 
 def _check_tokenizer(tokenizer: Any, name: str | None, length: int, task: str, vocabulary: int | None) -> None:
@@ -120,13 +124,19 @@ def _rows(tokens: Tensor, length: int, task: str, tokenizer: Any, fixed: bool) -
 
 
 def _load_tokenizer(name: str) -> Any:
-    name = hub.source("data.tokenizer", name)
-    with hub.loading("data.tokenizer", name):
-        tokenizer = hub.import_transformers().AutoTokenizer.from_pretrained(name)
+    transformers = hub.import_transformers()
+    try:
+        name = hub.source("data.tokenizer", name)
+        with hub.loading("data.tokenizer", name):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ConfigError as error:
+        raise ConfigError(f"{error} With a Hugging Face model, data.tokenizer follows model.name.") from None
     shed_library_pages()
     # Given a folder with a model and no vocabulary, transformers builds a tokenizer of special tokens only.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ConfigError(f"data.tokenizer={name} holds no tokenizer. Set data.tokenizer to the model's hub name.")
+        raise ConfigError(
+            f"data.tokenizer={name} holds no tokenizer. Set data.tokenizer to a hub name, or to null for bytes."
+        )
     return tokenizer
 
 

@@ -50,6 +50,10 @@ class SmallGPT(nn.Module):
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.is_floating_point():
+            raise ConfigError(
+                "model=small_gpt reads tokens, which this data lacks. Pick a model for it, such as model=cnn."
+            )
         length, context = tokens.shape[1], self.positions.num_embeddings
         if length > context:
             raise ConfigError(f"Rows of {length} tokens exceed model.context={context}. Set model.context={length}.")

@@ -42,13 +42,10 @@ def load(
         _configure(settings, config or {}, context)
         builder = _builder(transformers, settings, task)
         if pretrained:
-            model = builder.from_pretrained(
-                name, config=settings, dtype=torch.float32, ignore_mismatched_sizes="num_labels" in (config or {})
-            )
+            model = _with_weights(builder, name, settings, new_head="num_labels" in (config or {}))
         else:
             model = builder.from_config(settings, dtype=torch.float32)
-    shed_library_pages()
-    return model.train()
+    return _ready(model, task)
 
 
 def untrained(family: str, task: str, vocabulary: int, context: int, config: Mapping[str, Any]) -> nn.Module:
@@ -64,8 +61,27 @@ def untrained(family: str, task: str, vocabulary: int, context: int, config: Map
         model = builder.from_config(settings, dtype=torch.float32)
     except ValueError as error:
         raise ConfigError(f"model.config does not make a {family} model: {error}") from None
+    return _ready(model, task)
+
+
+def _ready(model: Any, task: str) -> nn.Module:
+    # transformers cannot tell the loss from a name such as GPT2LMHeadModel, and warns before it picks this one.
+    if task == "causal_lm" and getattr(model, "loss_type", "") is None:
+        model.loss_type = "ForCausalLM"
     shed_library_pages()
     return model.train()
+
+
+def _with_weights(builder: Any, name: str, settings: Any, new_head: bool) -> nn.Module:
+    try:
+        return builder.from_pretrained(name, config=settings, dtype=torch.float32, ignore_mismatched_sizes=new_head)
+    except RuntimeError as error:
+        if "mismatch" not in str(error):
+            raise
+        raise ConfigError(
+            f"The weights of model.name={name} do not fit the shapes that its configuration gives. "
+            "Take the change out of model.config, or set model.pretrained=false."
+        ) from None
 
 
 def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:
@@ -83,7 +99,7 @@ def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None)
 
 
 def _builder(transformers: Any, settings: Any, task: str) -> Any:
-    tasks = [key for key, auto in AUTO_CLASSES.items() if type(settings) in getattr(transformers, auto)._model_mapping]
+    tasks = [key for key in AUTO_CLASSES if type(settings) in _model_types(transformers, key)]
     # An encoder has a causal head too, but sees the tokens that it should predict, and would learn to copy them.
     if "masked_lm" in tasks and "causal_lm" in tasks and not getattr(settings, "is_decoder", False):
         tasks.remove("causal_lm")
@@ -91,3 +107,8 @@ def _builder(transformers: Any, settings: Any, task: str) -> Any:
         fix = f"Set model.task to {' or '.join(tasks)}." if tasks else "Build it with a _target_ of your own."
         raise ConfigError(f"model.task={task} does not suit a {settings.model_type} model. {fix}")
     return getattr(transformers, AUTO_CLASSES[task])
+
+
+def _model_types(transformers: Any, task: str) -> Any:
+    table = "SEQ_TO_SEQ_CAUSAL_LM" if task == "seq2seq_lm" else task.upper()
+    return getattr(transformers, f"MODEL_FOR_{table}_MAPPING")
