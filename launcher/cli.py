@@ -1,24 +1,25 @@
 """The ``launch`` command. This process never imports torch, so help, errors and reports come at once."""
 
+import contextlib
+import os
 import sys
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from tightfit.engine.errors import ConfigError, TightfitError
+from tightfit.engine.result import Result
 
 from .arguments import Arguments, parse
-from .config.catalog import Catalog
-from .config.compose import flatten
-from .config.settings import suggest
+from .config.catalog import Catalog, quote
+from .config.overrides import read_overrides
 from .jobs.console import say
-from .jobs.folder import claimed, is_first_rank, to_yaml
+from .jobs.folder import claimed, is_first_rank, save_result
 from .jobs.run import run_order
 from .jobs.signals import catching_signals
-from .listing import HELP, list_options
+from .listing import HELP, list_options, show_config, show_info
 from .request import Request, read_request
+from .sweeps.sweep import SWEEP_FILE, run_sweep, saved_command
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,6 +28,9 @@ def main(argv: list[str] | None = None) -> int:
     except TightfitError as error:
         say(f"error: {error}", error=True)
         return error.exit_code
+    except OSError as error:
+        say(f"error: {error}", error=True)
+        return 1
     except KeyboardInterrupt:
         return 130
 
@@ -35,15 +39,36 @@ def _dispatch(arguments: Arguments) -> int:
     if arguments.help or arguments.version:
         say(HELP if arguments.help else f"tightfit {version('tightfit')}")
         return 0
+    if arguments.command == "report":
+        return _report(arguments.path)
     catalog = Catalog(arguments.config_dirs, arguments.config_name)
     if arguments.command == "list":
         say(list_options(catalog, arguments.path))
         return 0
-    request = read_request(arguments, catalog)
-    if arguments.cfg:
-        say(_show_config(request, arguments))
-        return 0
-    return _run_one(request)
+    resume = _typed_path(arguments, catalog, "resume")
+    if resume is not None and (resume / SWEEP_FILE).is_file():
+        return _dispatch(_continuing(arguments, resume))
+    try:
+        request = read_request(arguments, catalog)
+    except ConfigError as error:
+        _record_refusal(arguments, catalog, error)
+        raise
+    if arguments.info:
+        show_info(catalog, request, arguments.info)
+    elif arguments.cfg:
+        say(show_config(request, arguments.cfg, arguments.package))
+    else:
+        return run_sweep(request, catalog, arguments.argv) if request.sweep else _run_one(request)
+    return 0
+
+
+def _report(folder: str | None) -> int:
+    from .sweeps.report import report  # matplotlib takes a second to import
+
+    if folder is None:
+        raise ConfigError("launch report needs the folder of a sweep, as in launch report outputs/DAY/NAME.")
+    report(Path(folder).expanduser())
+    return 0
 
 
 def _run_one(request: Request) -> int:
@@ -55,12 +80,33 @@ def _run_one(request: Request) -> int:
             return run_order(replace(order, folder=folder), stop).exit_code
 
 
-def _show_config(request: Request, arguments: Arguments) -> str:
-    hydra = {} if arguments.cfg == "job" else {"hydra": OmegaConf.to_container(request.hydra.hydra)}
-    configs = [hydra] if arguments.cfg == "hydra" else [hydra | order.config for order in request.orders]
-    if arguments.package:
-        keys = flatten(configs[0])
-        if arguments.package not in keys:
-            raise ConfigError(f"--package {arguments.package} is not a key.{suggest(arguments.package, keys)}")
-        configs = [flatten(config).get(arguments.package) for config in configs]
-    return "---\n".join(to_yaml(config).removesuffix("...\n") for config in configs).rstrip()
+def _continuing(arguments: Arguments, folder: Path) -> Arguments:
+    """``resume=SWEEP`` repeats the sweep's command in its folder. With -m, the command is the one given now."""
+    argv = [word for word in arguments.argv if not _sets(word, "resume")]
+    if not arguments.multirun:
+        cwd, saved = saved_command(folder)
+        if not Path(cwd).is_dir():
+            raise ConfigError(f"The sweep was started in {cwd}, which is gone. Repeat its command with resume=DIR.")
+        os.chdir(cwd)
+        argv = [*saved, *argv]
+    argv = [word for word in argv if not _sets(word, "hydra.sweep.dir")]
+    return parse([*argv, f"hydra.sweep.dir={quote(str(folder))}"])
+
+
+def _record_refusal(arguments: Arguments, catalog: Catalog, error: ConfigError) -> None:
+    """A script that named the run's folder looks there for result.json. No folder is made up for a typing mistake."""
+    with contextlib.suppress(ConfigError, OSError):
+        folder = _typed_path(arguments, catalog, "hydra.run.dir")
+        if folder and not (arguments.cfg or arguments.multirun or (folder / "result.json").exists()):
+            folder.mkdir(parents=True, exist_ok=True)
+            save_result(folder, Result(error=str(error), exit_code=error.exit_code))
+
+
+def _typed_path(arguments: Arguments, catalog: Catalog, key: str) -> Path | None:
+    axes = read_overrides([word for word in arguments.overrides if _sets(word, key)], catalog.loader)
+    value = axes[0][0].value if axes and len(axes[0]) == 1 else None
+    return None if value in (None, "") or "${" in str(value) else Path(str(value)).expanduser().absolute()
+
+
+def _sets(word: str, key: str) -> bool:
+    return word.lstrip("+").startswith(f"{key}=")

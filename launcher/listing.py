@@ -1,9 +1,17 @@
-"""What ``launch --help`` and ``launch list`` print."""
+"""What ``launch`` prints when it runs nothing: the help, the options on offer and the config."""
+
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from omegaconf import OmegaConf
 
 from tightfit.engine.errors import ConfigError
 
 from .config.catalog import Catalog
+from .config.compose import flatten
 from .config.settings import GROUPS, suggest
+from .jobs.folder import to_yaml
+from .request import Request
 
 HELP = """\
 Train any PyTorch model inside a memory budget, to the same weights.
@@ -57,3 +65,20 @@ def list_options(catalog: Catalog, only: str | None) -> str:
         width = max(map(len, names.values()), default=0)
         sections.append("\n".join(f"{names[name]:{width}}  {text}".rstrip() for name, text in options.items()))
     return "\n\n".join(filter(None, sections))
+
+
+def show_config(request: Request, part: str, package: str | None) -> str:
+    """The checked config of each job, as YAML documents."""
+    hydra = {} if part == "job" else {"hydra": OmegaConf.to_container(request.hydra.hydra)}
+    configs: list[Any] = [hydra] if part == "hydra" else [hydra | order.config for order in request.orders]
+    if package:
+        keys = flatten(configs[0])
+        if package not in keys:
+            raise ConfigError(f"--package {package} is not a key.{suggest(package, keys)}")
+        configs = [flatten(config).get(package) for config in configs]
+    return "---\n".join(to_yaml(config).removesuffix("...\n") for config in configs).rstrip()
+
+
+def show_info(catalog: Catalog, request: Request, topic: str) -> None:
+    overrides = request.hydra.hydra.overrides
+    Hydra("launch", catalog.loader).show_info(topic, catalog.root, [*overrides.hydra, *overrides.task])

@@ -145,7 +145,11 @@ def _admit(job: Composed, setting: Setting, catalog: Catalog) -> None:
         raise setting.error(f"{key} is not a key.{suggest(key, names) or ' `launch --cfg job` lists the keys.'}")
     parent = known.get(key.rpartition(".")[0], "")
     # An empty mapping, or null, is an option's way to take any keys.
-    if not setting.prefix.startswith("+") and key != f"{group}._target_" and (key.count(".") < 2 or parent not in ({}, None)):
+    if (
+        not setting.prefix.startswith("+")
+        and key != f"{group}._target_"
+        and (key.count(".") < 2 or parent not in ({}, None))
+    ):
         hint = suggest(key, own) or (f" It has {', '.join(own)}." if own else "")
         raise _NotOfThisOption(
             f"{group}={job.choices[group]} has no key {key}.{hint} To pass its target a new argument, write +{key}."

@@ -24,6 +24,10 @@ def say(text: str, folder: Path | None = None, *, error: bool = False) -> None:
         _log(folder, f"{text}\n".encode(errors="replace"))
 
 
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 class Channel:
     """One of a job's two output streams. Give the job ``inlet``, and call ``copy`` when ``outlet`` is readable."""
 

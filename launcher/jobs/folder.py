@@ -23,7 +23,7 @@ from .order import Order
 
 _RUN_FILES = (
     *("result.json", "metrics.jsonl", "weights", "checkpoints", "plan.json", "plan.png", "bench.csv"),
-    *("tensorboard", "verify.json", "baseline", ".hydra", LOG),
+    *("tensorboard", "baseline", ".hydra", LOG),
 )
 _UNFINISHED = "The run has not finished: it is still going, or its launcher was killed."
 
@@ -75,7 +75,8 @@ def _unwritable(folder: Path, error: OSError) -> ConfigError:
 def begin(order: Order) -> None:
     """Record the order, and a result that stands if the launcher is killed."""
     try:
-        if not (order.config["resume"] and Path(order.config["resume"]).resolve() == order.folder.resolve()):
+        resume = order.folder if order.continues else order.config["resume"]
+        if not (resume and Path(resume).resolve() == order.folder.resolve()):
             _set_aside(order.folder)
         record(order)
         Result(status="interrupted", error=_UNFINISHED, strategy=order.strategy).write(order.folder)
@@ -91,17 +92,21 @@ def record(order: Order) -> None:
     job = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
     (hydra / "config.yaml").write_text(to_yaml(order.config), encoding="utf-8")
     (hydra / "overrides.yaml").write_text(to_yaml(overrides), encoding="utf-8")
-    write_json(hydra / "job.json", job | {"strategy": order.strategy, "command": order.command})
+    write_json(hydra / "job.json", job | {"strategy": order.strategy, "budget": order.config["budget"]})
 
 
 def _set_aside(folder: Path) -> None:
-    if not (folder / "result.json").exists():
+    if not ((folder / "result.json").exists() and (folder / ".hydra").exists()):
         return
     earlier = _create(folder / "earlier", named=False)
     for name in _RUN_FILES:
         if (folder / name).exists():
             (folder / name).rename(earlier / name)
     say(f"{folder} held an earlier run, which is now in {earlier.name}/.")
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any((folder / "checkpoints").glob("[!.]*"))
 
 
 def to_yaml(value: Any) -> str:

@@ -8,6 +8,8 @@ from tightfit.engine.result import Result
 
 from .order import Order
 
+CHECK_FAILED = 4  # the exit code
+
 
 @dataclass(frozen=True)
 class Check:

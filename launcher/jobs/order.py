@@ -10,7 +10,7 @@ from typing import Any
 
 # They steer the launcher and leave the job's result alone.
 _STEERING_KEYS = ("fail_fast", "baseline", "timeout")
-_MEMORY_KEYS = ("strategy", "budget", "slices", "stages", "host_budget", "spill_dir", "spill_cache", "hardware")
+MEMORY_KEYS = ("strategy", "budget", "slices", "stages", "host_budget", "spill_dir", "spill_cache", "hardware")
 _BOOKKEEPING_KEYS = ("expect", "resume", "save_every", "tensorboard")
 
 
@@ -23,6 +23,7 @@ class Order:
     environment: dict[str, str] = field(default_factory=dict)
     folder: Path = Path()
     sweep_folder: Path | None = None
+    continues: bool = False  # from the checkpoint in its own folder
     cwd: str = field(default_factory=os.getcwd)
 
     @property
@@ -35,7 +36,7 @@ class Order:
 
     def workload(self) -> str:
         """Equal for two orders that train the same thing, in whatever memory."""
-        return self._digest(_STEERING_KEYS + _MEMORY_KEYS + _BOOKKEEPING_KEYS)
+        return self._digest(_STEERING_KEYS + MEMORY_KEYS + _BOOKKEEPING_KEYS)
 
     def changed(self, **keys: Any) -> "Order":
         return replace(self, config=copy.deepcopy(self.config) | keys)

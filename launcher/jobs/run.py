@@ -7,13 +7,11 @@ from tightfit.engine.result import Result
 from .baseline import measure_baseline
 from .console import say
 from .folder import begin, is_first_rank, save_result
-from .gates import Check, check_gates
+from .gates import CHECK_FAILED, Check, check_gates
 from .order import Order
 from .signals import Stop
 from .supervisor import supervise
 from .verify import compare
-
-CHECK_FAILED = 4
 
 
 def run_order(order: Order, stop: Stop) -> Result:

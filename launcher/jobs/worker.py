@@ -32,6 +32,7 @@ def build_job(order: dict[str, Any]) -> Job:
         adascale = AdaScaleOptions(optimizer.pop("scale"), optimizer.pop("smoothing"))
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
+    resume = order["folder"] if order["continues"] else config["resume"]
     return Job(
         command="train" if order["command"] == "verify" else order["command"],
         folder=Path(order["folder"]),
@@ -43,7 +44,7 @@ def build_job(order: dict[str, Any]) -> Job:
         loss=factory("loss", config["loss"]),
         memory=_memory_options(config),
         adascale=adascale,
-        resume=config["resume"] and Path(config["resume"]),
+        resume=resume and Path(resume),
         bench=BenchOptions(config["dry_run"], config["n_reps"], config["n_inputs"], config["optimizer_step"]),
         **{key: config[key] for key in _PASSED_ON},
     )

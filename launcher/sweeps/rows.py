@@ -1,0 +1,69 @@
+"""A sweep as rows, read from the files in its folder and from nothing else."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tightfit.engine.result import Result
+
+from ..jobs.baseline import baseline_path
+from ..jobs.folder import read_result
+from ..jobs.gates import CHECK_FAILED, slowdown
+
+NOT_RUN = "not_run"
+
+
+@dataclass
+class Row:
+    number: int
+    folder: Path
+    result: Result
+    overrides: dict[str, str] = field(default_factory=dict)
+    identity: str = ""
+    workload: str = ""
+    budget: str = "auto"
+    plain: Result | None = None  # the same workload under strategy=none
+
+    @property
+    def measured(self) -> bool:
+        """It trained to the end, though it may have missed a gate."""
+        finished = self.result.status == "ok" or self.result.exit_code == CHECK_FAILED
+        return finished and bool(self.result.peak_bytes and self.result.step_seconds)
+
+    @property
+    def slowdown(self) -> float | None:
+        return slowdown(self.result, self.plain) if self.measured else None
+
+    def label(self, keys: list[str]) -> str:
+        return " ".join(f"{key}={self.overrides[key]}" for key in keys if key in self.overrides)
+
+
+def read_rows(folder: Path) -> list[Row]:
+    numbered = [path for path in folder.iterdir() if path.is_dir() and path.name.isascii() and path.name.isdigit()]
+    rows = [row for path in sorted(numbered, key=lambda path: int(path.name)) if (row := _read_row(path))]
+    plain = {row.workload: row.result for row in rows[::-1] if row.measured and row.result.strategy == "none"}
+    for row in rows:
+        found = plain.get(row.workload) or read_result(baseline_path(folder, row.workload))
+        row.plain = found if found and found.step_seconds and found.status != "interrupted" else None
+    return rows
+
+
+def varying_keys(rows: list[Row]) -> list[str]:
+    """The overrides that tell the rows apart."""
+    return [key for key in override_keys(rows) if len({row.overrides.get(key) for row in rows}) > 1]
+
+
+def override_keys(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row.overrides))
+
+
+def _read_row(folder: Path) -> Row | None:
+    result = read_result(folder / "result.json")
+    try:
+        job = json.loads((folder / ".hydra" / "job.json").read_text(encoding="utf-8"))
+        result = result or Result(status=NOT_RUN, strategy=job["strategy"])
+        result.strategy = result.strategy or job["strategy"]
+        return Row(int(folder.name), folder, result, job["overrides"], job["identity"], job["workload"], job["budget"])
+    except (OSError, ValueError, KeyError, TypeError):
+        # CI artifacts often leave hidden folders out.
+        return Row(int(folder.name), folder, result) if result else None
