@@ -4,7 +4,7 @@
 #   launch bench model=unet strategy=dtr budget=50%
 defaults:
   - override /data: synthetic_masks
-  - override /loss: bce
+  - override /loss: bce_with_logits
   - _self_
 
 model:
