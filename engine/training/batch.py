@@ -16,6 +16,7 @@ from ..errors import ConfigError
 class Batch:
     data: Any  # (input, target) or a mapping, as collated
     samples: int
+    key: Any = None  # with which its reader can read it again
 
     def split(self, count: int) -> list["Batch"]:
         """Micro-batches as ``torch.tensor_split`` makes them, less the empty ones of a short batch."""

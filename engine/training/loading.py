@@ -4,19 +4,21 @@ Invariant: a batch's samples and augmentation depend only on the seed, the epoch
 leaves the model's generators alone. So workers, look-ahead and resuming cannot change a run.
 """
 
+import contextlib
 import ctypes
 import itertools
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from ..budget import MIB
 from ..errors import ConfigError, TightfitError
-from .batch import Batch
+from .batch import Batch, tensors_in
 from .randomness import derive_seed, private_stream
 
 PR_SET_PDEATHSIG = 1
@@ -51,14 +53,14 @@ class Reader(Dataset[Batch | TightfitError]):
 
     def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
         with private_stream(derive_seed(self.seed, "collate", epoch, index)):
-            return self._collate(items)
+            return Batch(self._collate(items), len(items))
 
-    def _collate(self, items: list[Any]) -> Batch:
+    def _collate(self, items: list[Any]) -> Any:
         collate = getattr(self.dataset, "collate_fn", None)
         if collate is not None:
-            return Batch(collate(items), len(items))
+            return collate(items)
         try:
-            return Batch(default_collate(items), len(items))
+            return default_collate(items)
         except (RuntimeError, TypeError) as error:
             if "memory" in str(error):
                 raise
@@ -71,7 +73,8 @@ class Reader(Dataset[Batch | TightfitError]):
         try:
             with private_stream(derive_seed(self.seed, "items", epoch, index)):
                 fetch_many = getattr(self.dataset, "__getitems__", None)
-                return self._collate(fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows])
+                items = fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows]
+                return Batch(self._collate(items), len(rows), key)
         except TightfitError as error:
             return error  # raised in a worker, it would come back with a traceback in its message
 
@@ -87,6 +90,21 @@ class Reader(Dataset[Batch | TightfitError]):
                 del batch  # or two batches are alive while the next is read
         finally:
             del loaded  # ends the workers now, even while a traceback holds this frame
+
+    @contextlib.contextmanager
+    def lent(self, batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+        """The batches for a trial run, in which a model may write into its input.
+
+        A copy of a large batch would raise the minimum budget, so that is lent as it is and read again if it changed.
+        """
+        lent = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
+        versions = [[tensor._version for tensor in tensors_in(batch.data)] for batch in batches]
+        yield lent
+        for batch, before in zip(batches, versions, strict=True):
+            if before != [tensor._version for tensor in tensors_in(batch.data)]:
+                fresh = cast(Batch, self[batch.key])
+                for tensor, values in zip(tensors_in(batch.data), tensors_in(fresh.data), strict=True):
+                    tensor.detach().copy_(values)
 
     def stream(self, epoch: int) -> Iterator[list[Any]]:
         """The items of each batch in one pass over an IterableDataset."""

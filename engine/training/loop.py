@@ -58,6 +58,7 @@ class Loop:
         self._session, self._metrics, self._result = session, metrics, result
         self._job, self._state, self._ranks = session.job, session.state, session.ranks
         self._speed = Speed()
+        self._skipped = 0
         self.saved: Path | None = None  # what to resume from
         self.saved_step = 0
 
@@ -68,10 +69,11 @@ class Loop:
             checkpoint = None if job.resume is None else find_checkpoint(job.resume, session.console.warn)
         start = Position() if checkpoint is None else saved_position(checkpoint, job.batch_size)
         feed = session.feed(start, job.workers)
+        session.cleanup.callback(feed.close)
         # Workers are forked by the first read, which comes before the model so that they stay small.
         batches = session.first_batches(feed)
         if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
-            batches = session.first_batches(Feed(session.train, session.runner.deal, 0, Position()))
+            batches = session.first_batches(session.feed(Position()))
         session.build(batches[0])
         if checkpoint is not None:
             with self._ranks.together():
@@ -99,15 +101,16 @@ class Loop:
             self._record(window, outcome, time.perf_counter() - started, length)
             if state.bad_losses >= BAD_LOSSES_ALLOWED:
                 self._diverge()
-            if length.reached(state):
-                break
             with self._saving_if_refused(), self._ranks.together():
                 session.fitter.check()
+            if length.reached(state):
+                break
             # A checkpoint of weights that are no longer numbers would push out the last good one.
             if self._job.save_every and state.step % self._job.save_every == 0 and not state.bad_losses:
                 self._save()
             if length.by_epochs and state.position.batch == 0:
                 self._validate(announce=True)
+        self._warn_of_waste(length, schedule)
 
     def finish(self) -> None:
         session, state = self._session, self._state
@@ -147,11 +150,27 @@ class Loop:
         else:
             state.schedule_step += 0 if outcome.skipped else outcome.gain
             figures["invariant_step"] = state.schedule_step
+        self._skipped += bool(outcome.skipped)
         self._speed.add(window.samples, seconds)
         self._metrics.record(state.step, figures)
         if console.due(done := length.share_done(state)):
             speed, memory = self._speed.samples_per_second or 0.0, self._session.fitter.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)
+
+    def _warn_of_waste(self, length: Length, schedule: Schedule) -> None:
+        """Say so where many steps did not train as the user will think they did."""
+        state, total, warn = self._state, length.schedule_steps, self._session.console.warn
+        if self._skipped * 2 > state.step:
+            warn(
+                f"{self._skipped} of {state.step} steps overflowed fp16 and were skipped. "
+                "The loss scale takes some steps to settle: train for longer, or use precision=bf16."
+            )
+        ran_out = state.estimator is not None and state.schedule_step > total + state.estimator.scale
+        if ran_out and schedule(total, total) != schedule(0, total):
+            warn(
+                f"AdaScale took {state.schedule_step:.0f} scale-invariant steps on a schedule of {total}. "
+                f"Set invariant_steps={total} to end the run with its schedule."
+            )
 
     def _validate(self, announce: bool) -> tuple[float | None, float | None]:
         loss, accuracy = validate(self._session)

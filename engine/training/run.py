@@ -13,7 +13,6 @@ from ..result import Result
 from .bench import bench
 from .console import Console
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
-from .feed import Position
 from .loop import train
 from .ranks import Ranks
 from .session import Session, for_this_process
@@ -39,9 +38,7 @@ def run_job(job: Job) -> Result:
 
 
 def plan(session: Session, result: Result) -> None:
-    batches = session.first_batches(session.feed(Position(), session.job.workers))
-    session.build(batches[0])
-    session.plan(batches)
+    session.build_and_plan()
     session.console.say(session.runner.describe())
     session.write_plan(picture=True)
 

@@ -49,14 +49,12 @@ class Session:
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()
 
-    def feed(self, start: Position, workers: int) -> Feed:
-        feed = Feed(self.train, self.runner.deal, workers, start)
-        self.cleanup.callback(feed.close)
-        return feed
+    def feed(self, start: Position, workers: int = 0) -> Feed:
+        return Feed(self.train, self.runner.deal, workers, start)
 
-    def first_batches(self, feed: Feed, steps: int = PLANNED_STEPS) -> list[Batch]:
+    def first_batches(self, feed: Feed) -> list[Batch]:
         with self.ranks.together():
-            batches = feed.peek(steps)
+            batches = feed.peek(PLANNED_STEPS)
             if not batches:
                 raise ConfigError(_too_little_data(self.job, self.runner.deal))
         return batches
@@ -65,8 +63,8 @@ class Session:
         job, deal = self.job, self.runner.deal
         whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or deal.replicas > 1
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
-        with self.ranks.together():
-            self.runner.build(sample.clone(), StepShape(job.accumulate * job.microbatches, whole, copies, updates))
+        with self.ranks.together(), self.train.lent([sample]) as (spare,):
+            self.runner.build(spare, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
         if deal.replica:
             seed_all(derive_seed(job.seed, "replica", deal.replica))  # or all would draw the same dropout masks
         if job.adascale is not None:
@@ -77,12 +75,16 @@ class Session:
     def plan(self, batches: Sequence[Batch]) -> None:
         """Plan for the batches, unless each is within one that has been planned for. Every process calls it."""
         larger = [batch for batch in batches if not self._is_planned(batch.extent)]
-        scale = 1.0 if self.state.loss_scale is None else self.state.loss_scale.value
         with self.ranks.together():
             if larger:
-                with generators_kept(self.fitter.device):
-                    self.runner.plan([batch.clone() for batch in larger], scale / self.runner.deal.width)
+                with generators_kept(self.fitter.device), self.train.lent(larger) as spares:
+                    self.runner.plan(spares, self.state.loss_factor / self.runner.deal.width)
                 self._planned |= {batch.extent for batch in larger}
+
+    def build_and_plan(self, updates: bool = True) -> None:
+        batches = self.first_batches(self.feed(Position()))
+        self.build(batches[0], updates)
+        self.plan(batches)
 
     def write_plan(self, picture: bool = False) -> None:
         self.runner.write_plan(self.folder if self.ranks.first else None, picture=picture)

@@ -145,7 +145,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         items = [_encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     raise TightfitError(
-        f"A checkpoint cannot hold {name}, a {type(value).__name__}. Keep it as tensors, numbers, strings, lists or dicts."
+        f"A checkpoint cannot hold {name}, a {type(value).__name__}. Use tensors, numbers, text, lists or dicts."
     )
 
 

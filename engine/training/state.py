@@ -18,6 +18,10 @@ class RunState:
     loss_scale: LossScale | None = None
     estimator: GainEstimator | None = None
 
+    @property
+    def loss_factor(self) -> float:
+        return 1.0 if self.loss_scale is None else self.loss_scale.value
+
     def to_json(self) -> dict[str, Any]:
         return {
             "step": self.step,

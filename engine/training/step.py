@@ -37,25 +37,27 @@ class Stepper:
         if self._runner.deal.replicas > 1:
             self._replicas = Replicas(self._runner.model, self._fitter, self._ranks, session.console.warn)
 
-    def run(self, window: Window, rate_factor: float, update: bool = True) -> StepOutcome:
-        """Without ``update``, stop after the passes and leave the gradients."""
+    def run(self, window: Window, rate_factor: float) -> StepOutcome:
         # Weights may be updated during the last backward pass, so the rates come first.
         for group, base in zip(self._groups, self._base_rates, strict=True):
             group["lr"] = base * rate_factor
-        scale = 1.0 if self._state.loss_scale is None else self._state.loss_scale.value
-        terms, batch_squares = self._passes(window, scale)
-        with self._fitter.managed():
-            own_loss = sum(term.item() for term in terms) / scale
-        outcome = StepOutcome(self._ranks.sum([own_loss])[0], self._groups[0]["lr"])
-        if not update:
-            return outcome
-        if self._job.clip_norm is not None or self._state.loss_scale or self._state.estimator:
+        scale = self._state.loss_factor
+        outcome = StepOutcome(math.nan, self._groups[0]["lr"])
+        terms, batch_squares = self.passes(window)
+        if self._job.clip_norm is not None or self._state.loss_scale or self._state.estimator is not None:
             self._prepare_update(outcome, window, batch_squares, scale)
         self._fitter.step(skip=bool(outcome.skipped))
+        # Read last: on a GPU this waits for the device, which by now has the whole step queued.
+        with self._fitter.managed():
+            own_loss = sum(term.item() for term in terms) / scale
+        outcome.loss = self._ranks.sum([own_loss])[0]
         return outcome
 
-    def _passes(self, window: Window, scale: float) -> tuple[list[Tensor], list[float]]:
-        """The loss's terms and, under AdaScale, each group's mean squared norm of a single batch's gradient."""
+    def passes(self, window: Window) -> tuple[list[Tensor], list[float]]:
+        """Leave the window's gradient in ``.grad``.
+
+        Returns the loss's terms and, under AdaScale, each group's mean squared norm of a single batch's gradient.
+        """
         measured = self._state.estimator is not None
         terms: list[Tensor] = []
         squares = [0.0] * len(self._groups)
@@ -63,7 +65,7 @@ class Stepper:
             if turn < window.own:
                 batch = window.take()
                 weight = batch.samples / window.samples
-                terms += self._runner.train(batch, weight * scale, last=turn == window.own - 1)
+                terms += self._runner.train(batch, weight * self._state.loss_factor, last=turn == window.own - 1)
                 del batch  # before the next is read
                 if measured:
                     self._runner.sum_tied_gradients()

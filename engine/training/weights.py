@@ -1,7 +1,7 @@
 """Save the final ``state_dict`` as safetensors, in the layout that ``from_pretrained`` reads."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,18 @@ from .tensor_file import byte_size, write_tensors
 SHARD_BYTES = 2 * 10**9
 
 
-def distinct(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
-    """The tensors among the values, a tied one under its first name only."""
-    first: dict[object, tuple[str, Tensor]] = {}
-    for name, value in named:
-        if isinstance(value, Tensor):
-            first.setdefault(_identity(value), (name, value))
-    return dict(first.values())
+def _owned_state(runner: Runner) -> dict[str, Tensor]:
+    """A tied tensor is there under its first name only, be it one parameter or two on the same memory."""
+    state = {name: t for name, t in runner.model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    # Only what is owned here may be asked for its storage.
+    return _distinct({name: t for name, t in _distinct(state, id).items() if runner.owns(name)}, _identity)
+
+
+def _distinct(tensors: dict[str, Tensor], identity: Callable[[Tensor], object]) -> dict[str, Tensor]:
+    first: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        first.setdefault(identity(tensor), name)
+    return {name: tensors[name] for name in first.values()}
 
 
 def _identity(tensor: Tensor) -> object:
@@ -36,8 +41,7 @@ def _identity(tensor: Tensor) -> object:
 def save_weights(folder: Path, runner: Runner, fitter: Fitter, ranks: Ranks) -> None:
     """Each process of the first replica writes what it owns."""
     with fitter.managed():
-        state = distinct(runner.model.state_dict(keep_vars=True).items())
-    shards = _shards({name: t for name, t in state.items() if runner.deal.replica == 0 and runner.owns(name)})
+        shards = _shards(_owned_state(runner) if runner.deal.replica == 0 else {})
     sizes = ranks.gather([{name: byte_size(tensor) for name, tensor in shard.items()} for shard in shards])
     count, before = sum(map(len, sizes)), sum(map(len, sizes[: ranks.rank]))
     files = (
