@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from ..errors import Unsupported
 
-_DESCRIBING_METHODS = {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "get_device", "__len__"}
+_DESCRIBING_METHODS = {
+    *("size", "dim", "numel", "nelement", "__len__", "element_size", "is_floating_point", "get_device"),
+    *("stride", "storage_offset", "untyped_storage"),  # how ties are told from one another when saving
+}
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 
 

@@ -206,7 +206,8 @@ class StagePass(Watcher):
                 by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(number)
         groups = [*by_storage.values(), *([n for n in group if n in values] for group in self._aliases)]
         differentiable = {number for number, tensor in values.items() if tensor.requires_grad}
-        self._handover = Handover(self._events, values, differentiable, [g for g in groups if len(g) > 1])
+        # A copy of the events: leaving the model's `with` blocks on the way out adds more.
+        self._handover = Handover(list(self._events), values, differentiable, [g for g in groups if len(g) > 1])
         raise _Stop
 
 

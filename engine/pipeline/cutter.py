@@ -39,7 +39,7 @@ class Cutter:
         device: torch.device,
     ) -> None:
         self._model, self._units, self._piece, self._device = model, units, pieces[0], device
-        self._survey = Survey()
+        self._survey = Survey(inside_units={inner for u in units for outer in u.modules for inner in outer.modules()})
         self._order, entered = self._watch(gates, forward, pieces)
         self._positions = {unit: position for position, unit in enumerate(self._order)}
         self._names = [units[unit].name for unit in self._order]
@@ -91,6 +91,7 @@ class Cutter:
             with torch.no_grad(), contextlib.suppress(Exception):
                 model.eval()
                 watch(pieces[0])
+            model.train()  # the snapshot restores the flags, but not what else a module does when its mode changes
         order = order_of_use(len(self._units), survey.orders) or order_of_use(len(self._units), training)
         if order is None:
             raise refusal("the order of its layers depends on the data, as in a recursion over trees")
@@ -101,13 +102,16 @@ class Cutter:
 
     def _cuts_through_state(self) -> dict[int, str]:
         """Cuts with a reader of some changing state on one side and its writer on the other, and the state's name."""
-        barred = {}
+        barred: dict[int, str] = {}
         for slot, name in slot_names(self._model, [*self._survey.overwritten, *self._survey.replaced]).items():
             readers, writers = self._at(self._survey.users[slot]), self._at(self._survey.replaced[slot])
             if slot in self._survey.overwritten:
                 writers = sorted(writers + readers)
             if readers and writers:
                 barred |= dict.fromkeys(range(readers[0] + 1, writers[-1] + 1), name)
+        # Reads of a Python number cannot be seen, and a stage that stops before the write would never see it change.
+        for slot, name in slot_names(self._model, list(self._survey.counted)).items():
+            barred |= dict.fromkeys(range(1, self._at(self._survey.counted[slot])[-1] + 1), name)
         return barred
 
     def _too_few_cuts(self, stages: int) -> TightfitError:
@@ -188,4 +192,8 @@ class Cutter:
         slots = {name: slot for slot, name in slot_names(self._model).items()}
         places = {name: self._places(weight, weight) for name, weight in self._model.named_parameters()}
         places |= {name: self._places(slots[name], buffer) for name, buffer in self._model.named_buffers()}
+        # A buffer that the first pass creates decides a branch that every later stage retraces.
+        for slot, name in slot_names(self._model, list(self._survey.replaced)).items():
+            if slot[0]._buffers.get(slot[1], 0) is None:
+                places[name] = [self._at(self._survey.replaced[slot])[-1], *range(len(self._order))]
         return {name: list(dict.fromkeys(bisect_right(ends, p) for p in found)) for name, found in places.items()}

@@ -19,6 +19,13 @@ class Layout:
         edges = [0, *accumulate(self.balance)]
         return range(edges[stage], edges[stage + 1])
 
+    def holders_of(self, name: str) -> list[int]:
+        """Anything else that a module saves, such as its extra state, goes with the module's weights."""
+        if name in self.holders:
+            return self.holders[name]
+        prefix = name[: name.rfind(".") + 1]
+        return next((stages for other, stages in self.holders.items() if other.startswith(prefix)), [0])
+
     def stage_seconds(self, stage: int) -> float | None:
         return None if self.seconds is None else sum(self.seconds[position] for position in self.span(stage))
 

@@ -1,7 +1,6 @@
 """Send tensors of any shape, inside any structure, to a neighbouring stage over torch.distributed."""
 
 import pickle
-import socket
 from typing import Any
 
 import torch
@@ -13,14 +12,6 @@ from . import tape
 from .absent import refusal
 
 
-def wire_device(ranks: Ranks, device: torch.device) -> torch.device:
-    """Where tensors must be to travel. NCCL refuses two processes on one GPU, so those go through the host."""
-    if device.type != "cuda":
-        return device
-    gpus = ranks.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
-    return device if len(set(gpus)) == len(gpus) else torch.device("cpu")
-
-
 class Link:
     """Messages in one direction along the pipeline, in order: ``step`` is 1 towards the last stage, or -1.
 
@@ -28,13 +19,13 @@ class Link:
     neighbours that each began by sending would wait for ever.
     """
 
-    def __init__(self, ranks: Ranks, step: int, device: torch.device, wire: torch.device) -> None:
+    def __init__(self, ranks: Ranks, step: int, device: torch.device) -> None:
         self._source, self._target = ranks.rank - step, ranks.rank + step
-        self._device, self._wire = device, wire
-        self._group = dist.new_group(timeout=PATIENCE)
+        self._device = device
+        self._group: Any = dist.new_group(timeout=PATIENCE)
         self._sending: dict[int, list[tuple[Any, Tensor]]] = {}
         # NCCL connects a pair at its first transfer and blocks until both are there, which later they would not be.
-        greeting = torch.zeros(1, device=wire)
+        greeting = torch.zeros(1, device=device)
         if 0 <= self._source < ranks.size:
             dist.recv(greeting, self._source, self._group)
         if 0 <= self._target < ranks.size:
@@ -46,12 +37,11 @@ class Link:
 
         def describe(tensor: Tensor) -> tuple:
             if tensor.layout != torch.strided or tensor.is_quantized:
-                return pickle.dumps(tensor.cpu()), tensor.is_cpu
+                return tensor.is_cpu, pickle.dumps(tensor.cpu())
             # Memory order travels too: it decides what `view` allows, and which convolution kernels run.
-            order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
-            dense = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
-            tensors.append(dense if tensor.is_cpu else dense.to(self._wire))
-            return tuple(tensor.shape), order, tensor.dtype, tensor.is_cpu
+            order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+            tensors.append(tensor.resolve_conj().resolve_neg().permute(order).contiguous())
+            return tensor.is_cpu, tuple(tensor.shape), order, tensor.dtype
 
         try:
             envelope = torch.frombuffer(bytearray(tape.dumps(message, describe)), dtype=torch.uint8)
@@ -72,18 +62,17 @@ class Link:
             for work, _ in self._sending.pop(sent, ()):
                 work.wait()
 
-    def _receive_tensor(self, *description: Any) -> Tensor:
-        *facts, on_cpu = description
+    def _receive_tensor(self, on_cpu: bool, *facts: Any) -> Tensor:
+        device = torch.device("cpu") if on_cpu else self._device
         if len(facts) == 1:
-            tensor = pickle.loads(facts[0])
-        else:
-            shape, order, dtype = facts
-            tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu" if on_cpu else self._wire)
-            if tensor.numel():
-                dist.recv(_bytes_of(tensor.permute(order)), self._source, self._group)
-        return tensor if on_cpu else tensor.to(self._device)
+            return pickle.loads(facts[0]).to(device)
+        shape, order, dtype = facts
+        tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        if tensor.numel():
+            dist.recv(_bytes_of(tensor), self._source, self._group)
+        return tensor
 
 
 def _bytes_of(dense: Tensor) -> Tensor:
-    """NCCL knows only some types."""
+    """A tensor without gaps, in memory order and as bytes: NCCL knows only some types."""
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)

@@ -34,7 +34,8 @@ def _reachable(ref: "weakref.ref[Tensor]") -> Tensor | None:
     tensor = ref()
     if tensor is None:
         return None
-    return tensor if count - _ADDED_BY_CPP * (tensor._use_count() > 1) >= _ONE_HOLDER else None
+    held_by_cpp = tensor._use_count() > 1  # type: ignore[attr-defined]
+    return tensor if count - _ADDED_BY_CPP * held_by_cpp >= _ONE_HOLDER else None
 
 
 class Numbering:

@@ -23,7 +23,6 @@ from .cut import Handover
 from .cutter import Cutter
 from .gates import Gates
 from .layout import Layout
-from .links import wire_device
 from .plan import describe_plan, gather_plan
 from .rehearsal import rehearse
 from .schedule import Schedule
@@ -49,9 +48,8 @@ class PipelineRunner:
         self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
         with fitter.managed():
             self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
-        wire = wire_device(ranks, fitter.device)
-        self._schedule = Schedule(self._stage, ranks, fitter.device, wire)
-        self._tied = TiedWeights(self.model, self._layout, ranks.rank, wire)
+        self._schedule = Schedule(self._stage, ranks, fitter.device)
+        self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
         # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
         self.optimizer = job.optimizer([{"params": [p for p in self._held.parameters() if p.requires_grad]}])
@@ -95,10 +93,10 @@ class PipelineRunner:
         return sum(scores, Score())
 
     def holds(self, name: str) -> bool:
-        return self._ranks.rank in self._holders(name)
+        return self._ranks.rank in self._layout.holders_of(name)
 
     def owns(self, name: str) -> bool:
-        return self._ranks.rank == self._holders(name)[0]
+        return self._ranks.rank == self._layout.holders_of(name)[0]
 
     def describe(self) -> str:
         return describe_plan(self._job.name, self._gather_plan())
@@ -125,9 +123,6 @@ class PipelineRunner:
             if self.holds(name):
                 held.register_buffer(f"buffer{index}", buffer)
         return held
-
-    def _holders(self, name: str) -> list[int]:
-        return self._layout.holders.get(name, [0])
 
     def _rehearsal(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
         """Get a real micro-batch to each stage, so that each can then rehearse a batch alone."""

@@ -27,10 +27,10 @@ Work = Callable[[int, Handover], Any]  # a micro-batch's index and what was rece
 
 
 class Schedule:
-    def __init__(self, stage: Stage, ranks: Ranks, device: torch.device, wire: torch.device) -> None:
+    def __init__(self, stage: Stage, ranks: Ranks, device: torch.device) -> None:
         self._stage = stage
-        self._links = Link(ranks, 1, device, wire), Link(ranks, -1, device, wire)
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._links = Link(ranks, 1, device), Link(ranks, -1, device)
+        self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         self._tickets = _Tickets()
         self._schedules: dict[tuple[int, bool], Any] = {}
 

@@ -32,7 +32,9 @@ class Survey:
     users: dict[Tensor | Slot, set[int]] = field(default_factory=lambda: defaultdict(set))  # parameter or slot
     overwritten: set[Slot] = field(default_factory=set)
     replaced: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))
+    counted: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))  # integer attributes
     activation_bytes: dict[int, int] = field(default_factory=dict)
+    inside_units: set[nn.Module] = field(default_factory=set)
     impure: set[nn.Module] = field(default_factory=set)
     pure: set[nn.Module] = field(default_factory=set)
     draws_on_host: bool = False
@@ -56,6 +58,8 @@ class _SurveyPass(Watcher):
         self._saved: dict[int, dict[StorageWeakRef, int]] = defaultdict(dict)
         self._weights = {weight: (name, weight._version) for name, weight in model.named_parameters()}
         self._state = state_tensors(self._modules)
+        self._parents = [module for module in self._modules if module not in survey.inside_units]
+        self._counters = self._read_counters()
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
         self._slots: dict[Tensor, list[Slot]] = defaultdict(list)
         for slot, tensor in self._state.items():
@@ -115,7 +119,14 @@ class _SurveyPass(Watcher):
         for slot, tensor in state.items():
             if self._state.get(slot) is not tensor:
                 self._survey.replaced[slot].add(self._segment)
-        self._state = state
+        counters = self._read_counters()
+        if self._survey.orders:  # the first pass may only be filling in what the constructor did not know
+            for slot, _ in counters.items() - self._counters.items():
+                self._survey.counted[slot].add(self._segment)
+        self._state, self._counters = state, counters
+
+    def _read_counters(self) -> dict[Slot, int]:
+        return {(m, name): value for m in self._parents for name, value in vars(m).items() if type(value) is int}
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:

@@ -3,6 +3,8 @@
 Invariant: every holder ends with the same gradient, bit for bit, so that their copies of the weight stay equal.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,14 +17,13 @@ _BUCKET = 4 * MIB
 
 
 class TiedWeights:
-    def __init__(self, model: nn.Module, layout: Layout, stage: int, wire: torch.device) -> None:
-        self._wire = wire
+    def __init__(self, model: nn.Module, layout: Layout, stage: int) -> None:
         by_holders: dict[tuple[int, ...], list[nn.Parameter]] = {}
         for name, weight in model.named_parameters():
             if weight.requires_grad and len(layout.holders[name]) > 1:
                 by_holders.setdefault(tuple(layout.holders[name]), []).append(weight)
         # Every process must take part in making every group, whether or not it belongs to it.
-        groups = {holders: dist.new_group(list(holders), timeout=PATIENCE) for holders in by_holders}
+        groups: dict[Any, Any] = {holders: dist.new_group(list(holders), timeout=PATIENCE) for holders in by_holders}
         self._sets = [(groups[holders], weights) for holders, weights in by_holders.items() if stage in holders]
 
     def sum_gradients(self) -> None:
@@ -38,6 +39,6 @@ class TiedWeights:
         gradient = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
         rows = gradient if gradient.dim() else gradient[None]
         for part in rows.split(max(1, _BUCKET * len(rows) // max(rows.nbytes, 1))):
-            bucket = part.to(self._wire, memory_format=torch.contiguous_format, copy=True)
+            bucket = part.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(bucket, group=group)
             part.copy_(bucket)

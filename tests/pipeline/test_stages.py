@@ -247,10 +247,9 @@ def test_what_a_unit_leaves_in_an_attribute_reaches_later_stages():
 def test_all_stages_see_the_same_draws_from_python():
     def run(net, x, a, b, c, d):
         scale = random.random() + 1
-        return d(c(b(a(x * scale) / scale))) * scale / scale + (x * scale).mean() / scale
+        return d(c(b(a(x * scale)))) / scale  # the scale cancels only if every stage has the same
 
-    model, pieces = Net(run, lambda: nn.Linear(4, 4, bias=False)), flat_pieces()
-    assert_every_cut_is_exact(model, pieces)
+    assert_every_cut_is_exact(Net(run, lambda: nn.Linear(4, 4, bias=False)), flat_pieces())
 
 
 def test_no_cut_parts_changing_state_from_its_reader():
@@ -263,6 +262,18 @@ def test_no_cut_parts_changing_state_from_its_reader():
     model.register_buffer("carried", torch.zeros(()))
     assert cutter_for(model, flat_pieces()).cuts == [3]
     assert_every_cut_is_exact(model, flat_pieces())
+
+
+def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
+    def run(net, x, a, b, c, d):
+        x = d(c(b(a(x * min(1.0, 100 / net.calls)))))
+        net.calls += 1
+        return x
+
+    model = Net(run)
+    model.calls = 1
+    with pytest.raises(Unsupported, match="calls changes in forward"):
+        Pipeline(model, flat_pieces())
 
 
 def test_a_weight_that_only_a_later_batch_needs_is_refused_and_not_read_as_zeros():
