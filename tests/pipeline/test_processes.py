@@ -1,0 +1,171 @@
+"""Whole jobs on three real stage processes, against the same jobs in one process.
+
+Run as a script, this file is one of the stages. They start once and run every job, since starting is the slow part.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from tightfit.engine.job import AdaScaleOptions, Job
+from tightfit.engine.options import MemoryOptions, Strategy
+from tightfit.engine.training import schedules
+from tightfit.engine.training.run import run_job
+
+STAGES = 3
+
+
+class Tagger(nn.Module):
+    """A tie from the first stage to the last, a skip and a mask across all, batch norm and an in-place ReLU."""
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+        self.embedding = nn.Embedding(12, 8)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.ReLU(inplace=True), nn.Conv1d(8, 8, 1, bias=False), nn.BatchNorm1d(8)) for _ in range(4)
+        )
+        self.head = nn.Linear(8, 12, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens, labels):
+        mask, skip = tokens > 0, self.embedding(tokens)
+        x = skip.transpose(1, 2) * 2
+        for index, block in enumerate(self.blocks):
+            x = block(x)
+            if self.fault and index == 1 and tokens.shape == (2, 10):  # the third micro-batch of step 2
+                x = self.fault(self, x)
+        logits = self.head(((x.transpose(1, 2) + skip) * mask[..., None]).mean(1))
+        return {"logits": logits, "loss": F.cross_entropy(logits, labels)}
+
+
+class Sentences(list):
+    @staticmethod
+    def collate_fn(items):
+        return {"tokens": pad_sequence(items, batch_first=True), "labels": torch.stack([item[0] for item in items])}
+
+
+def sentences():
+    """Batches of 10, 10 and 2, each of another length."""
+    draw = torch.Generator().manual_seed(0)
+    rows = [torch.randint(1, 12, (4 + index // 3,), generator=draw) for index in range(22)]
+    return {"train": Sentences(rows), "val": Sentences(rows[:13])}
+
+
+def frozen_start():
+    model = Tagger()
+    model.embedding.requires_grad_(False)
+    model.blocks[0].requires_grad_(False)
+    return model
+
+
+JOBS = {
+    "gpipe": {},
+    "1f1b": {"strategy": {"schedule": "1f1b", "checkpoint": "never"}},
+    "always, clipped": {"strategy": {"checkpoint": "always", "balance": "size"}, "clip_norm": 0.05},
+    "adascale": {"strategy": {"balance": "time"}, "adascale": AdaScaleOptions(), "accumulate": 2},
+    "a frozen stage": {"model": frozen_start},
+    "bf16": {"precision": "bf16", "steps": 1, "microbatches": 2},
+}
+OTHER_JOBS = {
+    "half": {"steps": 2, "save_every": 2},
+    "resumed": {"strategy": {"balance": (1, 1, 4)}},
+    "plan": {"command": "plan"},
+    "refused late": {"model": partial(Tagger, lambda model, x: x + model.embedding.weight.mean())},
+}
+
+
+def make_job(root, name, strategy_name):
+    changes = dict((JOBS | OTHER_JOBS)[name])
+    options = {"stages": STAGES, "balance": (2, 2, 2), **changes.pop("strategy", {})}
+    strategy = Strategy("gpipe", **options) if strategy_name == "gpipe" else Strategy("none")
+    job = Job(
+        command="train",
+        folder=root / name,
+        name="tagger",
+        model=Tagger,
+        data=sentences,
+        optimizer=partial(torch.optim.SGD, lr=0.05, momentum=0.9),
+        scheduler=schedules.constant,
+        loss=nn.CrossEntropyLoss,
+        memory=MemoryOptions(strategy, device="cpu", spill_dir=str(root / "spill")),
+        batch_size=10,
+        microbatches=4,
+        steps=4,
+        shuffle=False,
+        resume=root / "half" if name == "resumed" else None,
+    )
+    return replace(job, **changes)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pipeline")
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared |= {"WORLD_SIZE": str(STAGES), "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(root)}
+    with (root / "output.txt").open("w") as output:
+        start = partial(subprocess.Popen, [sys.executable, __file__, str(root)], stdout=output, stderr=output)
+        stages = [start(env={**os.environ, **shared, "RANK": str(rank)}) for rank in range(STAGES)]
+        try:
+            codes = [stage.wait(timeout=600) for stage in stages]
+        finally:
+            for stage in stages:
+                stage.kill()
+    assert codes == [0] * STAGES, (root / "output.txt").read_text()
+    return root
+
+
+def outcome(folder):
+    result = json.loads((folder / "result.json").read_text())
+    assert result["status"] == "ok", result["error"]
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    files = [load_file(file) for file in (folder / "weights").glob("*.safetensors")]
+    return {
+        "steps": [[row["loss"], row.get("gain") or 0.0, row.get("grad_norm") or 0.0] for row in rows],
+        "validation": [result["val_loss"], result["val_accuracy"]],
+        "weights": {name: tensor for file in files for name, tensor in file.items()},
+    }
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_three_stages_train_validate_and_save_as_one_process_does(runs, tmp_path, name):
+    run_job(make_job(tmp_path, name, "none"))
+    torch.testing.assert_close(outcome(runs / name), outcome(tmp_path / name), rtol=1e-4, atol=1e-5)
+
+
+def test_a_run_resumes_under_another_cut(runs):
+    torch.testing.assert_close(outcome(runs / "resumed"), outcome(runs / "gpipe"), rtol=1e-4, atol=1e-5)
+
+
+def test_the_plan_shows_each_stage_and_the_idle_share(runs):
+    plan = json.loads((runs / "plan" / "plan.json").read_text())
+    units = [["embedding", "blocks.0"], ["blocks.1", "blocks.2"], ["blocks.3", "head"]]
+    assert [stage["units"] for stage in plan["stages"]] == units
+    assert [stage["weight_bytes"] // 4 for stage in plan["stages"]] == [96 + 80, 80 + 80, 80 + 96]
+    assert all(stage["microbatch_seconds"] > 0 for stage in plan["stages"])
+    assert plan["shared"] == ["embedding.weight"]
+    assert "strategy.balance=[2,2,2], idle share 33%" in (runs / "output.txt").read_text()
+
+
+def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs):
+    result = json.loads((runs / "refused late" / "result.json").read_text())
+    assert (result["status"], result["exit_code"], result["steps"]) == ("unsupported", 3, 1)
+    assert "embedding.weight in stage 1" in result["error"]
+
+
+if __name__ == "__main__":
+    for number, job_name in enumerate(JOBS | OTHER_JOBS):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(number)  # keeps the jobs apart in the one store
+        run_job(make_job(Path(sys.argv[1]), job_name, "gpipe"))
