@@ -1,0 +1,45 @@
+"""From a budget for the whole process to room for tensors, and from a tensor peak back to a budget."""
+
+from dataclasses import dataclass
+
+from .budget import MIB
+
+# Never planned into: what arrives between two readings of the meter, such as the next batch.
+_GUARD, _GUARD_SHARE = 10 * MIB, 0.01
+# What the floor grows by after profiling (the optimizer's, validation's and saving's code), and malloc's loose ends.
+_SPARE = 16 * MIB
+# The floor differs a little from run to run, and a named minimum must hold in the next one too.
+_NOISE, _NOISE_SHARE = 8 * MIB, 0.015
+# Freed memory that the allocator may keep for reuse, as a share of the tensors' peak, where the budget allows.
+_REUSE, _REUSE_SHARE = 24 * MIB, 0.25
+
+
+@dataclass
+class Allowance:
+    size: int  # for the whole process
+    floor: int = 0  # what it takes beside the tensors
+
+    @property
+    def ceiling(self) -> int:
+        return int(self.size * (1 - _GUARD_SHARE)) - _GUARD
+
+    @property
+    def room(self) -> int:
+        return self.ceiling - self.floor - _SPARE
+
+    def comfortable_room(self, least: int) -> int:
+        """The room less some for reuse, without which each step would fault its memory in many times over."""
+        return self.room - int(max(min(0.1 * self.room, (self.room - least) / 2), 0))
+
+    def comfort(self, tensor_peak: int) -> int:
+        """The process's peak for a plan."""
+        return min(self.floor + tensor_peak + int(max(_REUSE, _REUSE_SHARE * tensor_peak)), self.ceiling)
+
+    def is_ample(self, tensor_peak: int) -> bool:
+        """Whether the budget holds with no watch on each operator, however the allocator fragments."""
+        return self.floor + 2 * tensor_peak + 256 * MIB <= self.ceiling
+
+    def budget_for(self, tensor_peak: float, reached: int = 0) -> int:
+        """A budget that works for this peak, in whole MiB. ``reached`` is the process's peak so far."""
+        needed = max((self.floor + _SPARE + tensor_peak + _GUARD) / (1 - _GUARD_SHARE), reached)
+        return -(-int(needed * (1 + _NOISE_SHARE) + _NOISE) // MIB) * MIB

@@ -1,0 +1,138 @@
+"""Hold a strategy's plan to the budget: accept it with its predictions, or refuse and say what would work."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from .allowance import Allowance
+from .budget import Budget, format_bytes
+from .errors import BudgetTooSmall
+from .planning.plan import Plan
+from .planning.simulator import Outcome, simulate
+from .planning.step import with_updates
+from .planning.trace import Kind, Trace
+from .strategies import auto, checkpoint, dtr, none, offload, region
+from .strategies.problem import Problem, Room
+
+# Tensors that no pass sees, such as earlier losses.
+_STRAYS = 32 * 1024
+# Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
+_DRIFT = 0.02
+
+
+class Planner(Protocol):
+    def plan(self, problem: Problem, room: Room) -> Plan:
+        """The fastest plan that it finds for the room; one that does not fit, if it finds none."""
+
+    def leanest(self, problem: Problem) -> Plan: ...
+
+
+# A pipeline's stage is trained as an ordinary model.
+_PLANNERS: dict[str, Planner] = {
+    "auto": auto,
+    "none": none,
+    "checkpoint": checkpoint,
+    "offload": offload,
+    "region": region,
+    "dtr": dtr,
+    "gpipe": none,
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    problem: Problem
+    plan: Plan
+    outcome: Outcome
+    minimum_bytes: int
+
+    @property
+    def step_seconds(self) -> float:
+        """The simulation covers a step's last pass and its update; the other passes have no update."""
+        updating = self.problem.trace_of(self.plan).seconds - self.problem.one_pass.seconds
+        return self.outcome.seconds + (self.problem.shape.passes - 1) * (self.outcome.seconds - updating)
+
+
+def ordinary_peak(problem: Problem, traces: Sequence[Trace]) -> int:
+    """What a share is a share of: the tensors' peak in ordinary training, and never more than that."""
+    steps = [with_updates(trace, problem.shape, (), problem.costs.update, idle_too=False) for trace in traces]
+    peak = max(simulate(step, Plan("none"), problem.costs).peak for step in steps)
+    return peak if len(traces) == 1 else int(peak * (1 - _DRIFT))
+
+
+def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: float, reached: int) -> Decision:
+    """``share_bytes`` bounds the tensors; ``reached`` is the process's peak so far."""
+    planner = _PLANNERS[problem.options.name]
+    leanest = planner.leanest(problem)
+    lowest = problem.simulate(leanest)
+    minimum = allowance.budget_for(lowest.peak_with_workspace * leanest.spare_room, reached)
+    process = Room(allowance.room, counts_workspace=True)
+    rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace), counts_workspace=True), process]
+    if share_bytes < allowance.room:
+        rooms = [Room(share_bytes - _STRAYS, counts_workspace=False)]
+    if process.holds(problem.ordinary) and (
+        budget.share is None or problem.ordinary.peak * (1 - _DRIFT) <= share_bytes
+    ):
+        rooms = [process] if budget.share in (None, 1) else rooms
+    for room in rooms if reached <= allowance.size else ():
+        plan = planner.plan(problem, room)
+        outcome = problem.simulate(plan)
+        if room.holds(outcome) and process.holds(outcome):
+            _limit(plan, outcome, room)
+            return Decision(problem, plan, outcome, minimum)
+    raise BudgetTooSmall(_refusal(problem, leanest, budget, allowance, share_bytes, minimum), minimum)
+
+
+def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
+    """A strategy that does not adapt keeps to its own peak where control flow leaves its plan."""
+    if plan.limit == math.inf:
+        room.bound(plan)
+        if plan.strategy in ("offload", "checkpoint"):
+            plan.limit = min(room.nbytes, room.taken(outcome) * 1.01 + _STRAYS)
+
+
+def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowance, share: float, least: int) -> str:
+    name, trace, lowest = problem.options.name, problem.trace_of(leanest), problem.simulate(leanest, explain=True)
+    parts = {
+        "Python, PyTorch and the data (the floor)": allowance.floor,
+        "weights": lowest.at_peak[Kind.WEIGHT],
+        "gradients": lowest.at_peak[Kind.GRADIENT],
+        "optimizer state": lowest.at_peak[Kind.STATE],
+        "activations and workspace": lowest.peak_with_workspace - sum(lowest.at_peak[kind] for kind in _LASTING),
+    }
+    parts["start-up and safety margin"] = least - sum(parts.values())
+    given = f"auto ({format_bytes(allowance.size)} is free)" if budget == Budget() else str(budget)
+    as_share = ""
+    if (
+        budget.share is not None
+        and (needed := lowest.peak * leanest.spare_room * 1.02 + _STRAYS) <= share / budget.share
+    ):
+        as_share = f" (as a share, {math.ceil(100 * needed * budget.share / share)}%)"
+    other = "" if name == "auto" else "use strategy=auto, "
+    return (
+        f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
+        f"{as_share}: {', '.join(f'{format_bytes(nbytes)} for {what}' for what, nbytes in parts.items())}. "
+        f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
+        f"{_alternatives(parts['activations and workspace'])}"
+    )
+
+
+_LASTING = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
+
+
+def _largest_unit(trace: Trace) -> str:
+    def working_set(position: int) -> int:
+        operator = trace.operators[position]
+        return operator.workspace + sum(trace.storages[index].nbytes for index in (*operator.reads, *operator.makes))
+
+    position = max((p for p, op in enumerate(trace.operators) if op.unit >= 0), key=working_set)
+    unit = trace.units[trace.operators[position].unit]
+    return f"The largest unit, {unit}, needs {format_bytes(working_set(position))} for one operator."
+
+
+def _alternatives(activations: int) -> str:
+    return (
+        f"Twice the microbatches, or precision=bf16, would each save up to {format_bytes(activations / 2)}, "
+        "but they change the result slightly."
+    )

@@ -1,0 +1,54 @@
+"""The one interface behind which everything device-specific sits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..options import MemoryOptions
+from .tier import Tier
+
+
+class Device(ABC):
+    """Sizes are the whole process's on this device, as an outsider sees them."""
+
+    torch_device: torch.device
+    name: str
+    # Whether work is queued and runs later, so that timing an operator stalls it and copies overlap compute.
+    asynchronous = False
+
+    @abstractmethod
+    def used_bytes(self) -> int: ...
+
+    @abstractmethod
+    def peak_bytes(self) -> int: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def trim(self, thorough: bool = False) -> None:
+        """Give back what the allocator keeps for reuse; if thorough, whatever else can go too."""
+
+    @abstractmethod
+    def confine(self, comfort: float, ceiling: float) -> None:
+        """Give kept memory back on passing ``comfort``, and report a shortfall on passing ``ceiling``."""
+
+    @abstractmethod
+    def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
+        """How far ``nbytes`` more would pass the ceiling. Called before every allocation, so it must be cheap."""
+
+    @abstractmethod
+    def open_tier(self, options: MemoryOptions) -> Tier: ...
+
+    @abstractmethod
+    def generator(self) -> torch.Generator:
+        """The one that random operators draw from by default."""
+
+    @abstractmethod
+    def timed(self, call: Callable[[], Any]) -> tuple[Any, float]:
+        """A call's result, and the seconds that the device spent on it."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...

@@ -1,0 +1,163 @@
+"""The disk tier: slots in the spill file.
+
+On the CPU a spilled storage is pointed at its slot through a shared mapping. It then comes back with no copy,
+writes to it need no write-back, and code that reads it behind the runtime's back still sees its contents.
+Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..planning.trace import PIECE
+from .spill_file import SpillFile, choose_spill_dir
+from .tier import CAN_SWAP, Extents, Slot, as_bytes, swap
+
+_HUGE_PAGE = 2 * 2**20
+# The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
+_FAULT_AROUND = 64 * 2**10
+_MADV_POPULATE_READ = 22
+
+
+@dataclass(frozen=True)
+class _Segment:
+    file: SpillFile
+    offset: int
+    mapping: mmap.mmap
+
+
+class DiskTier:
+    def __init__(self, device: torch.device, spill_dir: str | None, cached: bool = True, mapped: bool = True) -> None:
+        self.device, self.cached = device, cached
+        self._spill_dir = spill_dir
+        if spill_dir is not None:
+            choose_spill_dir(spill_dir)
+        self._slot_type = _MappedSlot if mapped and CAN_SWAP and device.type == "cpu" else _CopiedSlot
+        self._file: SpillFile | None = None
+        self._mapped_bytes = 0
+        self._small = Extents(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
+        self._large = Extents(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+
+    def allocate(self, nbytes: int) -> Slot:
+        extents = self._small if nbytes < _HUGE_PAGE // 2 else self._large
+        place = extents.take(nbytes)
+        assert place is not None, "a file always grows, or raises"
+        return self._slot_type(self, extents, *place, nbytes)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _grow(self, size: int, advice: int) -> tuple[_Segment, int]:
+        self._file = self._file or SpillFile(choose_spill_dir(self._spill_dir))
+        # Each mapping holds a file descriptor, so they grow with the file to stay few.
+        length = -(-max(size, 32 * 2**20, self._mapped_bytes // 4) // _HUGE_PAGE) * _HUGE_PAGE
+        offset = self._file.extend(length)
+        self._mapped_bytes += length
+        mapping = mmap.mmap(self._file.descriptor, length, offset=offset)
+        with suppress(OSError):
+            mapping.madvise(advice)
+        return _Segment(self._file, offset, mapping), length
+
+
+class _DiskSlot(Slot):
+    def __init__(self, tier: DiskTier, extents: Extents[_Segment], segment: _Segment, start: int, nbytes: int) -> None:
+        self._tier, self._extents, self._segment, self._start, self._nbytes = tier, extents, segment, start, nbytes
+        self._file, self._offset = segment.file, segment.offset + start
+        self._unsynced = False
+
+    def write_zeros(self) -> None:
+        self._file.write_zeros(self._nbytes, self._offset)
+        self._unsynced = True
+
+    def fetch(self, storage: UntypedStorage) -> None:
+        self._file.read_ahead(self._offset, self._nbytes)
+
+    def release(self) -> None:
+        self._extents.give_back(self._segment, self._start, self._nbytes)
+
+    def _settle(self, start: int, stop: int) -> None:
+        if not self._tier.cached:
+            self._file.uncache(self._offset + start, stop - start, self._unsynced)
+            self._unsynced = False
+
+
+class _MappedSlot(_DiskSlot):
+    def write(self, storage: UntypedStorage) -> None:
+        self._unsynced = True
+        if not self.addressable:
+            self._file.write(_memory(storage.data_ptr(), self._nbytes), self._offset)
+
+    def vacate(self, storage: UntypedStorage) -> None:
+        if not self.addressable:
+            swap(storage, self._bytes(0, self._nbytes).untyped_storage())
+            self.addressable = True
+        self._unmap(0, self._nbytes)
+
+    def wait(self, storage: UntypedStorage) -> None:
+        with suppress(OSError):  # Before Linux 5.14 the pages come one fault at a time.
+            self._segment.mapping.madvise(_MADV_POPULATE_READ, self._start, self._nbytes)
+
+    @contextmanager
+    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
+        self._file.read_ahead(self._offset + start, min(self._nbytes - start, 4 * PIECE))
+        yield self._bytes(start, stop)
+        self._unsynced |= write
+        self._unmap(start, stop)
+
+    def release(self) -> None:
+        self._segment.mapping.madvise(mmap.MADV_DONTNEED, self._start, self._nbytes)
+        super().release()
+
+    def _bytes(self, start: int, stop: int) -> Tensor:
+        return torch.frombuffer(
+            self._segment.mapping, dtype=torch.uint8, offset=self._start + start, count=stop - start
+        )
+
+    def _unmap(self, start: int, stop: int) -> None:
+        start -= start % mmap.PAGESIZE
+        self._segment.mapping.madvise(mmap.MADV_DONTNEED, self._start + start, stop - start)
+        self._settle(start, stop)
+
+
+class _CopiedSlot(_DiskSlot):
+    def write(self, storage: UntypedStorage) -> None:
+        self._write(as_bytes(storage), 0)
+
+    def wait(self, storage: UntypedStorage) -> None:
+        storage.resize_(self._nbytes)
+        self._read(as_bytes(storage), 0)
+
+    @contextmanager
+    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
+        piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
+        self._read(piece, start)
+        yield piece
+        if write:
+            self._write(piece, start)
+
+    def _write(self, source: Tensor, start: int) -> None:
+        for offset in range(0, len(source), PIECE):
+            host = source[offset : offset + PIECE].cpu()
+            self._file.write(_memory(host.data_ptr(), len(host)), self._offset + start + offset)
+        self._unsynced = True
+        self._settle(start, start + len(source))
+
+    def _read(self, target: Tensor, start: int) -> None:
+        for offset in range(0, len(target), PIECE):
+            piece = target[offset : offset + PIECE]
+            host = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+            self._file.read(_memory(host.data_ptr(), len(host)), self._offset + start + offset)
+            if host is not piece:
+                piece.copy_(host)
+        self._settle(start, start + len(target))
+
+
+def _memory(address: int, nbytes: int) -> memoryview:
+    # Tensor.numpy() would mark the storage as fixed in size for good.
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")

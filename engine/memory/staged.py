@@ -1,0 +1,107 @@
+"""The tier behind an accelerator: pinned host memory up to a budget, then the disk.
+
+Copies run on two lanes beside the compute lane, and only events order them, so the host never waits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .tier import Extents, Slot, Tier, as_bytes
+
+Lane = Literal["compute", "upload", "download"]
+_POOL = 256 * 2**20
+
+
+class Lanes(Protocol):
+    """Queues of work that run in order, each at its own pace: CUDA's streams."""
+
+    def pinned(self, nbytes: int) -> Tensor: ...
+
+    def mark(self, lane: Lane) -> object:
+        """An event that comes when the lane has done all that it has been given so far."""
+
+    def wait(self, lane: Lane, event: object) -> None:
+        """Hold the lane's later work until the event."""
+
+    def copy(self, lane: Lane, target: Tensor, source: Tensor) -> None: ...
+
+    def lend(self, lane: Lane, tensor: Tensor) -> None:
+        """If this device memory is freed, keep it from reuse until the lane is done with it."""
+
+
+class StagedTier:
+    def __init__(self, device: torch.device, lanes: Lanes, host_budget: int, overflow: Tier) -> None:
+        self.device, self.lanes = device, lanes
+        self._unclaimed, self._overflow = host_budget, overflow
+        self.extents = Extents(512, self._grow)
+
+    def allocate(self, nbytes: int) -> Slot:
+        place = self.extents.take(nbytes)
+        return self._overflow.allocate(nbytes) if place is None else _PinnedSlot(self, *place, nbytes)
+
+    def close(self) -> None:
+        self._overflow.close()
+
+    def _grow(self, size: int) -> tuple[Tensor, int] | None:
+        # PyTorch rounds a pinned allocation up to a power of two, so ask for no other size.
+        needed = 1 << (size - 1).bit_length()
+        if needed > self._unclaimed:
+            return None
+        length = max(needed, min(_POOL, 1 << (self._unclaimed.bit_length() - 1)))
+        self._unclaimed -= length
+        return self.lanes.pinned(length), length
+
+
+class _PinnedSlot(Slot):
+    def __init__(self, tier: StagedTier, pool: Tensor, offset: int, nbytes: int) -> None:
+        self._tier, self._lanes, self._pool, self._offset = tier, tier.lanes, pool, offset
+        self._host = pool[offset : offset + nbytes]
+        self._written: object = None
+        self._fetched: object = None
+
+    def write(self, storage: UntypedStorage) -> None:
+        self._download(self._host, as_bytes(storage))
+
+    def write_zeros(self) -> None:
+        # Through the download lane, since the range's last tenant may still have a copy queued there.
+        zeros = torch.zeros(min(len(self._host), 2**22), dtype=torch.uint8, device=self._tier.device)
+        for piece in self._host.split(len(zeros)):
+            self._download(piece, zeros[: len(piece)])
+
+    def fetch(self, storage: UntypedStorage) -> None:
+        storage.resize_(len(self._host))
+        self._upload(as_bytes(storage), self._host)
+
+    def wait(self, storage: UntypedStorage | None) -> None:
+        self._lanes.wait("compute", self._fetched)
+
+    @contextmanager
+    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
+        piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
+        self._upload(piece, self._host[start:stop])
+        self.wait(None)
+        yield piece
+        if write:
+            self._download(self._host[start:stop], piece)
+
+    def release(self) -> None:
+        self._tier.extents.give_back(self._pool, self._offset, len(self._host))
+
+    def _download(self, host: Tensor, source: Tensor) -> None:
+        lanes = self._lanes
+        lanes.wait("download", lanes.mark("compute"))  # The kernels that fill the source may still be queued.
+        lanes.copy("download", host, source)
+        lanes.lend("download", source)
+        self._written = lanes.mark("download")
+
+    def _upload(self, target: Tensor, host: Tensor) -> None:
+        lanes = self._lanes
+        lanes.wait("upload", lanes.mark("compute"))  # Queued kernels may still use the target's memory.
+        lanes.wait("upload", self._written)
+        lanes.copy("upload", target, host)
+        lanes.lend("upload", target)
+        self._fetched = lanes.mark("upload")

@@ -1,0 +1,106 @@
+"""What the runtime asks of a slow tier, and the storage operations that every tier shares."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
+Region = TypeVar("Region")
+
+
+class Slot(ABC):
+    """The place of one storage on a slow tier."""
+
+    # Whether the storage's memory is the slot itself, so that its address stays valid while it is absent.
+    addressable = False
+
+    @abstractmethod
+    def write(self, storage: UntypedStorage) -> None:
+        """Make the slot's copy current."""
+
+    @abstractmethod
+    def write_zeros(self) -> None: ...
+
+    def vacate(self, storage: UntypedStorage) -> None:
+        """Free the device memory of a storage whose copy is current."""
+        free(storage)
+
+    @abstractmethod
+    def fetch(self, storage: UntypedStorage) -> None:
+        """Start bringing the storage back."""
+
+    @abstractmethod
+    def wait(self, storage: UntypedStorage) -> None:
+        """Order the compute that follows after the fetch."""
+
+    @abstractmethod
+    def window(self, start: int, stop: int, write: bool) -> AbstractContextManager[Tensor]:
+        """A range of an absent storage's bytes, on the device."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class Tier(Protocol):
+    def allocate(self, nbytes: int) -> Slot: ...
+
+    def close(self) -> None: ...
+
+
+class Extents(Generic[Region]):
+    """Carve ranges out of large regions, and reuse those given back. Sizes fall in classes an eighth apart."""
+
+    def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int] | None]) -> None:
+        self._alignment, self._grow = alignment, grow
+        self._spare: defaultdict[int, list[tuple[Region, int]]] = defaultdict(list)
+        self._open: tuple[Region, int] | None = None
+        self._used = 0
+
+    def take(self, nbytes: int) -> tuple[Region, int] | None:
+        """A region and an offset in it, or None if no region can be added."""
+        size = self._class(nbytes)
+        if self._spare[size]:
+            return self._spare[size].pop()
+        if self._open is None or self._used + size > self._open[1]:
+            grown = self._grow(size)
+            if grown is None:
+                return None
+            self._open, self._used = grown, 0
+        self._used += size
+        return self._open[0], self._used - size
+
+    def give_back(self, region: Region, offset: int, nbytes: int) -> None:
+        self._spare[self._class(nbytes)].append((region, offset))
+
+    def _class(self, nbytes: int) -> int:
+        step = max(self._alignment, 1 << max(nbytes.bit_length() - 4, 0))
+        return -(-nbytes // step) * step
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def free(storage: UntypedStorage) -> None:
+    if storage.resizable():
+        storage.resize_(0)
+    else:
+        swap(storage, UntypedStorage(0, device=storage.device))
+
+
+def refill(storage: UntypedStorage, source: UntypedStorage) -> None:
+    """Give a freed storage the contents of one that is not used again."""
+    if CAN_SWAP:
+        swap(storage, source)
+    else:
+        storage.resize_(source.nbytes())
+        storage.copy_(source)
+
+
+def swap(first: UntypedStorage, second: UntypedStorage) -> None:
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined, unused-ignore]

@@ -1,0 +1,48 @@
+"""A plan is plain data: what leaves the device when, and what is fetched ahead.
+
+A wrong plan costs time and never correctness: whatever an operator touches comes back, and ``limit`` is
+enforced before each operator, also where the model's control flow has left the plan.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Action = Literal["spill", "drop", "fetch"]
+
+
+@dataclass
+class Plan:
+    """Storages and positions are those of the step's trace."""
+
+    strategy: str
+    step_in_backward: bool = False
+    absent: set[int] = field(default_factory=set)  # lasting storages whose home is the slow tier
+    actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
+    recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
+    heuristic: str | None = None  # picks what to drop on demand; None: spill instead
+    max_recompute: float = float("inf")
+    limit: float = float("inf")  # bytes of resident tensors
+    counts_workspace: bool = False  # whether kernels' hidden buffers count against the limit
+    spare_room: float = 1.0  # a budget named after this plan's peak allows this many times that peak
+    lines: list[str] = field(default_factory=list)  # the plan in words
+
+    def add(self, position: int, action: Action, storage: int) -> None:
+        actions = self.actions.setdefault(position, [])
+        # What leaves goes first, to make room for what is fetched.
+        actions.insert(len(actions) if action == "fetch" else 0, (action, storage))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.absent or self.actions or self.heuristic)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "strategy": self.strategy,
+            "description": self.lines,
+            "step_in_backward": self.step_in_backward,
+            "tensor_limit_bytes": None if self.limit == float("inf") else int(self.limit),
+            "heuristic": self.heuristic,
+            "absent": sorted(self.absent),
+            "actions": {position: self.actions[position] for position in sorted(self.actions)},
+            "recorded": "all" if self.recorded is None else sorted(self.recorded),
+        }

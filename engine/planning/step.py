@@ -1,0 +1,90 @@
+"""Extend a pass's trace to an optimizer step: summed gradients, optimizer state and the updates."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from .trace import DELIVER, PIECE, UPDATE, Kind, Operator, Storage, Trace
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What an optimizer step is made of, as far as memory goes."""
+
+    passes: int = 1  # forward and backward passes per step, in this process
+    whole_gradients: bool = False  # the caller reads or changes .grad before the step (clip, unscale, reduce)
+    gradient_copies: int = 1  # sets of gradients alive at once (2: a batch's sum beside the window's)
+    updates: bool = True  # False: the optimizer never steps
+
+
+def early_parameters(traces: Sequence[Trace]) -> set[int]:
+    """The parameters that can be updated in backward: their gradient arrives once, and nothing reads them after."""
+    safe, unsafe = set(), set()
+    for trace in traces:
+        holders = Counter(parameter.storage for parameter in trace.parameters)
+        for index, positions in _deliveries(trace).items():
+            storage = trace.parameters[index].storage
+            read_later = max(trace.touches[storage], default=-1) > positions[0]
+            (unsafe if len(positions) > 1 or read_later or holders[storage] > 1 else safe).add(index)
+    return safe - unsafe
+
+
+def with_updates(
+    trace: Trace, shape: StepShape, early: Collection[int], update_rate: float, idle_too: bool = True
+) -> Trace:
+    """The step's last pass and what follows it. Positions and storages keep their numbers.
+
+    ``idle_too`` also gives state and a gradient to parameters that got none in this pass, as they may in another.
+    """
+    step = Trace(list(trace.storages), [replace(op) for op in trace.operators], trace.units, trace.parameters)
+    deliveries = _deliveries(trace)
+    for index, parameter in enumerate(trace.parameters):
+        positions = deliveries.get(index, [])
+        if not (positions or idle_too):
+            continue
+        states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
+        sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if shape.passes > 1 or len(positions) != 1 else 0)
+        for position in positions:
+            step.operators[position].streams = sums[:1]
+        if index in early and positions:
+            update = step.operators[positions[0]]
+        else:
+            update = Operator(UPDATE, parameter=index, unit=-1, backward=True)
+            step.operators.append(update)
+            update.reads = sums if sums else _keep_gradient(step, trace, positions[0])
+        if shape.updates:
+            update.streams += (parameter.storage, *states)
+            update.writes = (parameter.storage,)
+            update.seconds += parameter.nbytes * (2 + len(states)) / update_rate
+            update.workspace = 2 * min(parameter.nbytes, PIECE)
+    return step
+
+
+def _deliveries(trace: Trace) -> dict[int, list[int]]:
+    deliveries: dict[int, list[int]] = {}
+    for position, operator in enumerate(trace.operators):
+        if operator.name == DELIVER and operator.parameter is not None:
+            deliveries.setdefault(operator.parameter, []).append(position)
+    return deliveries
+
+
+def _add(step: Trace, index: int, kind: Kind, count: int) -> tuple[int, ...]:
+    parameter = step.parameters[index]
+    weight = step.storages[parameter.storage]
+    step.storages += [Storage(parameter.nbytes, kind, weight.name, weight.units, index) for _ in range(count)]
+    return tuple(range(len(step.storages) - count, len(step.storages)))
+
+
+def _keep_gradient(step: Trace, trace: Trace, delivery: int) -> tuple[int, ...]:
+    """Move the death of a delivered gradient to the step's newest operator."""
+    gradients = trace.operators[delivery].reads
+    for gradient in gradients:
+        # Several parameters' gradients may be views of one storage, whose death has then moved before.
+        earlier = step.operators[len(trace.operators) :] if gradient in trace.deaths else []
+        holders = [step.operators[trace.deaths[gradient]], *earlier] if earlier else []
+        for holder in holders:
+            if gradient in holder.frees:
+                holder.frees = tuple(index for index in holder.frees if index != gradient)
+                step.operators[-1].frees += (gradient,)
+                break
+    return gradients

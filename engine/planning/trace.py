@@ -1,0 +1,112 @@
+"""One forward and backward pass as numbers: its operators in order, and the storages that they touch."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+# Storages below this size never leave: a transfer moves whole pages.
+SMALLEST_MOVED = 4096
+# Optimizer state and summed gradients stream through the device in pieces of this size.
+PIECE = 4 * 2**20
+DELIVER, UPDATE = "tightfit.deliver", "tightfit.update"
+
+
+class Kind(Enum):
+    WEIGHT = "weight"  # parameters and buffers
+    STATE = "state"  # the optimizer's
+    GRADIENT = "gradient"
+    ACTIVATION = "activation"
+    INPUT = "input"  # made outside the pass, by an owner who may read it at any time: it never leaves
+
+
+@dataclass
+class Storage:
+    nbytes: int
+    kind: Kind
+    name: str = ""
+    units: tuple[int, ...] = ()  # of a weight: the units that hold it
+    owner: int | None = None  # of state or a gradient: its parameter
+    pinned: bool = False
+
+    @property
+    def movable(self) -> bool:
+        return self.nbytes >= SMALLEST_MOVED and not self.pinned and self.kind is not Kind.INPUT
+
+
+@dataclass
+class Operator:
+    """Storages are named by their index in the trace."""
+
+    name: str
+    reads: tuple[int, ...] = ()  # all that must be resident, those written included
+    writes: tuple[int, ...] = ()
+    makes: tuple[int, ...] = ()
+    frees: tuple[int, ...] = ()  # whose last reference goes before the next operator
+    streams: tuple[int, ...] = ()  # read and written a piece at a time, so they need not be resident
+    needs: tuple[int, ...] | None = None  # what a replay reads; None if the operator cannot be replayed
+    side_effects: tuple[int, ...] = ()  # writes that a replay leaves out
+    seconds: float = 0.0
+    workspace: int = 0
+    unit: int = 0
+    backward: bool = False
+    parameter: int | None = None  # of DELIVER and UPDATE
+
+
+@dataclass(frozen=True)
+class Parameter:
+    storage: int
+    nbytes: int
+    states: int  # tensors of its size that the optimizer keeps
+
+
+@dataclass
+class Trace:
+    storages: list[Storage]
+    operators: list[Operator]
+    units: list[str] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+
+    @cached_property
+    def lasting(self) -> list[int]:
+        """The storages that are there before the first operator."""
+        made = {index for operator in self.operators for index in operator.makes}
+        return [index for index in range(len(self.storages)) if index not in made]
+
+    @cached_property
+    def touches(self) -> list[list[int]]:
+        """For each storage, the positions of the operators that need it resident."""
+        touches: list[list[int]] = [[] for _ in self.storages]
+        for position, operator in enumerate(self.operators):
+            for index in (*operator.reads, *operator.makes):
+                touches[index].append(position)
+        return touches
+
+    @cached_property
+    def deaths(self) -> dict[int, int]:
+        """For each storage that dies, the last position at which it is alive."""
+        return {index: position for position, operator in enumerate(self.operators) for index in operator.frees}
+
+    @cached_property
+    def writers(self) -> list[list[int]]:
+        """For each storage, the positions of the operators that make or change it."""
+        writers: list[list[int]] = [[] for _ in self.storages]
+        for position, operator in enumerate(self.operators):
+            for index in (*operator.makes, *operator.writes):
+                writers[index].append(position)
+        return writers
+
+    @property
+    def seconds(self) -> float:
+        return sum(operator.seconds for operator in self.operators)
+
+    def recipe(self, index: int, before: int) -> list[int] | None:
+        """The operators that a replay of a storage's contents at a position runs, or None if it cannot be replayed."""
+        positions = []
+        for position in reversed([position for position in self.writers[index] if position < before]):
+            needs = self.operators[position].needs
+            if needs is None or index in self.operators[position].side_effects:
+                return None
+            positions.append(position)
+            if index not in needs:
+                return positions[::-1]
+        return None

@@ -1,0 +1,98 @@
+"""Measure what transfers and arithmetic cost on this machine, once, and remember it in the user's cache."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from time import perf_counter
+
+import torch
+
+from ..errors import TightfitError
+from ..memory.device import Device
+from ..memory.spill_file import cache_folder
+from ..memory.tier import Tier
+from ..options import MemoryOptions
+from ..planning.costs import Costs
+from ..planning.trace import PIECE
+
+_PROBE = 2 * PIECE
+_ROUNDS = 4
+_FORMAT = 1
+
+
+def machine_costs(device: Device, options: MemoryOptions) -> Costs:
+    """Figures given under ``hardware`` win over measured ones."""
+    costs, given = _remembered(device, options), options.hardware
+    if given.upload_gbps is not None:
+        costs = replace(costs, upload=given.upload_gbps * 1e9)
+    if given.download_gbps is not None:
+        costs = replace(costs, download=given.download_gbps * 1e9)
+    if given.upload_gbps is not None or given.download_gbps is not None:
+        costs = replace(costs, stream=1 / (1 / costs.upload + 1 / costs.download), overlaps=True)
+    if given.tflops is not None:
+        costs = replace(costs, flops=given.tflops * 1e12, update=given.tflops * 1e12 / 20)
+    return costs
+
+
+def _remembered(device: Device, options: MemoryOptions) -> Costs:
+    key = (_FORMAT, device.name, torch.__version__, options.spill_dir, options.spill_cache, options.host_budget)
+    file = cache_folder() / f"costs-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return Costs(**json.loads(file.read_text()))
+    costs = _measure_arithmetic(device)
+    try:
+        with closing(device.open_tier(options)) as tier:
+            costs = _measure_transfers(device, tier, costs)
+    except TightfitError:
+        return costs  # A job that never spills needs no disk, and one that does is told what is wrong with it then.
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial = file.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(asdict(costs)))
+        partial.replace(file)
+    return costs
+
+
+def _measure_arithmetic(device: Device) -> Costs:
+    side = 2048 if device.asynchronous else 512
+    square = torch.ones(side, side, device=device.torch_device)
+    flat = torch.ones(_PROBE // 4, device=device.torch_device)
+    update = _PROBE / _least(device, lambda: flat.mul_(1.0))
+    flops = 2 * side**3 / _least(device, lambda: square @ square)
+    return Costs(update, update, update, update, flops, overlaps=device.asynchronous)
+
+
+def _measure_transfers(device: Device, tier: Tier, costs: Costs) -> Costs:
+    downloads, uploads = [], []
+    for _ in range(_ROUNDS):
+        probe = torch.ones(_PROBE // 4, device=device.torch_device)
+        storage, slot = probe.untyped_storage(), tier.allocate(_PROBE)
+        downloads.append(_seconds(device, (slot.write, storage), (slot.vacate, storage)))
+        uploads.append(_seconds(device, (slot.fetch, storage), (slot.wait, storage)))
+        slot.vacate(storage)
+        slot.release()
+    slot = tier.allocate(_PROBE)
+    slot.write_zeros()
+
+    def update_in_place() -> None:
+        with slot.window(0, _PROBE, write=True) as piece:
+            piece.view(torch.float32).mul_(1.0)
+
+    stream = _least(device, update_in_place)
+    return replace(costs, upload=_PROBE / min(uploads), download=_PROBE / min(downloads), stream=_PROBE / stream)
+
+
+def _least(device: Device, call: Callable[[], object]) -> float:
+    return min(_seconds(device, (call,)) for _ in range(_ROUNDS))
+
+
+def _seconds(device: Device, *calls: tuple) -> float:
+    device.synchronize()
+    started = perf_counter()
+    for function, *args in calls:
+        function(*args)
+    device.synchronize()
+    return perf_counter() - started

@@ -1,0 +1,43 @@
+"""Run a model by its shapes alone, where its tensors would not fit.
+
+A large result is a mapping of zeros that is never written, so it takes no memory. Small operators run for real,
+which keeps masks, lengths and control flow working where the meta device fails.
+"""
+
+import mmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.estimates import infer_outputs
+from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
+from ..runtime.replay import View
+
+_LARGE = 2**20
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def hollow_result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = list(tensors_in((args, tuple(kwargs.values()))))
+    try:
+        result, inputs = infer_outputs(info, args, kwargs)
+    except Exception:  # a shape that depends on the data
+        return NotImplemented
+    outputs = list(tensors_in(result))
+    if info.resizes or max((tensor.nbytes for tensor in (*inputs, *outputs)), default=0) < _LARGE:
+        return NotImplemented
+    real = {id(meta): tensor for meta, tensor in zip(inputs, given, strict=True)}
+    storages = {id(meta.untyped_storage()) for meta in inputs}
+    if any(id(output) not in real and id(output.untyped_storage()) in storages for output in outputs):
+        return NotImplemented  # a view, which costs nothing
+    return map_tensors(result, lambda output: real[id(output)] if id(output) in real else _zeros(output))
+
+
+def _zeros(meta: Tensor) -> Tensor:
+    nbytes = meta.untyped_storage().nbytes()
+    if nbytes < _LARGE:
+        memory = torch.zeros(nbytes, dtype=torch.uint8)
+    else:
+        memory = torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype=torch.uint8)
+    return View.of(meta, 0).on(memory.untyped_storage())

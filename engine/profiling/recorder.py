@@ -1,0 +1,119 @@
+"""Write down a pass as it runs under the runtime, as a trace for the planners."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..planning.graph import Value
+from ..planning.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
+from ..runtime.estimates import Estimate
+from ..runtime.interceptor import Event
+from .undo import Undo
+
+
+class Recorder:
+    """An operator belongs to the unit whose weight was read last; in backward, to the unit that it differentiates."""
+
+    def __init__(
+        self,
+        weights: dict[Value, Storage],
+        units: list[str],
+        parameters: list[Parameter],
+        undo: Undo,
+        model_seconds: Callable[[Event], float | None],
+    ) -> None:
+        self._indices = {value: index for index, value in enumerate(weights)}
+        self._values = list(weights)
+        self._storages = [replace(storage) for storage in weights.values()]
+        self._units, self._parameters = units, parameters
+        self._undo, self._model_seconds = undo, model_seconds
+        self._operators: list[Operator] = []
+        self._timed: list[tuple[Operator, Estimate]] = []
+        self._made: set[Value] = set()
+        self._unit = -1
+        self._visited: dict[int, None] = {}
+        self._sequence_numbers: list[int] = []  # of autograd, at each forward operator
+        self.in_backward = False
+        self.reads_data = False  # whether the operators that run may depend on the values in the tensors
+
+    def before_write(self, value: Value) -> None:
+        if value not in self._made:
+            self._undo.keep(value)
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        self._undo.keep_generator(generator)
+
+    def escape(self) -> None:
+        self.reads_data = True
+
+    def operator(self, event: Event) -> None:
+        reads = self._name(event.reads)
+        self._made.update(event.made)
+        self._locate(reads)
+        operator = Operator(
+            event.info.name,
+            reads=reads,
+            writes=self._name((*event.written, *event.side_effects)),
+            side_effects=self._name(event.side_effects),
+            makes=self._name(event.made),
+            needs=self._name(event.recipe.inputs) if event.recipe else None,
+            unit=self._unit,
+            backward=self.in_backward,
+        )
+        self.reads_data |= event.info.reads_data
+        if event.estimate:
+            operator.workspace = event.estimate.workspace
+            if (seconds := self._model_seconds(event)) is None:
+                self._timed.append((operator, event.estimate))
+            else:
+                operator.seconds = seconds
+        self._operators.append(operator)
+
+    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None:
+        reads = self._name(gradient)
+        for index in reads:
+            if self._storages[index].kind is Kind.ACTIVATION:
+                self._storages[index].kind = Kind.GRADIENT
+        self._operators.append(Operator(DELIVER, reads, unit=self._unit, backward=True, parameter=parameter))
+        self._sequence_numbers += [] if self.in_backward else [torch.autograd._get_sequence_nr()]
+
+    def death(self, value: Value) -> None:
+        if value in self._indices and self._operators:
+            self._operators[-1].frees += (self._indices[value],)
+
+    def trace(self) -> Trace:
+        """Units are numbered in the order of their first use, and those never used come last."""
+        order = [*self._visited, *(unit for unit in range(len(self._units)) if unit not in self._visited)]
+        number = {unit: place for place, unit in enumerate(order)}
+        for operator in self._operators:
+            operator.unit = number.get(operator.unit, 0)
+        for value, storage in zip(self._values, self._storages, strict=True):
+            storage.units = tuple(sorted(number[unit] for unit in storage.units))
+            storage.nbytes, storage.pinned = value.nbytes, value.payload.escaped
+        # The least time among the calls of one shape leaves out first-call costs and other programs' turns.
+        for operator, estimate in self._timed:
+            operator.seconds = estimate.seconds or 0.0
+        return Trace(self._storages, self._operators, [self._units[unit] for unit in order], self._parameters)
+
+    def _name(self, values: Sequence[Value]) -> tuple[int, ...]:
+        for value in values:
+            if value not in self._indices:
+                self._indices[value] = len(self._storages)
+                self._values.append(value)
+                self._storages.append(Storage(value.nbytes, Kind.ACTIVATION if value in self._made else Kind.INPUT))
+        return tuple(self._indices[value] for value in values)
+
+    def _locate(self, reads: tuple[int, ...]) -> None:
+        if self.in_backward:
+            node = torch._C._current_autograd_node()
+            position = bisect_right(self._sequence_numbers, node._sequence_nr()) if node else len(self._operators)
+            if position < len(self._sequence_numbers):
+                self._unit = self._operators[position].unit
+            return
+        self._sequence_numbers.append(torch.autograd._get_sequence_nr())
+        holders = next((units for index in reads if (units := self._storages[index].units)), None)
+        if holders and self._unit not in holders:
+            self._unit = next((unit for unit in holders if unit not in self._visited), holders[-1])
+            self._visited[self._unit] = None

@@ -1,0 +1,158 @@
+"""Take each gradient as backward delivers it: add it to the step's sum, and update its weight if the step is ready.
+
+``.grad`` is empty while a pass runs, so that every pass of a step runs the same operators and one plan fits all.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import Unsupported
+from ..planning.trace import DELIVER
+from .estimates import is_plain
+from .interceptor import Interceptor
+from .pieces import in_pieces
+from .storages import Storages
+from .updates import is_streamable, prepare_update, state_names
+
+
+class Gradients:
+    def __init__(self, interceptor: Interceptor, model: nn.Module, optimizer: Optimizer) -> None:
+        self._interceptor, self._optimizer = interceptor, optimizer
+        names = {weight: name for name, weight in model.named_parameters()}
+        self._groups = {weight: i for i, group in enumerate(optimizer.param_groups) for weight in group["params"]}
+        self.weights = [weight for weight in dict.fromkeys((*names, *self._groups)) if weight.requires_grad]
+        self._names = [names.get(weight, "a parameter outside the model") for weight in self.weights]
+        self.is_streamable = is_streamable(optimizer)
+        self.is_managed = True
+        # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
+        self.absent_states: Counter[int] = Counter()
+        self.absent_sums: Collection[int] = ()
+        self.has_updated = False
+        self._early: Collection[int] = ()
+        self._done: set[int] = set()
+        self._sums: dict[int, Tensor] | None = None
+        self._hooks = [
+            weight.register_post_accumulate_grad_hook(partial(self._deliver, index))
+            for index, weight in enumerate(self.weights)
+        ]
+
+    def state_count(self, weight: Tensor) -> int:
+        if weight not in self._groups:
+            return 0
+        return len(state_names(self._optimizer, self._optimizer.param_groups[self._groups[weight]]))
+
+    def states(self, weight: Tensor) -> list[Tensor]:
+        return [item for item in self._optimizer.state.get(weight, {}).values() if _is_like(item, weight)]
+
+    @contextmanager
+    def collecting(self, early: Collection[int] = ()) -> Iterator[None]:
+        """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
+        self._sums = {index: weight.grad for index, weight in enumerate(self.weights) if weight.grad is not None}
+        for index in self._sums:
+            self.weights[index].grad = None
+        self._early = early
+        try:
+            yield
+        finally:
+            sums, self._sums = self._sums, None
+            self._interceptor.updated.clear()
+            self._done.clear()
+            for index, total in sums.items():
+                self.weights[index].grad = total
+
+    def step(self, skip: bool) -> None:
+        """Update whatever has a gradient, and clear the gradients. Call with the runtime on."""
+        # Where launching a kernel is the cost, one call for all the weights is the fast way.
+        at_once = not self.is_streamable or (not self.is_managed and self._interceptor.storages.device.asynchronous)
+        if at_once and not skip:
+            self._optimizer.step()
+        with self._interceptor.paused():
+            for index, weight in enumerate(self.weights):
+                if weight.grad is not None and not (skip or at_once):
+                    self._update(index, weight.grad.to_dense() if weight.grad.is_sparse else weight.grad)
+                weight.grad = None
+                self._interceptor.storages.bury()
+        self.has_updated = False
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @property
+    def _storages(self) -> Storages | None:
+        return self._interceptor.storages if self.is_managed else None
+
+    def _deliver(self, index: int, weight: Tensor) -> None:
+        if self._sums is None or weight.grad is None:
+            return
+        gradient, weight.grad = weight.grad, None
+        if gradient.is_sparse and self.is_streamable:
+            gradient = gradient.to_dense()
+        interceptor = self._interceptor
+        with interceptor.paused():
+            if interceptor.observer:
+                values = [] if gradient.is_sparse else [interceptor.storages.value_of(gradient)]
+                interceptor.observer.delivery(index, values)
+                return
+            if interceptor.follower:
+                interceptor.follower.advance(DELIVER)
+            total = self._add(index, gradient, self._sums.pop(index, None))
+            if index in self._early:
+                self._update_early(index, total)
+                return
+            self._sums[index] = total
+            if index in self.absent_sums and self.is_managed and not total.is_sparse:
+                value = interceptor.storages.value_of(total)
+                interceptor.storages.settle(value, interceptor.ledger.streamed)
+                interceptor.ledger.spill(value)
+
+    def _add(self, index: int, gradient: Tensor, total: Tensor | None) -> Tensor:
+        if total is None:
+            return gradient
+        if gradient.is_sparse:
+            return total.add_(gradient)
+        in_pieces(self._storages, [total], [gradient], lambda pieces, last: _add_pieces(*pieces))
+        return total
+
+    def _update_early(self, index: int, gradient: Tensor) -> None:
+        if index in self._done:
+            raise Unsupported(
+                f"{self._names[index]} got a second gradient in one pass, which the profiled steps did not show, so "
+                "updating it during backward is not exact. Rerun with strategy.step_in_backward=false."
+            )
+        self._done.add(index)
+        self._update(index, gradient)
+        self._interceptor.updated[self._interceptor.storages.value_of(self.weights[index])] = self._names[index]
+
+    def _update(self, index: int, gradient: Tensor) -> None:
+        weight = self.weights[index]
+        if weight in self._groups:
+            self.has_updated = True
+            group = self._optimizer.param_groups[self._groups[weight]]
+            states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
+            in_pieces(self._storages, [weight, *states], [gradient], compute)
+
+    def _zeros(self, index: int, number: int) -> Tensor:
+        weight, storages = self.weights[index], self._storages
+        if storages is None:
+            return torch.zeros_like(weight)
+        if number < self.absent_states[index]:
+            return storages.blank(weight)
+        storages.ledger.make_room(weight.nbytes)
+        zeros = torch.zeros_like(weight)
+        storages.value_of(zeros, storages.ledger.lasting)
+        return zeros
+
+
+def _is_like(item: object, weight: Tensor) -> bool:
+    return isinstance(item, Tensor) and item.shape == weight.shape and is_plain(item)
+
+
+def _add_pieces(total: Tensor, gradient: Tensor) -> None:
+    total.add_(gradient)

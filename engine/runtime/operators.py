@@ -1,0 +1,100 @@
+"""What the runtime must know of an operator, read once from its schema."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# They update running statistics, though some do not say so. Each maps to where those are among its arguments.
+_BATCH_NORMS = {
+    "native_batch_norm": (3, 4),
+    "cudnn_batch_norm": (3, 4),
+    "miopen_batch_norm": (3, 4),
+}
+_BATCH_NORM_TRAINING = 5
+_UNDECLARED_WRITES = {
+    "batch_norm_update_stats": (1, 2),
+    "batch_norm_gather_stats": (3, 4),
+    "batch_norm_gather_stats_with_counts": (3, 4),
+    "_cudnn_rnn_flatten_weight": (0,),
+}
+# They replace every element, so what was there before does not matter to a replay.
+_OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
+_RESIZES = {"resize_", "resize_as_", "set_"}
+# Their output is left to be filled, perhaps by code that the runtime cannot see.
+_UNFILLED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# They keep state of their own, such as cuDNN's dropout state.
+_STATEFUL = {"_cudnn_rnn", "_cudnn_init_dropout_state", "miopen_rnn"}
+
+
+class OperatorInfo:
+    def __init__(self, func: Any) -> None:
+        schema = func._schema
+        namespace, _, base = schema.name.partition("::")
+        self.func = func
+        self.name: str = str(func)
+        self.base: str = base
+        self.argument_names = [argument.name for argument in schema.arguments]
+        self.resizes = base in _RESIZES or any(argument.is_out for argument in schema.arguments)
+        self.writes = [i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
+        if torch.Tag.inplace_view in func.tags and not self.resizes:
+            self.writes = []
+        if namespace == "c10d":
+            self.writes = list(range(len(schema.arguments)))
+        self.writes += _UNDECLARED_WRITES.get(base, ())
+        self.statistics = _BATCH_NORMS.get(base, ())
+        self.allocates = self.resizes or any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
+        self.is_view = not (self.writes or self.allocates)
+        self.overwrites = base in _OVERWRITES
+        self.is_random = torch.Tag.nondeterministic_seeded in func.tags
+        self.has_dynamic_shape = torch.Tag.dynamic_output_shape in func.tags
+        self.reads_data = self.has_dynamic_shape or torch.Tag.data_dependent_output in func.tags
+        # Only PyTorch's own operators are known to be pure functions of their arguments.
+        self.replayable = namespace == "aten" and not (
+            self.resizes
+            or base in _UNFILLED
+            or base in _STATEFUL
+            or base in _UNDECLARED_WRITES
+            or torch.Tag.nondeterministic_bitwise in func.tags
+        )
+
+    def argument(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[index] if index < len(args) else kwargs.get(self.argument_names[index])
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        return [tensor for index in self.writes for tensor in tensors_in(self.argument(index, args, kwargs))]
+
+    def updated_statistics(self, args: tuple[Any, ...]) -> tuple[int, ...]:
+        """The arguments that this call writes and its outputs do not depend on. A replay passes None for them."""
+        return self.statistics if self.statistics and args[_BATCH_NORM_TRAINING] else ()
+
+
+_KNOWN: dict[int, OperatorInfo] = {}
+
+
+def describe(func: Any) -> OperatorInfo:
+    # An operator's own hash is computed in Python, and this runs for every call.
+    info = _KNOWN.get(id(func))
+    if info is None:
+        info = _KNOWN[id(func)] = OperatorInfo(func)
+    return info
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from tensors_in(part)
+
+
+def map_tensors(item: Any, convert: Any, kind: type = Tensor) -> Any:
+    """A copy of an operator's arguments or results, with each ``kind`` in them converted."""
+    if isinstance(item, kind):
+        return convert(item)
+    if type(item) in (list, tuple):
+        return type(item)([map_tensors(part, convert, kind) for part in item])
+    if type(item) is dict:
+        return {key: map_tensors(part, convert, kind) for key, part in item.items()}
+    return item

@@ -1,0 +1,64 @@
+"""A recorded operator call, which can run again on other storages and gives the same bytes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .operators import OperatorInfo, map_tensors, tensors_in
+
+
+class View(NamedTuple):
+    """A tensor argument, as a view of the storage at a place among the recipe's inputs."""
+
+    place: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, place: int) -> "View":
+        return cls(place, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Call:
+    """Made just before the operator runs, while its generator has yet to draw."""
+
+    __slots__ = ("arguments", "generator", "grad_enabled", "info", "made", "random_state", "written")
+
+    def __init__(self, info: OperatorInfo, arguments: Any, written: list[int], generator: Any) -> None:
+        self.info = info
+        self.arguments = arguments  # (args, kwargs), with a View for each tensor
+        self.written = written  # places of the storages that it writes
+        self.made: list[int] = []  # positions of the new storages among the tensors that it returns
+        # The CPU's LSTM kernel returns its workspace only when gradients are on.
+        self.grad_enabled = torch.is_grad_enabled()
+        self.generator = generator
+        self.random_state = generator.get_state() if generator else None
+
+    def run(self, storages: Sequence[UntypedStorage]) -> list[UntypedStorage]:
+        """Returns the storages that it made, then those that it wrote."""
+        args, kwargs = map_tensors(self.arguments, lambda view: view.on(storages[view.place]), View)
+        with torch.set_grad_enabled(self.grad_enabled), self._same_draws():
+            results = list(tensors_in(self.info.func(*args, **kwargs)))
+        return [results[position].untyped_storage() for position in self.made] + [storages[i] for i in self.written]
+
+    @contextmanager
+    def _same_draws(self) -> Iterator[None]:
+        # With fresh dropout masks the gradients would belong to a different network, and nothing would raise.
+        if self.random_state is None:
+            yield
+            return
+        later = self.generator.get_state()
+        self.generator.set_state(self.random_state)
+        try:
+            yield
+        finally:
+            self.generator.set_state(later)

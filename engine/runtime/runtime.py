@@ -1,0 +1,153 @@
+"""The residency runtime as a whole: switch it on, give it a plan, and run passes under that plan."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from ..memory.device import Device
+from ..memory.process import shed_file_pages
+from ..memory.tier import Tier
+from ..planning.graph import Value
+from ..planning.plan import Plan
+from ..planning.trace import Kind, Trace
+from .escapes import guarded
+from .estimates import is_plain
+from .follower import Follower
+from .gradients import Gradients
+from .idle import idle
+from .interceptor import Interceptor
+from .replay import View
+from .storages import Storages
+
+_COPIED_BETWEEN_SHEDS = 16 * 2**20
+
+
+class Runtime:
+    def __init__(self, device: Device, tier: Tier) -> None:
+        self.device = device
+        self.storages = Storages(device, tier)
+        self.ledger = self.storages.ledger
+        self.interceptor = Interceptor(self.storages)
+        self.is_idle = False
+        self.weights: list[Value] = []
+        self._plan = Plan("none")
+        self._follower: Follower | None = None
+        self._is_on = False
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        """Within this, any operator finds its inputs resident and the budget kept. It may be entered again."""
+        if self._is_on:
+            yield
+            return
+        with ExitStack() as stack:
+            if self.is_idle:
+                stack.enter_context(idle())
+            else:
+                stack.enter_context(guarded(self.interceptor))
+                stack.enter_context(self.interceptor)
+                stack.callback(self.interceptor.let_go)
+            self._is_on = True
+            try:
+                yield
+            finally:
+                self._is_on = False
+
+    def adopt(self, tensors: Sequence[Tensor], may_copy: bool = True) -> None:
+        """Take a model's parameters and buffers as the lasting values that plans name."""
+        views: dict[Value, list[Tensor]] = {}
+        with self.interceptor.paused():
+            for tensor in filter(is_plain, tensors):
+                views.setdefault(self.storages.value_of(tensor), []).append(tensor)
+            # Memory that is borrowed, as from a mapped checkpoint, is not ours to free.
+            borrowed = [value for value in views if may_copy and _is_borrowed(value)]
+            self._copy_in([(value, views[value]) for value in borrowed])
+            self.weights = [self.storages.value_of(group[0]) for group in views.values()]
+            for value in self.weights:
+                self.storages.settle(value, self.ledger.lasting)
+
+    def install(self, plan: Plan, trace: Trace, gradients: Gradients) -> None:
+        """Put every lasting tensor where the plan wants it."""
+        self._plan = plan
+        self._follower = Follower(self.ledger, plan, trace, self.weights)
+        absent = [trace.storages[index] for index in plan.absent]
+        gradients.absent_states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
+        gradients.absent_sums = {s.owner for s in absent if s.kind is Kind.GRADIENT and s.owner is not None}
+        self.ledger.follow(plan)
+        self.ledger.replay_allowance = plan.max_recompute * trace.seconds
+        self.arrange(gradients, reclaim=True)
+
+    def arrange(self, gradients: Gradients, reclaim: bool = False) -> None:
+        """Undo what was spilled or loaded on demand since the last step."""
+        storages, ledger = self.storages, self.ledger
+        with self.interceptor.paused():
+            homes = {value: index in self._plan.absent for index, value in enumerate(self.weights) if value.live}
+            for index, weight in enumerate(gradients.weights):
+                for number, state in enumerate(gradients.states(weight)):
+                    homes[storages.value_of(state)] = number < gradients.absent_states[index]
+            for value, is_absent in sorted(homes.items(), key=lambda home: not home[1]):
+                queue = ledger.streamed if is_absent else ledger.lasting
+                if value.queue is not queue:
+                    storages.settle(value, queue)
+                if is_absent:
+                    ledger.spill(value)
+                elif not value.resident or (reclaim and value.payload.slot):
+                    ledger.acquire([value])
+                    try:
+                        storages.reclaim(value)
+                    finally:
+                        ledger.unlock([value])
+
+    def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, early: Collection[int]) -> Tensor:
+        """One forward and backward pass. However it ends, every live tensor can be read afterwards."""
+        follower = None if self.is_idle else self._follower
+        self.ledger.replay_seconds = 0.0
+        with self.on(), gradients.collecting(early):
+            try:
+                if follower:
+                    follower.begin_pass()
+                    self.interceptor.follower = follower
+                loss = forward()
+                loss.backward()
+                if follower:
+                    with self.interceptor.paused():
+                        follower.end_pass()
+                self.interceptor.follower = None
+                loss = loss.detach()
+            finally:
+                self.interceptor.follower = None
+                with self.interceptor.paused():
+                    self.ledger.end_pass()
+        return loss
+
+    def close(self, keep_tensors: bool) -> None:
+        """With ``keep_tensors``, every tensor stays readable without the runtime, whatever memory that takes."""
+        self.device.confine(float("inf"), float("inf"))
+        self.ledger.limit = float("inf")
+        with self.interceptor.paused():
+            for value in self.storages.values() if keep_tensors else ():
+                if value.pending or not (value.resident or value.payload.slot.addressable):
+                    self.ledger.acquire([value])
+        self.device.synchronize()
+        self.storages.tier.close()
+
+    def _copy_in(self, borrowed: list[tuple[Value, list[Tensor]]]) -> None:
+        unshed = 0
+        for value, tensors in borrowed:
+            self.ledger.resize(value, 0)  # Its pages are not resident until they are read.
+        for value, tensors in borrowed:
+            source = value.payload.storage
+            self.ledger.make_room(source.nbytes(), source.nbytes())
+            copy = source.clone()
+            for tensor in tensors:
+                tensor.data = View.of(tensor, 0).on(copy)
+            self.storages.enter(copy, self.ledger.lasting)
+            if (unshed := unshed + source.nbytes()) >= _COPIED_BETWEEN_SHEDS:
+                shed_file_pages(source.data_ptr())
+                unshed = 0
+
+
+def _is_borrowed(value: Value) -> bool:
+    return bool(value.nbytes) and not (value.payload.slot or value.payload.escaped or value.payload.storage.resizable())

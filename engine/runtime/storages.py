@@ -1,0 +1,196 @@
+"""Tie the ledger's values to real storages, and carry out its decisions on their bytes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..errors import Unsupported
+from ..memory.device import Device
+from ..memory.tier import Slot, Tier, free, refill, swap
+from ..planning.graph import Recipe, Value
+from ..planning.ledger import Ledger, Queue
+from ..planning.trace import SMALLEST_MOVED
+
+# Taken from the base class, since Tensor's own is wrapped while the runtime is on.
+storage_of = torch._C.TensorBase.untyped_storage
+
+
+class _Reference(weakref.ref[UntypedStorage]):
+    __slots__ = ("key", "value")
+    key: int
+    value: Value
+
+
+class Holding:
+    """A value's payload. A live storage is referred to weakly, so that its death is seen."""
+
+    __slots__ = ("escaped", "reference", "slot", "strong")
+
+    def __init__(self) -> None:
+        self.reference: _Reference | None = None
+        self.strong: UntypedStorage | None = None
+        self.slot: Slot | None = None
+        self.escaped = False  # something outside PyTorch may write to it at any time
+
+    @property
+    def storage(self) -> UntypedStorage | None:
+        return self.reference() if self.strong is None and self.reference is not None else self.strong
+
+
+class Storages:
+    """The ledger's backend. Storages on other devices are followed too, as values of no size."""
+
+    def __init__(self, device: Device, tier: Tier) -> None:
+        self.device, self.tier = device, tier
+        self.ledger = Ledger(self)
+        self.on_death: Callable[[Value], None] | None = None
+        self.on_exhausted: Callable[[int], None] | None = None
+        self.times_replays, self.replay_seconds = False, 0.0
+        self._where = device.torch_device
+        self._known: dict[int, _Reference] = {}
+        # A storage can die at any moment, also while the ledger is half-way through a change, so deaths queue up.
+        self.dead: list[_Reference] = []
+
+    def find(self, storage: UntypedStorage) -> Value | None:
+        reference = self._known.get(id(storage))
+        return reference.value if reference is not None and reference() is storage else None
+
+    def enter(self, storage: UntypedStorage, queue: Queue | None) -> Value:
+        nbytes = storage.nbytes() if storage.device == self._where else 0
+        value = Value(nbytes, Holding())
+        reference = value.payload.reference = self._known[id(storage)] = _Reference(storage, self.dead.append)
+        reference.key, reference.value = id(storage), value
+        self.ledger.add(value, queue if nbytes >= SMALLEST_MOVED and storage.resizable() else None)
+        return value
+
+    def value_of(self, tensor: Tensor, queue: Queue | None = None) -> Value:
+        storage = storage_of(tensor)
+        return self.find(storage) or self.enter(storage, queue)
+
+    def values(self) -> list[Value]:
+        return [reference.value for reference in self._known.values()]
+
+    def bury(self) -> None:
+        """Tell the ledger of the storages that died."""
+        while self.dead:
+            reference = self.dead.pop()
+            if self._known.get(reference.key) is reference:
+                del self._known[reference.key]
+            value = reference.value
+            value.payload.reference = None
+            if self.on_death:
+                self.on_death(value)
+            self.ledger.release(value)
+
+    def settle(self, value: Value, queue: Queue | None) -> None:
+        """Choose where a value waits to be spilled, if it can leave at all."""
+        storage, holding = value.payload.storage, value.payload
+        can_leave = value.nbytes >= SMALLEST_MOVED and not holding.escaped and storage is not None
+        self.ledger.requeue(value, queue if can_leave and (holding.slot or storage.resizable()) else None)
+
+    def reclaim(self, value: Value) -> None:
+        """Give a locked value ordinary memory again, and no slot."""
+        holding = value.payload
+        if holding.slot is not None:
+            if holding.slot.addressable:
+                self.ledger.make_room(0, value.nbytes)
+                swap(holding.storage, holding.storage.clone())
+            self._release_slot(holding)
+            value.saved = False
+
+    def blank(self, like: Tensor) -> Tensor:
+        """A tensor of zeros that starts out on the slow tier."""
+        tensor = torch.empty_like(like, requires_grad=False)
+        storage, peak = storage_of(tensor), self.ledger.peak_bytes
+        value = self.enter(storage, self.ledger.streamed)
+        if value.queue is None:
+            return tensor.zero_()
+        value.payload.slot = self.tier.allocate(value.nbytes)
+        value.payload.slot.write_zeros()
+        value.saved = True
+        self.ledger.spill(value)
+        self.ledger.peak_bytes = peak  # Its memory was never touched.
+        return tensor
+
+    # The ledger's backend
+
+    def shortfall(self, nbytes: int) -> int:
+        return self.device.shortfall(nbytes, self.ledger.resident_bytes)
+
+    def exhausted(self, nbytes: int) -> None:
+        if self.on_exhausted:
+            self.on_exhausted(nbytes)
+
+    def spill(self, value: Value) -> None:
+        holding = value.payload
+        if (storage := holding.storage) is None:
+            return
+        holding.slot = holding.slot or self.tier.allocate(value.nbytes)
+        if not value.saved:
+            holding.slot.write(storage)
+        holding.slot.vacate(storage)
+
+    def fetch(self, value: Value) -> None:
+        if (storage := value.payload.storage) is not None:
+            value.payload.slot.fetch(storage)
+
+    def wait(self, value: Value) -> None:
+        value.payload.slot.wait(value.payload.storage)
+
+    def drop(self, value: Value) -> None:
+        if not value.live:
+            value.payload.strong = None
+        elif (storage := value.payload.storage) is not None:
+            free(storage)
+        self._release_slot(value.payload)
+
+    def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
+        storages: list[Any] = [value.payload.storage for value in recipe.inputs]
+        for place in recipe.overwrites.values():
+            if recipe.inputs[place] not in consumed or recipe.inputs[place].payload.slot:
+                storages[place] = storages[place].clone()
+        # A storage that the operator overwrites whole is not among its inputs.
+        for place, value in zip(recipe.call.written, recipe.outputs[len(recipe.call.made) :], strict=True):
+            if place >= len(storages):
+                storages.append(UntypedStorage(value.nbytes, device=self._where))
+        if self.times_replays:
+            outputs, seconds = self.device.timed(lambda: recipe.call.run(storages))
+            self.replay_seconds += seconds
+        else:
+            outputs = recipe.call.run(storages)
+        for value, fresh in zip(recipe.outputs, outputs, strict=True):
+            if value in missing:
+                self._fill(value, fresh, recipe)
+
+    def copy(self, value: Value, into: Value) -> None:
+        into.payload = Holding()
+        into.payload.strong = value.payload.storage.clone()
+
+    def hold(self, value: Value, held: bool) -> None:
+        value.payload.strong = value.payload.storage if held else None
+
+    def forget(self, value: Value) -> None:
+        if value.payload is not None:
+            value.payload.strong = None
+            self._release_slot(value.payload)
+
+    def _fill(self, value: Value, fresh: UntypedStorage, recipe: Recipe) -> None:
+        if fresh.nbytes() != value.nbytes:
+            raise Unsupported(
+                f"{recipe.call.info.name} gave another size when it was run again, so recomputing it is not exact. "
+                "Use strategy=region, or strategy=offload with strategy.checkpoint_activation=false."
+            )
+        if not value.live:
+            value.payload = value.payload or Holding()
+            value.payload.strong = fresh
+        elif (storage := value.payload.storage) is not None:
+            refill(storage, fresh)
+
+    @staticmethod
+    def _release_slot(holding: Holding) -> None:
+        if holding.slot is not None:
+            holding.slot.release()
+            holding.slot = None

@@ -1,0 +1,72 @@
+"""The optimizer's step for one parameter, in pieces, on the optimizer's own state and with PyTorch's own kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from .pieces import Compute
+
+Group = dict[str, Any]
+
+
+def is_streamable(optimizer: Optimizer) -> bool:
+    """Whether its step is known to be elementwise. Any other optimizer takes its whole step after backward."""
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    unusual = any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups)
+    return type(optimizer) in (SGD, Adam, AdamW) and not has_hooks and not unusual
+
+
+def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
+    """The tensors of a parameter's size that the optimizer keeps. An unknown one is taken to be like Adam."""
+    if isinstance(optimizer, SGD):
+        return ("momentum_buffer",) if group["momentum"] else ()
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group.get("amsgrad") else ("exp_avg", "exp_avg_sq")
+
+
+def prepare_update(
+    optimizer: Optimizer, group: Group, weight: Tensor, zeros: Callable[[int], Tensor]
+) -> tuple[list[Tensor], Compute]:
+    """The parameter's state, made by ``zeros(number)`` at its first step, and the computation on
+    pieces of (weight, *state, gradient)."""
+    names = state_names(optimizer, group)
+    state = optimizer.state[weight] if names else {}
+    is_first = any(state.get(name) is None for name in names)
+    if is_first:
+        state.update({name: zeros(number) for number, name in enumerate(names)})
+    if isinstance(optimizer, SGD):
+        return [state[name] for name in names], _sgd(group, is_first)
+    if is_first:
+        state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device if group["fused"] else "cpu")
+    return [state[name] for name in names], _adam(group, state["step"])
+
+
+def _sgd(group: Group, is_first: bool) -> Compute:
+    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+
+    def compute(pieces: list[Tensor], last: bool) -> None:
+        weight, *state, gradient = pieces
+        # The first step starts the momentum from the gradient, not from zero.
+        buffers: list[Any] = [None if is_first or not state else state[0]]
+        sgd([weight], [gradient], buffers, foreach=group["foreach"], fused=group["fused"], **options)
+        if is_first:
+            state[0].copy_(buffers[0])
+
+    return compute
+
+
+def _adam(group: Group, step: Tensor) -> Compute:
+    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
+    options = {name: group[name] for name in names}
+    options["beta1"], options["beta2"] = group["betas"]
+
+    def compute(pieces: list[Tensor], last: bool) -> None:
+        weight, mean, square, *largest, gradient = pieces
+        steps = [step if last else step.clone()]  # Each call counts a step.
+        adam([weight], [gradient], [mean], [square], largest, steps, has_complex=weight.is_complex(), **options)
+
+    return compute

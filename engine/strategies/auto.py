@@ -1,0 +1,59 @@
+"""The fastest exact plan that fits: the joint solver's, unless a single strategy's simulates faster."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ..budget import format_bytes
+from ..planning import joint
+from ..planning.plan import Plan
+from ..planning.trace import Kind
+from . import checkpoint, dtr, offload, region
+from .problem import Problem, Room
+
+_NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: "gradients"}
+
+
+def plan(problem: Problem, room: Room) -> Plan:
+    if room.holds(problem.ordinary):
+        return Plan("auto", lines=["Everything fits, so nothing leaves the device."])
+    outcomes = [(problem.simulate(room.bound(plan)), plan) for plan in _candidates(problem, room)]
+    fitting = [(outcome.seconds, plan) for outcome, plan in outcomes if room.holds(outcome)]
+    if not fitting:
+        return leanest(problem)
+    best = min(fitting, key=lambda pair: pair[0])[1]
+    if best.strategy != "auto":
+        best.lines = [f"The plan of strategy={best.strategy} is the fastest here."]
+    return best
+
+
+def leanest(problem: Problem) -> Plan:
+    return _joint(problem, Room(0, counts_workspace=True), recompute=False)
+
+
+def _candidates(problem: Problem, room: Room) -> Iterator[Plan]:
+    yield _joint(problem, room, recompute=False)
+    yield _joint(problem, room, recompute=True)
+    for plan in (checkpoint.leanest(problem), offload.leanest(problem), region.plan(problem, room)):
+        if room.holds(problem.simulate(plan)):
+            yield plan
+    yield dtr.within(problem, room)
+
+
+def _joint(problem: Problem, room: Room, recompute: bool) -> Plan:
+    result = problem.new_plan("auto")
+    joint.solve(problem.step, problem.costs, room.nbytes, room.counts_workspace, result, recompute)
+    result.lines = _explain(problem, result)
+    return result
+
+
+def _explain(problem: Problem, result: Plan) -> list[str]:
+    storages = problem.step.storages
+    ways = {index: action for actions in result.actions.values() for action, index in actions if action != "fetch"}
+    moved: Counter[tuple[str, str]] = Counter()
+    for index, action in (ways | dict.fromkeys(result.absent, "spill")).items():
+        moved[_NAMES.get(storages[index].kind, "activations"), action] += storages[index].nbytes
+    lines = ["Each weight is updated during backward, which frees its gradient."] if result.step_in_backward else []
+    for (what, action), nbytes in sorted(moved.items()):
+        how = "recomputed in backward" if action == "drop" else "kept on the slow tier between uses"
+        lines.append(f"{format_bytes(nbytes)} of {what}: {how}.")
+    return lines

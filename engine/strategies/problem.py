@@ -1,0 +1,62 @@
+"""What every strategy is given."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..options import Strategy
+from ..planning.costs import Costs
+from ..planning.plan import Plan
+from ..planning.simulator import Outcome, simulate
+from ..planning.step import StepShape, with_updates
+from ..planning.trace import Trace
+
+
+@dataclass(frozen=True)
+class Room:
+    """Bytes for the tensors. Under a size, kernels' hidden buffers must fit in them too; under a share, not."""
+
+    nbytes: float
+    counts_workspace: bool
+
+    def taken(self, outcome: Outcome) -> int:
+        return outcome.peak_with_workspace if self.counts_workspace else outcome.peak
+
+    def holds(self, outcome: Outcome) -> bool:
+        return outcome.finished and self.taken(outcome) <= self.nbytes
+
+    def bound(self, plan: Plan) -> Plan:
+        plan.limit, plan.counts_workspace = self.nbytes, self.counts_workspace
+        return plan
+
+
+@dataclass
+class Problem:
+    one_pass: Trace
+    shape: StepShape
+    early: Collection[int]  # the parameters that may be updated in backward
+    costs: Costs
+    options: Strategy
+    model: str = "model"
+
+    @cached_property
+    def ordinary_step(self) -> Trace:
+        return with_updates(self.one_pass, self.shape, (), self.costs.update)
+
+    @cached_property
+    def step(self) -> Trace:
+        """With each update as early as is exact."""
+        return with_updates(self.one_pass, self.shape, self.early, self.costs.update)
+
+    @cached_property
+    def ordinary(self) -> Outcome:
+        return self.simulate(Plan("none"))
+
+    def new_plan(self, name: str) -> Plan:
+        return Plan(name, step_in_backward=bool(self.early))
+
+    def trace_of(self, plan: Plan) -> Trace:
+        return self.step if plan.step_in_backward else self.ordinary_step
+
+    def simulate(self, plan: Plan, explain: bool = False) -> Outcome:
+        return simulate(self.trace_of(plan), plan, self.costs, explain)

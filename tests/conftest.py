@@ -1,0 +1,28 @@
+"""What all the tests share."""
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache of measured costs. Spill files need a real disk, so they go
+    under the checkout where the temporary folder is in RAM."""
+    from pathlib import Path
+
+    from tightfit.engine.memory.spill_file import filesystem_type
+
+    folder = tmp_path_factory.mktemp("cache")
+    if filesystem_type(folder) == "tmpfs":
+        folder = Path(__file__).parent.parent / "outputs" / "test-cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu:
+        import torch
+
+        for item in [] if torch.cuda.is_available() else on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and PyTorch finds none"))
