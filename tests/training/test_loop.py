@@ -1,0 +1,265 @@
+import io
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from training.toy_jobs import (
+    SGD,
+    Points,
+    Streamed,
+    assert_close,
+    assert_identical,
+    memory,
+    metric,
+    mlp,
+    noisy,
+    noisy_mlp,
+    result_of,
+    run,
+    toy,
+    trained,
+    with_validation,
+)
+
+from tightfit.engine.errors import BudgetTooSmall
+from tightfit.engine.fitter import Fitter
+from tightfit.engine.training import schedules
+
+
+def plain_loop(build, epochs, clip_norm=None):
+    torch.manual_seed(0)
+    model, losses = build(), []
+    optimizer = SGD(model.parameters())
+    for _ in range(epochs):
+        for inputs, labels in DataLoader(Points(), 4, generator=torch.Generator()):
+            loss = F.cross_entropy(model(inputs), labels)
+            loss.backward()
+            if clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    return model.state_dict(), losses
+
+
+def test_the_loop_is_an_ordinary_loop_bit_for_bit(tmp_path):
+    expected, losses = plain_loop(noisy_mlp, epochs=2)
+    # Validation between the epochs must disturb neither the dropout masks nor the statistics.
+    assert_identical(trained(toy(tmp_path, model=noisy_mlp, data=with_validation, steps=None, epochs=2)), expected)
+    assert metric(tmp_path, "loss") == losses
+    assert metric(tmp_path, "step") == list(range(1, 13))
+
+
+def test_clipping_uses_the_global_norm(tmp_path):
+    assert_close(trained(toy(tmp_path, steps=6, clip_norm=0.3)), plain_loop(mlp, 1, clip_norm=0.3)[0])
+    assert max(metric(tmp_path, "grad_norm")) > 0.3
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"batch_size": 8, "microbatches": 3},
+        {"batch_size": 8, "microbatches": 8},
+        {"batch_size": 4, "accumulate": 2},
+        {"batch_size": 4, "accumulate": 2, "microbatches": 3, "data": Streamed},
+    ],
+)
+def test_pieces_give_the_whole_batchs_update_also_when_the_last_is_short(tmp_path, keys):
+    whole = trained(toy(tmp_path / "whole", batch_size=8))
+    assert_close(trained(toy(tmp_path / "pieces", **keys)), whole)
+    assert metric(tmp_path / "pieces", "loss") == pytest.approx(metric(tmp_path / "whole", "loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [
+        ({"steps": None}, 100),
+        ({"steps": 2, "epochs": 5}, 2),
+        ({"steps": None, "epochs": 2, "accumulate": 4}, 4),
+        ({"steps": None, "epochs": 2, "data": Streamed}, 12),
+    ],
+)
+def test_the_length_of_a_run(tmp_path, keys, steps):
+    assert run(toy(tmp_path, **keys)).steps == steps == len(metric(tmp_path, "loss"))
+
+
+def test_the_schedule_spans_the_run(tmp_path):
+    trained(toy(tmp_path, steps=None, epochs=1, scheduler=partial(schedules.cosine, 2, 0.0)))
+    assert metric(tmp_path, "lr") == pytest.approx([0.05, 0.1, 0.1, 0.085355, 0.05, 0.014645], abs=1e-6)
+
+
+def test_validation_is_the_mean_over_samples(tmp_path):
+    model, val = noisy_mlp(), Points(9)
+    model.load_state_dict(trained(toy(tmp_path, model=noisy_mlp, data=with_validation, microbatches=2)))
+    logits, result = model.eval()(val.inputs), result_of(tmp_path)
+    assert result["val_loss"] == pytest.approx(F.cross_entropy(logits, val.labels).item(), rel=1e-5)
+    assert result["val_accuracy"] == (logits.argmax(1) == val.labels).sum().item() / 9
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_full_precision(tmp_path, precision):
+    # Small gradients: without the loss scale, fp16 would flush most of them to zero.
+    small = {"loss": lambda: lambda out, y: 1e-7 * F.cross_entropy(out, y), "optimizer": partial(SGD, lr=1e6)}
+    full, half = trained(toy(tmp_path / "a", **small)), trained(toy(tmp_path / "b", precision=precision, **small))
+    torch.testing.assert_close(half, full, rtol=0, atol=4e-3)
+    assert not torch.equal(half["0.weight"], full["0.weight"])
+
+
+def test_an_overflow_skips_the_step_and_lowers_the_scale(tmp_path, capsys):
+    large = {"loss": lambda: lambda out, y: 1e4 * F.cross_entropy(out, y), "precision": "fp16"}
+    torch.manual_seed(0)
+    untrained = mlp().state_dict()
+    assert_identical(trained(toy(tmp_path, **large)), untrained)
+    assert metric(tmp_path, "skipped") == [True] * 4
+    assert metric(tmp_path, "loss_scale") == [2**16, 2**16, 2**15, 2**14]
+    assert "4 of 4 steps overflowed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("steps", "stopped_at"), [(50, 10), (3, 3), (1, 1)])
+def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, capsys, steps, stopped_at):
+    result = run(toy(tmp_path, steps=steps, loss=lambda: lambda out, y: out.sum() * torch.nan, save_every=1))
+    assert (result.status, result.exit_code, result.steps) == ("failed", 1, stopped_at)
+    assert "optimizer.lr" in capsys.readouterr().err
+    assert "NaN," not in (tmp_path / "metrics.jsonl").read_text()
+    assert not (tmp_path / "weights").exists() and not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("batch_size", [4, 2**16])
+def test_planning_does_not_spoil_a_batch_that_the_model_writes_into(tmp_path, batch_size):
+    def model():
+        return nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(6, 3))
+
+    class Whole(Points):
+        def __getitems__(self, rows):
+            return self.inputs[rows], self.labels[rows]
+
+        def collate_fn(self, items):
+            return items
+
+    torch.manual_seed(0)
+    expected, points = model(), Whole(batch_size)
+    loss = F.cross_entropy(expected(points.inputs.clone()), points.labels).item()
+    result = run(toy(tmp_path, model=model, data=lambda: points, batch_size=batch_size, steps=1))
+    assert result.loss == pytest.approx(loss, rel=1e-6)
+
+
+class Growing(Points):
+    """The fifth batch is longer than the first three."""
+
+    def __getitem__(self, index):
+        return self.inputs[index].repeat(9 if index // 4 == 4 else 2, 1), self.labels[index]
+
+
+def pooled():
+    return nn.Sequential(nn.AdaptiveAvgPool2d((1, 6)), nn.Flatten(), *noisy_mlp())
+
+
+def test_a_larger_batch_is_planned_for_once(tmp_path, monkeypatch):
+    plan, calls = Fitter.plan, []
+    monkeypatch.setattr(Fitter, "plan", lambda self, forwards: (calls.append(len(forwards)), plan(self, forwards)))
+    trained(toy(tmp_path, model=pooled, data=Growing, steps=12))
+    assert calls == [3, 1]
+
+
+@pytest.mark.parametrize(("method", "allowed"), [("plan", 1), ("check", 3)])
+def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, monkeypatch, method, allowed):
+    job = partial(noisy, model=pooled, data=Growing, shuffle=False)
+    real, calls = getattr(Fitter, method), []
+
+    def refusing(self, *args):
+        calls.append(method)
+        if len(calls) > allowed:
+            raise BudgetTooSmall("budget is too small.", 123456789)
+        real(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Fitter, method, refusing)
+        result = run(job(tmp_path / "refused"))
+    assert (result.status, result.exit_code, result.steps) == ("infeasible", 3, 4)
+    assert result.minimum_budget_bytes == 123456789 and f"resume={tmp_path / 'refused'}" in result.error
+    assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "refused")), trained(job(tmp_path / "whole")))
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"data": lambda: []}, "no training samples"),
+        ({"data": lambda: {"training": Points()}}, "`train`"),
+        ({"data": lambda: (Points(), Points())}, "mapping with `train`"),
+        ({"data": lambda: 3}, "must return a Dataset"),
+        ({"data": lambda: [(torch.zeros(6), 0, 0)] * 4}, "(input, target)"),
+        ({"data": lambda: [(torch.zeros(n), 0) for n in range(1, 5)]}, "collate_fn"),
+        ({"data": lambda: [{"input": torch.zeros(6)}] * 4}, "must return a scalar"),
+        ({"model": lambda: "text"}, "nn.Module"),
+        ({"model": lambda: mlp().requires_grad_(False)}, "nothing to train"),
+        ({"loss": partial(nn.CrossEntropyLoss, reduction="none")}, "one number per batch"),
+        ({"microbatches": 5}, "batch_size=4"),
+        ({"invariant_steps": 5}, "adascale_sgd"),
+        ({"scheduler": partial(schedules.step, 0)}, "scheduler.every"),
+    ],
+)
+def test_bad_input_gets_one_message(tmp_path, capsys, keys, words):
+    assert run(toy(tmp_path, **keys)).exit_code == 2
+    printed = capsys.readouterr().err
+    assert words in printed and words in result_of(tmp_path)["error"] and "Traceback" not in printed
+
+
+def test_running_out_of_memory_gets_advice_even_when_wrapped(tmp_path, capsys):
+    def model():
+        try:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        except RuntimeError as error:
+            raise ValueError("Error in call to target") from error
+
+    assert run(toy(tmp_path, model=model)).exit_code == 1
+    assert result_of(tmp_path)["status"] == "oom" and "microbatches" in result_of(tmp_path)["error"]
+    assert "Traceback" not in capsys.readouterr().err
+
+
+def test_a_fault_in_the_users_code_shows_its_place(tmp_path, capsys):
+    result = run(toy(tmp_path, model=lambda: 1 / 0))
+    assert (result.status, result.error) == ("failed", "ZeroDivisionError: division by zero")
+    assert __file__ in capsys.readouterr().err
+
+
+def test_plan_trains_nothing(tmp_path):
+    result = run(toy(tmp_path, command="plan", memory=memory("offload", slices=2)))
+    assert (result.status, result.steps) == ("ok", 0) and result.predicted_peak_bytes > 0
+    assert json.loads((tmp_path / "plan.json").read_text())
+    assert not (tmp_path / "weights").exists() and not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_log_gets_a_few_plain_lines_and_a_summary(tmp_path, capsys):
+    trained(toy(tmp_path, steps=60, data=with_validation))
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and "\r" not in printed and printed.count("\n") < 20
+    for words in ("step 60/60 | loss", "valid accuracy: ", "samples/sec", "sec/epoch", "peak memory", str(tmp_path)):
+        assert words in printed
+    assert {path.name for path in tmp_path.iterdir()} == {"metrics.jsonl", "plan.json", "result.json", "weights"}
+
+
+def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr(sys, "stdout", screen := Terminal())
+    trained(toy(tmp_path))
+    shown = screen.getvalue()
+    assert "━" in shown and "samples/s | memory" in shown
+    assert shown.index("\x1b[?25l") < shown.rindex("\x1b[?25h") < shown.index("Trained 4 steps")
+
+
+def test_tensorboard_gets_the_same_figures(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    result = run(toy(tmp_path, tensorboard=True, data=with_validation))
+    log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in log.Scalars("loss")] == pytest.approx(metric(tmp_path, "loss"))
+    assert log.Scalars("val_loss")[0].value == pytest.approx(result.val_loss)
