@@ -39,7 +39,7 @@ def parse(argv: list[str]) -> Arguments:
     flags, unknown = parser.parse_known_intermixed_args(argv)
     for flag in (word for word in unknown if word.startswith("-")):
         keys = f" Keys take no dashes: {flag.lstrip('-').partition('=')[0]}=VALUE." if flag.startswith("--") else ""
-        hint = suggest(flag, ("--multirun", "--config-dir", "--cfg", "--help")) or keys
+        hint = suggest(flag, ("--multirun", "--config-dir", "--cfg", "--help"), likeness=0.8) or keys
         raise ConfigError(f"{flag} is not a flag.{hint} See launch --help.")
     words: list[str] = flags.words + unknown
     command = next((word for word in words if word.lower() in COMMANDS), None)

@@ -8,8 +8,7 @@ from omegaconf import OmegaConf
 from tightfit.engine.errors import ConfigError
 
 from .config.catalog import Catalog
-from .config.compose import flatten
-from .config.settings import GROUPS, suggest
+from .config.settings import GROUPS, flatten, suggest
 from .jobs.folder import to_yaml
 from .request import Request
 

@@ -72,6 +72,11 @@ class Catalog:
         comments = {name: re.search(r"^#+ *([^@\s#].*)", read_text(file), re.M) for name, file in files.items()}
         return {name: found[1].strip() if found else "" for name, found in sorted(comments.items())}
 
+    def option(self, group: str, name: str) -> dict[str, Any]:
+        """One option's keys, as its own file gives them."""
+        composed: Any = OmegaConf.to_container(self.compose([], root=f"{group}/{name}"))
+        return composed.get(group) or {}
+
     def compose(self, overrides: list[str], root: str | None = None) -> DictConfig:
         """Hydra's composition, shared between callers: copy it before changing it."""
         key = (root or self.root, *overrides)

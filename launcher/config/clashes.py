@@ -5,8 +5,9 @@ from pathlib import Path
 
 from tightfit.engine.errors import ConfigError
 
-from .compose import Composed, Config
+from .compose import Composed
 from .schema import BENCH_KEYS
+from .settings import Config
 
 # The gates that each command has a figure for.
 GATES = {

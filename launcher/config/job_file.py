@@ -22,7 +22,9 @@ def find_job_file(name: str, config_dirs: list[Path]) -> Path:
     if name in shipped:
         return shipped[name]
     nearby = [str(file) for file in path.parent.glob("*.y*ml")]
-    raise ConfigError(f"The job file {name} does not exist.{suggest(name, [*nearby, *shipped]) or ' Check the path.'}")
+    raise ConfigError(
+        f"The job file {name} does not exist.{suggest(name, [*nearby, *shipped], 0.8) or ' Check the path.'}"
+    )
 
 
 def read_job_file(path: Path) -> list[Setting]:
@@ -45,13 +47,15 @@ def _flatten(values: dict[str, Any], parent: str, prefix: str, document: Documen
         key = ".".join(part.lstrip("+").strip() for part in written.split("."))
         head, dot, rest = key.partition(".")
         key = fold(head) + dot + rest
-        adds = "++" if name.startswith("+") or "_target_" in values else prefix
+        adds = "++" if name.startswith("+") or f"{key.partition('.')[0]}._target_" in document.lines else prefix
         if isinstance(value, dict) and (value or key in GROUPS):
             yield from _flatten(value, f"{written}.", adds, document)
         elif fold(key) in _PICKED_BY_NAME and "_target_" not in values:
             yield Setting(fold(head), value, origin=document.where(written))
+        elif value is None and key in ("model", "data", "strategy"):
+            raise ConfigError(f"{document.where(written)}: {key} has no value. Name an option, or remove the line.")
         elif value is not None or key not in (*GROUPS, "expect", "hardware"):  # a heading with nothing under it
-            yield Setting(key, value, adds, document.where(written))
+            yield Setting(key, value, adds, document.where(written), document.texts.get(written, ""))
 
 
 def _defaults(entries: Any, document: Document) -> Iterator[Setting]:

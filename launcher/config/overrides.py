@@ -44,13 +44,16 @@ def _read(argument: str, parser: OverridesParser) -> list[Setting]:
     key = fold(head) + dot + rest
     if prefix == "~":
         return [Setting(key, None, prefix)]
+    if not text.strip():  # as from a shell variable that is not set
+        raise ConfigError(f"{argument} has no value. Give one, or write {key}=null to unset it.")
+    key = "strategy" if key == "strategy.name" else key
     if _has_decimal_comma(key, text):
         raise ConfigError(
             f"{argument} has a comma, which separates the values of a sweep. Write decimals with a point and "
             "no separators (1.5GB, 0.001, 4000); to sweep sizes, give each its unit."
         )
     try:
-        values = _values(parser.parse_override(f"{key}={text}"))
+        values = _values(parser.parse_overrides([f"{key}={text}"])[0])
     except HydraException as error:
         # The grammar has no accents, brackets or equals signs in unquoted text, and paths have all three.
         if re.match(r"""\s*(['"\[{]|[a-z_]+\()""", text):
@@ -59,7 +62,7 @@ def _read(argument: str, parser: OverridesParser) -> list[Setting]:
         values = [read_scalar(part.strip()) for part in text.split(",")]
     if not values or (len(values) > 1 and None in values and re.search(r"^,|,\s*(,|$)", text)):
         raise ConfigError(f"{argument} has an empty value. Separate the values by single commas, with no spaces.")
-    return [Setting(key, value, prefix) for value in values]
+    return [Setting(key, value, prefix, text=text if len(values) == 1 else "") for value in values]
 
 
 def _has_decimal_comma(key: str, text: str) -> bool:

@@ -2,13 +2,15 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tightfit.engine.errors import ConfigError
 
 GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss")
+Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Setting:
     value: Any
     prefix: str = ""  # Hydra's: + and ++ add a key, ~ removes one
     origin: str = ""  # a file and line; empty for the command line
+    text: str = ""  # the value as it was written, where that is known
 
     @property
     def group(self) -> str:
@@ -25,8 +28,24 @@ class Setting:
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.origin}: {message}" if self.origin else message)
 
+    def checked(self, check: Callable[[str, Any], Any], value: Any) -> Any:
+        try:
+            return check(self.key, value)
+        except ConfigError as error:
+            raise self.error(str(error)) from None
+
     def __str__(self) -> str:
         return f"~{self.key}" if self.prefix == "~" else f"{self.prefix}{self.key}={show(self.value)}"
+
+
+def flatten(config: Config, parent: str = "") -> Config:
+    """Every value by its dotted key, the mappings among them."""
+    flat = {}
+    for name, value in config.items():
+        flat[f"{parent}{name}"] = value
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{parent}{name}.")
+    return flat
 
 
 def show(value: Any) -> str:
@@ -36,7 +55,7 @@ def show(value: Any) -> str:
 
 def fold(name: str) -> str:
     """The form in which two spellings of one name are equal."""
-    return name.strip().casefold().replace("-", "_").replace(" ", "_")
+    return unicodedata.normalize("NFKC", name).strip().casefold().replace("-", "_").replace(" ", "_")
 
 
 def match(name: str, known: Iterable[str]) -> str | None:
@@ -45,10 +64,14 @@ def match(name: str, known: Iterable[str]) -> str | None:
     return name if name in names else next((other for other in names if fold(other) == fold(name)), None)
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence with the nearest known name, led by a space, or nothing."""
     names = list(known)
     leaf = fold(name).rpartition(".")[2]
     near = [other for other in names if fold(other).rpartition(".")[2] == leaf]
-    near = near or difflib.get_close_matches(fold(name), names, n=1)
+    # Compared without their common group, which would make any two keys look alike.
+    parent = name.rpartition(".")[0]
+    stem = parent if all(other.startswith(parent) for other in names) else ""
+    ends = {fold(other[len(stem) :]): other for other in names}
+    near = near or [ends[end] for end in difflib.get_close_matches(fold(name[len(stem) :]), ends, 1, likeness)]
     return f" Did you mean {near[0]}?" if near else ""

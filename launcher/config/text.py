@@ -35,8 +35,8 @@ def read_text(path: Path) -> str:
         text = _decode(data)
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
-    # DOS tools end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text).translate(_PASTED).rstrip("\x1a\0")
+    text = re.sub(r"\r+\n|\r", "\n", text).translate(_PASTED).rstrip("\x1a\0")  # DOS ends a file with Ctrl-Z
+    return re.sub(r"^```\w* *$", "", text, flags=re.MULTILINE)  # the fence of a block copied from Markdown
 
 
 def _decode(data: bytes) -> str:

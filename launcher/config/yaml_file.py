@@ -32,6 +32,7 @@ class Document:
     text: str
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)  # by dotted key
+    texts: dict[str, str] = field(default_factory=dict)  # each single value as it was written
 
     def where(self, key: str) -> str:
         return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)
@@ -121,6 +122,7 @@ class _Builder:
         self.interpolations += node.value.count("${")
         if self.interpolations > MAX_INTERPOLATIONS:
             raise self._error(node, f"more than {MAX_INTERPOLATIONS} interpolations, the limit. Write values out")
+        self.document.texts[key] = node.value
         return node.value if node.style else read_scalar(node.value)
 
     def _mapping(self, node: yaml.MappingNode, parent: str, depth: int) -> dict[str, Any]:

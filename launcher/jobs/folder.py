@@ -76,7 +76,7 @@ def begin(order: Order) -> None:
     """Record the order, and a result that stands if the launcher is killed."""
     try:
         resume = order.folder if order.continues else order.config["resume"]
-        if not (resume and Path(resume).resolve() == order.folder.resolve()):
+        if not (resume and Path(resume).resolve().is_relative_to(order.folder.resolve())):
             _set_aside(order.folder)
         record(order)
         Result(status="interrupted", error=_UNFINISHED, strategy=order.strategy).write(order.folder)
@@ -106,7 +106,7 @@ def _set_aside(folder: Path) -> None:
 
 
 def has_checkpoint(folder: Path) -> bool:
-    return any((folder / "checkpoints").glob("[!.]*"))
+    return any((folder / "checkpoints").glob("step-*"))
 
 
 def to_yaml(value: Any) -> str:

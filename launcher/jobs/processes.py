@@ -23,6 +23,7 @@ from tightfit.engine.result import Result
 from ..config.clashes import under_torchrun
 from .order import Order
 
+WORKER = f"{__package__}.worker"
 # Reads process groups until the launcher's end of the pipe closes, however that comes about, and then kills them.
 _WATCHDOG = 'while read -r group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
 
@@ -86,7 +87,7 @@ def _start(order: Order, number: int, variables: dict[str, str], stdout: int, st
     report_out, report_in = os.pipe()
     os.set_blocking(report_out, False)
     process = subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(order_out), str(report_in)],
+        [sys.executable, "-P", "-u", "-m", WORKER, str(order_out), str(report_in)],
         cwd=order.cwd,
         env=os.environ | job_environment() | order.environment | variables,
         stdout=stdout,

@@ -6,7 +6,7 @@ import select
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tightfit.engine.result import Result
@@ -19,6 +19,7 @@ from .signals import Stop
 
 TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
 PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
+EXIT_GRACE = 30.0  # seconds for a job that is done to exit, which a thread of the user's may prevent
 _POLL_SECONDS = 0.02
 
 
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.02
 class _Ending:
     timed_out: bool = False
     died: Rank | None = None  # the first to end without a report
-    reports: list[Result | None] | None = None
+    reports: list[Result | None] = field(default_factory=list)
 
 
 def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
@@ -41,7 +42,7 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
     finally:
         out.close()
         err.close()
-    reported = (ending.reports or [None])[0]
+    reported = ending.reports[0]
     result = reported or Result(strategy=order.strategy, steps=count_steps(order.folder))
     if ending.timed_out and result.status != "ok":
         message = f"The job was stopped at timeout={order.config['timeout']:g}s. Raise timeout, or lower steps."
@@ -52,7 +53,7 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
     elif ending.died is not None:
         result = _death(result, ending.died, len(ranks), _oom_kills() > oom_kills, err.last_line)
     elif reported is None:
-        result = next((report for report in ending.reports or [] if report and report.exit_code), result)
+        result = next((report for report in ending.reports if report and report.exit_code), result)
     if result is not reported:
         say(f"error: {result.error}", log, error=True)
     save_result(order.folder, result)
@@ -78,8 +79,10 @@ def _wait(ranks: list[Rank], channels: list[Channel], timeout: float | None, sto
             if ended:
                 running.remove(rank)
                 ending.died = ending.died or (rank if report is None else None)
-                if report is None or report.status in ("failed", "oom"):
+                if report is None or report.status not in ("ok", "interrupted"):
                     kill_at = min(kill_at, time.monotonic() + PEER_GRACE)
+        if all(rank.report() for rank in ranks):
+            kill_at = min(kill_at, time.monotonic() + EXIT_GRACE)
     ending.reports = [rank.report() for rank in ranks]
     return ending
 

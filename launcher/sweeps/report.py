@@ -19,9 +19,7 @@ _TEMPLATE = Path(__file__).parent.parent / "report.html"
 
 def report(folder: Path) -> None:
     if not folder.is_dir():
-        raise ConfigError(
-            f"{folder} is not a folder. Give the folder of a sweep, as in launch report outputs/DAY/NAME."
-        )
+        raise ConfigError(f"{folder} is not a folder. Give the folder that `launch -m` printed.")
     rows = read_rows(folder)
     if not rows:
         raise ConfigError(f"{folder} holds no numbered run folders. Give the folder that `launch -m` printed.")
