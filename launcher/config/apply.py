@@ -1,0 +1,79 @@
+"""Put one setting into a config, or say why it has no place there."""
+
+import copy
+import re
+from dataclasses import replace
+from typing import Any
+
+from tightfit.engine.options import STRATEGIES
+
+from . import schema
+from .catalog import Catalog
+from .settings import GROUPS, Config, Setting, flatten, match, suggest
+
+_SEE_KEYS = " `launch --cfg job` lists the keys."
+_TEXT_KEYS = ("resume", "spill_dir", "data.root", "data.path", "model.name")
+
+
+class NotOfThisOption(Exception):
+    """The key may belong to another option of its group, so a sweep or a changed choice can leave it out."""
+
+
+def apply(setting: Setting, config: Config, choices: dict[str, str], catalog: Catalog) -> Setting:
+    """Change the config, and return the setting under the key's own spelling."""
+    known = flatten(config)
+    setting = replace(setting, key=match(setting.key, known) or setting.key)
+    key, strategy = setting.key, known.get("strategy.name")
+    if schema.STRATEGY_OF.get(key, strategy) != strategy and setting.value is not None:
+        raise _ignored(key, strategy, [schema.STRATEGY_OF[key]])
+    if key not in known:
+        _admit(setting, known, choices, catalog)
+    *parents, name = key.split(".")
+    node = config
+    for parent in parents:
+        if not isinstance(node.get(parent), dict):
+            node[parent] = {}
+        node = node[parent]
+    if setting.prefix == "~" and setting.group in GROUPS:
+        node.pop(name, None)
+    else:
+        node[name] = _value(setting, known.get(key))
+    return setting
+
+
+def _value(setting: Setting, default: Any) -> Any:
+    key, value, text = setting.key, copy.deepcopy(setting.value), setting.text
+    if key in _TEXT_KEYS and text and type(value) in (int, float):
+        return text  # a folder named 007 is not the number 7
+    check = schema.KEYS.get(key) or schema.OPTION_KEYS.get(key) or schema.like(default)
+    if check is None or "${" in str(value):
+        return value
+    checked = setting.checked(check, value)
+    if int in (type(checked), type(default)) and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise setting.error(f"{key}={text} could be {text[:-4]} or {text.replace('.', '')}. Write one of those.")
+    return checked
+
+
+def _admit(setting: Setting, known: Config, choices: dict[str, str], catalog: Catalog) -> None:
+    """Raise unless the setting may add a key that the config lacks."""
+    key, group = setting.key, setting.group
+    if group not in GROUPS:
+        raise setting.error(f"{key} is not a key.{suggest(key, [*known, *schema.OPTION_KEYS]) or _SEE_KEYS}")
+    if group == "strategy":
+        users = [name for name in STRATEGIES if match(key, flatten(catalog.option(group, name), "strategy."))]
+        if users:
+            raise _ignored(key, known.get("strategy.name"), users)
+        names = [*schema.KEYS, *(name for name in schema.OPTION_KEYS if name.startswith("strategy."))]
+        raise setting.error(f"{key} is not a key.{suggest(key, names) or _SEE_KEYS}")
+    # An empty mapping is an option's way to take any keys.
+    is_open = key.count(".") > 1 and not known.get(key.rpartition(".")[0], True)
+    if not (setting.prefix.startswith("+") or is_open or key == f"{group}._target_"):
+        own = [name for name in known if name.startswith(f"{group}.") and name != f"{group}._target_"]
+        hint = suggest(key, own) or (f" It has {', '.join(own)}." if own else "")
+        raise NotOfThisOption(
+            f"{group}={choices[group]} has no key {key}.{hint} To pass its target a new argument, write +{key}."
+        )
+
+
+def _ignored(key: str, strategy: Any, users: list[str]) -> NotOfThisOption:
+    return NotOfThisOption(f"strategy={strategy} ignores {key}. Remove it, or choose strategy={' or '.join(users)}.")
