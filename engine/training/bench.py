@@ -30,14 +30,13 @@ def bench(session: Session, result: Result) -> None:
     options = session.job.bench
     session.build_and_plan(updates=options.optimizer_step)
     session.write_plan()
-    model_bytes = session.fitter.tensor_bytes()
     stepper, position = Stepper(session, session.state), Position()
     rows = []
     for index in range(options.n_inputs):
         for rep in range(-options.dry_run, options.n_reps):
             # Read anew each time, since a model may write into its input.
             window = next(session.feed(position))
-            figures = _repeat(session, stepper, window, model_bytes)
+            figures = _repeat(session, stepper, window)
             if rep >= 0:
                 rows.append({"input": index, "rep": rep, "num_retries": 0, **figures})
             session.stop_if_signalled()
@@ -52,13 +51,14 @@ def bench(session: Session, result: Result) -> None:
         session.console.say(_summary(session, rows))
 
 
-def _repeat(session: Session, stepper: Stepper, window: Window, model_bytes: int) -> dict[str, float]:
+def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, float]:
     """One repetition's figures; with several processes, the largest of each."""
     fitter, updates = session.fitter, session.job.bench.optimizer_step
     input_bytes = sum(batch.nbytes for batch in window.read_ahead(sys.maxsize))
     session.plan(window.read_ahead())
     gc.collect()
     fitter.reset_measures()
+    model_bytes = fitter.tensor_bytes()
     figures = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), fitter)
     timings, peak = fitter.timings(), fitter.usage().tensor_peak_bytes or 0
     if not updates:

@@ -50,8 +50,8 @@ class Metrics:
         self.plot(step, row)
 
     def plot(self, step: int, figures: Mapping[str, float | None]) -> None:
-        for name, value in figures.items() if self._board is not None else ():
-            if value is not None:
+        for name, value in figures.items():
+            if self._board is not None and value is not None:
                 self._board.add_scalar(name, value, step)
 
     def close(self) -> None:

@@ -69,7 +69,7 @@ class _Run:
         self.signals.deferred = ranks.size > 1  # several processes stop only where they can agree to
         with ranks.together():
             job = for_this_process(job, ranks)
-            self._fitter = Fitter(job.memory, measure=job.command == "bench")
+            self._fitter = Fitter(job.memory, measure=job.command == "bench", plan_only=job.command == "plan")
             cleanup.callback(self._fitter.close)
         if self._fitter.device.type == "cuda":
             torch.cuda.set_device(self._fitter.device)

@@ -48,7 +48,9 @@ class WholeModelRunner:
         self._fitter.attach(self.model, self.optimizer, shape)
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
-        self._fitter.plan([forward for batch in batches for forward in self._forwards(batch, factor)])
+        forwards = [forward for batch in batches for forward in self._forwards(batch, factor)]
+        sizes = [piece.nbytes for batch in batches for piece in batch.split(self._job.microbatches)]
+        self._fitter.plan(forwards, sizes, self._job.name)
 
     def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
         forwards = self._forwards(batch, factor)

@@ -37,8 +37,8 @@ def test_a_signal_before_training_stops_at_once(tmp_path):
     assert result_of(tmp_path)["status"] == "interrupted" and not (tmp_path / "checkpoints").exists()
 
 
-# A checkpoint is 46 calls: the early ones write tensors, and the last are the flushes, the rename and the pruning.
-@pytest.mark.parametrize("call", [1, 12, *range(37, 47), 60])
+# A checkpoint is 47 calls: the early ones write tensors, and the last are the flushes, the rename and the pruning.
+@pytest.mark.parametrize("call", [1, 12, *range(37, 48), 60])
 def test_a_kill_in_the_middle_of_a_save_loses_no_finished_checkpoint(tmp_path, whole, call):
     arm = partial(after_steps, 6, partial(die_at_disk_call, call))
     assert run_apart(noisy(tmp_path / "killed", save_every=2), prepare=arm) == [-signal.SIGKILL]

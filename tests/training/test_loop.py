@@ -50,7 +50,8 @@ def plain_loop(build, epochs, clip_norm=None):
 def test_the_loop_is_an_ordinary_loop_bit_for_bit(tmp_path):
     expected, losses = plain_loop(noisy_mlp, epochs=2)
     # Validation between the epochs must disturb neither the dropout masks nor the statistics.
-    assert_identical(trained(toy(tmp_path, model=noisy_mlp, data=with_validation, steps=None, epochs=2)), expected)
+    job = toy(tmp_path, model=noisy_mlp, data=with_validation, steps=None, epochs=2, threads=None)
+    assert_identical(trained(job), expected)
     assert metric(tmp_path, "loss") == losses
     assert metric(tmp_path, "step") == list(range(1, 13))
 
@@ -161,7 +162,7 @@ def pooled():
 
 def test_a_larger_batch_is_planned_for_once(tmp_path, monkeypatch):
     plan, calls = Fitter.plan, []
-    monkeypatch.setattr(Fitter, "plan", lambda self, forwards: (calls.append(len(forwards)), plan(self, forwards)))
+    monkeypatch.setattr(Fitter, "plan", lambda self, *args: (calls.append(len(args[0])), plan(self, *args)))
     trained(toy(tmp_path, model=pooled, data=Growing, steps=12))
     assert calls == [3, 1]
 
