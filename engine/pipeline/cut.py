@@ -19,6 +19,7 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
+from ..runtime.storages import storage_of
 from . import tape
 from .absent import forbid, refusal
 from .gates import Gates, Watcher
@@ -203,7 +204,7 @@ class StagePass(Watcher):
         by_storage: dict[int, list[int]] = {}
         for number, tensor in values.items():
             if tensor.layout == torch.strided:
-                by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(number)
+                by_storage.setdefault(storage_of(tensor)._cdata, []).append(number)
         groups = [*by_storage.values(), *([n for n in group if n in values] for group in self._aliases)]
         differentiable = {number for number, tensor in values.items() if tensor.requires_grad}
         # A copy of the events: leaving the model's `with` blocks on the way out adds more.

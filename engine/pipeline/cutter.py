@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ConfigError, TightfitError
-from ..options import Strategy
+from ..options import MemoryOptions
 from ..planning.partition import partition
 from ..profiling.units import Unit
 from ..training.batch import Batch, tensors_in
@@ -20,7 +20,7 @@ from .gates import Gates
 from .layout import Layout
 from .state import Slot, Snapshot, slot_names
 from .survey import START, Survey, order_of_use
-from .time_cache import remembered
+from .time_cache import recall, remember
 from .trial import Trial
 
 _PIECES = 4  # micro-batches surveyed
@@ -37,7 +37,10 @@ class Cutter:
         forward: Callable[[Any], Tensor],
         pieces: Sequence[Batch],
         device: torch.device,
+        is_hollow: Callable[[], bool] = lambda: False,
     ) -> None:
+        """``is_hollow`` tells that the model did not fit and runs by its shapes alone, to find the minimum budget."""
+        self._is_hollow = is_hollow
         self._model, self._units, self._piece, self._device = model, units, pieces[0], device
         self._survey = Survey(inside_units={inner for u in units for outer in u.modules for inner in outer.modules()})
         self._order, entered = self._watch(gates, forward, pieces)
@@ -50,13 +53,15 @@ class Cutter:
         )
         self._trial = Trial(model, self._route, forward, pieces[0])
         candidates = [position for position in self._entries[1:] if position not in self._barred]
-        self.cuts = self._trial.sound_cuts(candidates)
+        self.cuts = self._trial.sound_cuts(candidates, is_hollow)
 
-    def layout(self, strategy: Strategy, stages: int, microbatches: int, param_scale: float, timed: bool) -> Layout:
+    def layout(self, options: MemoryOptions, stages: int, microbatches: int, param_scale: float, timed: bool) -> Layout:
+        """``timed`` asks for the units' times even where the balance needs none."""
+        strategy = options.strategy
         balance = None if isinstance(strategy.balance, str) else self._checked(list(strategy.balance), stages)
         if balance is None and stages > len(self.cuts) + 1:
             raise self._too_few_cuts(stages)
-        seconds = self._seconds() if timed or strategy.balance == "time" else None
+        seconds = self._seconds(options.budget.size is not None) if timed or strategy.balance == "time" else None
         if balance is None:
             in_flight = min(microbatches, stages) if strategy.schedule == "1f1b" else microbatches
             sizes = self._sizes(param_scale, in_flight if strategy.checkpoint == "never" else 1)
@@ -72,6 +77,7 @@ class Cutter:
             [name for slot, name in slots.items() if slot in self._survey.overwritten],
             self._survey.draws_on_host,
             seconds,
+            self._ordinary_peak(param_scale, microbatches > 1),
         )
 
     def _watch(self, gates: Gates, forward: Callable[[Any], Tensor], pieces: Sequence[Batch]) -> tuple[list, set]:
@@ -152,14 +158,30 @@ class Cutter:
         blocks = [layers[start:stop] for start, stop in pairwise([0, *accumulate(balance)])]
         return [sum(name.partition(".")[0] in block for name in self._names) for block in blocks]
 
-    def _seconds(self) -> list[float]:
+    def _seconds(self, has_budget: bool) -> list[float] | None:
         device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else torch.get_num_threads()
         weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._model.named_parameters()]
         shapes = [tensor.shape for tensor in tensors_in(self._piece.data)]
         identity = torch.__version__, device, weights, shapes, self.cuts, sorted(self._survey.activation_bytes.items())
-        stretches = remembered(identity, len(self.cuts) + 1, lambda: self._trial.seconds(self.cuts))
+        stretches = recall(identity, len(self.cuts) + 1)
+        if stretches is None:
+            # A model that cannot be timed within its budget is cut by size. The minimum that the refusal then
+            # names holds for that cut, so the next try must make it too.
+            untimed = self._is_hollow() or (has_budget and recall(("untimed", identity), 0) is not None)
+            stretches = [] if untimed else self._trial.seconds(self.cuts)
+            if untimed or self._is_hollow():
+                remember(("untimed", identity), [])
+                return None
+            remember(identity, stretches)
         starts = dict(zip([0, *self.cuts], stretches, strict=True))
         return [starts.get(position, 0.0) for position in range(len(self._order))]
+
+    def _ordinary_peak(self, param_scale: float, accumulates: bool) -> int:
+        """What the whole model's tensors take in one process, at the least: operators' workspace is left out."""
+        model, activations = self._model, sum(self._survey.activation_bytes.values())
+        trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+        lasting = sum(t.nbytes for t in (*model.parameters(), *model.buffers())) + trained * (param_scale - 2)
+        return int(lasting + (trained + activations if accumulates else max(trained, activations)))
 
     def _sizes(self, param_scale: float, in_flight: int) -> list[float]:
         sizes = [0.0] * len(self._order)

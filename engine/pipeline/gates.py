@@ -6,8 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+
+_STORAGE_QUERIES = {Tensor.layout.__get__, Tensor.is_nested.__get__, torch._C.TensorBase.untyped_storage}  # type: ignore[attr-defined]
+
+
+def _is_housekeeping(func: Any) -> bool:
+    """What the residency runtime calls in the middle of a pass, which differs from one process to the next."""
+    return func in _STORAGE_QUERIES or torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
 class Watcher(TorchFunctionMode):
@@ -29,7 +36,7 @@ class Watcher(TorchFunctionMode):
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.blind:
+        if self.blind or _is_housekeeping(func):
             return func(*args, **(kwargs or {}))
         return self.on_function(func, args, kwargs or {})
 

@@ -14,6 +14,7 @@ class Layout:
     mutable: list[str]  # buffers and tensor attributes that a forward writes to
     draws_on_host: bool
     seconds: list[float] | None  # per unit, for one micro-batch
+    ordinary_peak: int  # of the tensors under strategy=none, which is what a share of the budget is a share of
 
     def span(self, stage: int) -> range:
         edges = [0, *accumulate(self.balance)]

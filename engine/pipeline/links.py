@@ -48,12 +48,13 @@ class Link:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise refusal(f"what crosses a cut cannot be sent to another process ({error})") from error
         parts = [_bytes_of(tensor) for tensor in (envelope, *tensors) if tensor.numel()]
-        self._sending[key] = [(dist.isend(part, self._target, self._group), part) for part in parts]
+        with torch._C._DisableTorchDispatch():
+            self._sending[key] = [(dist.isend(part, self._target, self._group), part) for part in parts]
         return len(envelope)
 
     def receive(self, size: int) -> Any:
         envelope = bytearray(size)
-        dist.recv(torch.frombuffer(envelope, dtype=torch.uint8), self._source, self._group)
+        self._fill(torch.frombuffer(envelope, dtype=torch.uint8))
         return tape.loads(bytes(envelope), lambda description: self._receive_tensor(*description))
 
     def finish(self, key: int | None = None) -> None:
@@ -69,10 +70,17 @@ class Link:
         shape, order, dtype = facts
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         if tensor.numel():
-            dist.recv(_bytes_of(tensor), self._source, self._group)
+            self._fill(_bytes_of(tensor))
         return tensor
+
+    def _fill(self, part: Tensor) -> None:
+        with torch._C._DisableTorchDispatch():
+            dist.recv(part, self._source, self._group)
 
 
 def _bytes_of(dense: Tensor) -> Tensor:
     """A tensor without gaps, in memory order and as bytes: NCCL knows only some types."""
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    part = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    # The transfer uses this memory out of the residency runtime's sight. An exported tensor is one that it never moves.
+    part.__dlpack__()
+    return part

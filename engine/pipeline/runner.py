@@ -13,6 +13,7 @@ from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
 from ..profiling.units import find_units
+from ..runtime.updates import is_streamable
 from ..training.batch import Batch
 from ..training.feed import Deal
 from ..training.objective import Objective, Score
@@ -54,6 +55,8 @@ class PipelineRunner:
         # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
         self.optimizer = job.optimizer([{"params": [p for p in self._held.parameters() if p.requires_grad]}])
         fitter.attach(self._held, self.optimizer, shape)
+        if (share := job.memory.budget.share) is not None:  # of the whole model's peak, not of this stage's
+            fitter._warden.share_bytes = share * self._layout.ordinary_peak
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))
 
@@ -75,6 +78,10 @@ class PipelineRunner:
         with self._ranks.together(), self._fitter.managed():
             losses = self._schedule.run(len(shares), work, backward=True)
             stage.batch_norm.commit()
+            if is_streamable(self.optimizer):  # these are given dense gradients under every strategy
+                for weight in self._held.parameters():
+                    if weight.grad is not None and weight.grad.is_sparse:
+                        weight.grad = weight.grad.to_dense()
         return losses
 
     def sum_tied_gradients(self) -> None:
@@ -109,10 +116,11 @@ class PipelineRunner:
     def _cut(self, gates: Gates, sample: Batch) -> Layout:
         job, pieces = self._job, sample.split(self._job.microbatches)
         scale = _copies_per_weight(job, self._fitter.device)
+        units, warden = find_units(self.model), self._fitter._warden
         with self._fitter.managed():
             loss = partial(self._loss, 1.0)
-            cutter = Cutter(self.model, find_units(self.model), gates, loss, pieces, self._fitter.device)
-            return cutter.layout(job.memory.strategy, self._ranks.size, len(pieces), scale, job.command == "plan")
+            cutter = Cutter(self.model, units, gates, loss, pieces, self._fitter.device, lambda: warden.is_hollow)
+            return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
 
     def _held_tensors(self) -> nn.Module:
         held = nn.Module()

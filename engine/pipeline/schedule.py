@@ -37,7 +37,8 @@ class Schedule:
     def run(self, count: int, work: Work, *, backward: bool) -> list[Any]:
         """Put ``count`` micro-batches through all stages. The last gets their results, unless another has failed."""
         if (count, backward) not in self._schedules:
-            self._schedules[count, backward] = self._new_schedule(count, backward)
+            with torch._C._DisableTorchDispatch():  # none of the job's tensors take part
+                self._schedules[count, backward] = self._new_schedule(count, backward)
         batch = self._tickets.batch = _Batch(self._stage, self._links, count, work)
         try:
             self._step(self._schedules[count, backward], count, backward)

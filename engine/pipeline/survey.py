@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..runtime.storages import storage_of
 from .absent import reads_values, refusal, tensors_in
 from .gates import Gates, Watcher
 from .live import Numbering
@@ -96,7 +97,7 @@ class _SurveyPass(Watcher):
         with self.paused():
             base = tensor if tensor._base is None else tensor._base
             if tensor.layout == torch.strided and base not in self._weights and base not in self._slots:
-                self._saved[self._segment][StorageWeakRef(tensor.untyped_storage())] = base.nbytes
+                self._saved[self._segment][StorageWeakRef(storage_of(tensor))] = base.nbytes
 
     def finish(self) -> None:
         survey = self._survey

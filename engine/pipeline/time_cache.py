@@ -8,22 +8,28 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 
-def remembered(identity: object, count: int, measure: Callable[[], list[float]]) -> list[float]:
-    """The ``count`` times stored for ``identity``, measured now if there are none. The cache need not be writable."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(home, "tightfit", "balance", hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + ".json")
+def recall(identity: object, count: int) -> list[float] | None:
+    """The ``count`` times stored for ``identity``, if there are any."""
     with contextlib.suppress(OSError, ValueError, TypeError):
-        seconds = [float(value) for value in json.loads(path.read_text())]
+        seconds = [float(value) for value in json.loads(_path(identity).read_text())]
         if len(seconds) == count and all(0 <= value < float("inf") for value in seconds):
             return seconds
-    seconds = measure()
+    return None
+
+
+def remember(identity: object, seconds: list[float]) -> None:
+    """A cache that cannot be written only means measuring again."""
+    path = _path(identity)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         partial.write_text(json.dumps(seconds))
         partial.replace(path)
-    return seconds
+
+
+def _path(identity: object) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "tightfit", "balance", hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + ".json")

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from tightfit.engine.errors import ConfigError, Unsupported
-from tightfit.engine.options import Strategy
+from tightfit.engine.options import MemoryOptions, Strategy
 from tightfit.engine.pipeline.cut import Handover
 from tightfit.engine.pipeline.cutter import Cutter
 from tightfit.engine.pipeline.gates import Gates
@@ -60,7 +60,9 @@ def cutter_for(model, pieces):
 class Pipeline:
     def __init__(self, model, pieces, stages=2, cutter=None, **options):
         strategy = Strategy("gpipe", **{"balance": "size", **options})
-        self.layout = (cutter or cutter_for(model, pieces)).layout(strategy, stages, len(pieces), 2.0, False)
+        self.layout = (cutter or cutter_for(model, pieces)).layout(
+            MemoryOptions(strategy), stages, len(pieces), 2.0, False
+        )
         self.models, gates = zip(*[gated(model) for _ in range(stages)], strict=True)
         self.stages = [Stage(self.models[i], gates[i], self.layout, i, strategy, CPU) for i in range(stages)]
         self.crossed = []
@@ -353,7 +355,7 @@ def test_measuring_leaves_the_model_and_the_random_state_alone():
     pieces = flat_pieces()
     before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
     cutter = Cutter(model, find_units(model), gates, partial(loss_of, model), pieces, CPU)
-    assert len(cutter.layout(Strategy("gpipe"), 2, 2, 2.0, True).seconds) == 3
+    assert len(cutter.layout(MemoryOptions(Strategy("gpipe")), 2, 2, 2.0, True).seconds) == 3
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())
     assert all(weight.grad is None for weight in model.parameters())
