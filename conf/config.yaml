@@ -54,7 +54,7 @@ expect:
 
 # Sweeps
 fail_fast: false    # stop at the first job that fails
-baseline: true      # measure plain training too, when the sweep varies memory keys and has no strategy=none
+baseline: true      # also measure plain training to compare with, in bench and in a sweep over memory keys
 
 # launch bench
 dry_run: 2          # repetitions discarded

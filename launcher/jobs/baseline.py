@@ -24,7 +24,7 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
     """A few steps under ``strategy=none``. A sweep's jobs share the result, and only the result is kept."""
     path = baseline_path(order.sweep_folder or order.folder, order.workload())
     known = read_result(path) if order.sweep_folder else None
-    if known is not None and known.status == "ok":
+    if known is not None and known.status in ("ok", "infeasible"):
         return known
     say("Measuring plain training, to compare with.")
     scratch = Path(tempfile.mkdtemp(prefix=".baseline-", dir=path.parent))
@@ -35,4 +35,12 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     write_json(path, asdict(result))
+    if result.status != "ok":
+        say(f"Plain training ended as {result.status}, so there is nothing to compare with. baseline=false skips it.")
     return result
+
+
+def share_as_baseline(order: Order, result: Result) -> None:
+    """A sweep's own job under ``strategy=none`` saves the later ones from measuring it again."""
+    if order.sweep_folder is not None and order.strategy == "none" and order.command == "bench":
+        write_json(baseline_path(order.sweep_folder, order.workload()), asdict(result))

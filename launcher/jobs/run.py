@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from tightfit.engine.result import Result
 
-from .baseline import measure_baseline
+from ..config.clashes import under_torchrun
+from .baseline import measure_baseline, share_as_baseline
 from .console import say
 from .folder import begin, is_first_rank, save_result
-from .gates import CHECK_FAILED, Check, check_gates
+from .gates import CHECK_FAILED, Check, check_gates, slowdown
 from .order import Order
 from .signals import Stop
 from .supervisor import supervise
@@ -18,6 +19,8 @@ def run_order(order: Order, stop: Stop) -> Result:
     if not is_first_rank():
         return supervise(order, stop)
     begin(order)
+    if order.command == "verify":
+        say(f"Training under strategy={order.strategy}, then under strategy=none.", order.folder)
     result = supervise(order, stop, quiet=order.command == "verify")
     if result.status == "ok":
         result = _judge(order, result, stop)
@@ -37,10 +40,13 @@ def _judge(order: Order, result: Result, stop: Stop) -> Result:
             say(f"error: {message.partition('. ')[0]}.", order.folder, error=True)
             return replace(result, status=plain.status, exit_code=plain.exit_code, error=message)
         checks += compare(order, result, plain_order.folder, plain)
-    elif order.config["expect"]["slowdown"] is not None:
+    elif _needs_baseline(order):
+        share_as_baseline(order, result)
         plain = result if order.strategy == "none" else measure_baseline(order, stop)
         if plain.status == "interrupted":
             return replace(result, status=plain.status, exit_code=plain.exit_code, error=plain.error)
+        if order.strategy != "none" and plain.step_seconds and (factor := slowdown(result, plain)):
+            say(f"slowdown: {factor:.2f}x plain training's median of {plain.step_seconds * 1000:.1f} ms", order.folder)
     checks += check_gates(order, result, plain)
     for check in checks:
         say(str(check), order.folder)
@@ -48,6 +54,11 @@ def _judge(order: Order, result: Result, stop: Stop) -> Result:
     if order.command == "verify":
         say(_verdict(order, checks), order.folder)
     return replace(result, status="failed", exit_code=CHECK_FAILED, error=". ".join(failed)) if failed else result
+
+
+def _needs_baseline(order: Order) -> bool:
+    benchmark = order.command == "bench" and order.config["baseline"] and not under_torchrun()
+    return benchmark or order.config["expect"]["slowdown"] is not None
 
 
 def _verdict(order: Order, checks: list[Check]) -> str:

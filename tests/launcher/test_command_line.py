@@ -1,0 +1,112 @@
+"""What is typed becomes the config that was meant, or one clear message."""
+
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tightfit.engine.options import STRATEGIES, Strategy
+from tightfit.launcher.config.catalog import Catalog
+from tightfit.launcher.config.schema import KEYS
+from tightfit.launcher.config.settings import GROUPS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("strategy=ofload", "Did you mean offload?"),
+        ("strategy=offload +slcies=2", "Did you mean slices?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("strategy=dtr strategy.heuristc=lru", "Did you mean strategy.heuristic?"),
+        ("strategy=offload slices=0", "slices=0 must be a whole number"),
+        ("steps=true", "steps=true must be a whole number"),
+        ("steps=", "has no value"),
+        ("steps=1.000", "1 or 1000"),
+        ("strategy=dtr slices=4", "choose strategy=offload"),
+        ("strategy=dtr strategy.solver=syn", "choose strategy=region"),
+        ("-m strategy=none,dtr slices=2,3", "ignores slices"),
+        ("optimizer.momentum=0.9", "optimizer=adamw has no key optimizer.momentum"),
+        ("model.layers=many", "model.layers=many must be a number"),
+        ("batch_size=2 microbatches=5", "Lower microbatches"),
+        ("optimizer=adascale_sgd", "accumulate or nproc"),
+        ("invariant_steps=5", "adascale_sgd"),
+        ("strategy=gpipe stages=3 strategy.balance=[4,2]", "2 stages, but stages=3"),
+        ("budget=4000", "needs a unit"),
+        ("-m budget=1,5GB", "comma"),
+        ("-m optimizer.lr=0,001", "comma"),
+        ("budget=50%,60%", "Add -m"),
+        ("budget=2 GiB", "quote the value"),
+        ("-m seed=range(0,1000000000)", "more than 1000 jobs"),
+        ("-m seed=range(40) steps=range(1,40)", "more than 1000 jobs"),
+        ("seed=${nothing}", "nothing"),
+        ("trian", "Did you mean train?"),
+        ("--steps=3", "steps=VALUE"),
+        ("n_reps=3", "launch bench"),
+        ("plan expect.loss=1", "launch train"),
+        ("resume=nowhere", "not a folder"),
+        ("--config-dir nowhere", "not a folder"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(refusal, arguments, words):
+    assert words in refusal(*arguments.split())
+
+
+def test_flags_and_overrides_come_in_any_order(configs):
+    jobs = configs("steps=1", "-m", "seed=1,2", "train", "batch_size=3")
+    assert [(job["steps"], job["seed"], job["batch_size"]) for job in jobs] == [(1, 1, 3), (1, 2, 3)]
+
+
+def test_a_swept_key_applies_to_the_options_that_use_it(configs):
+    jobs = configs("-m", "strategy=none,offload", "slices=2,3")
+    assert [(job["strategy"]["name"], job["slices"]) for job in jobs] == [
+        ("none", None),
+        ("offload", 2),
+        ("offload", 3),
+    ]
+    jobs = configs("-m", "optimizer=adam,sgd", "optimizer.momentum=0.5,0.9")
+    assert [job["optimizer"].get("momentum") for job in jobs] == [None, 0.5, 0.9]
+
+
+@pytest.mark.parametrize("name", ["données (old)", "a=b", "007"])
+def test_a_path_needs_no_quotes(configs, name):
+    assert configs(f"spill_dir={name}")[0]["spill_dir"] == str(Path.cwd() / name)
+
+
+def test_every_option_of_a_strategy_has_a_key_with_the_engines_default(configs):
+    offered = {}
+    for job in configs("-m", "strategy=glob(*)"):
+        offered |= job["strategy"] | {"name": "auto", "slices": job["slices"], "stages": job["stages"]}
+    assert offered == {field.name: field.default for field in fields(Strategy)}
+
+
+def test_every_key_of_the_schema_has_a_default_in_the_root_config():
+    root = Catalog([]).compose([])
+    assert {key.partition(".")[0] for key in KEYS} == set(root) - {*GROUPS, "hydra"}
+
+
+def test_every_option_is_listed_with_a_description_and_can_be_chosen(launch, configs):
+    listed = launch("list").output.splitlines()
+    for group in GROUPS:
+        lines = [line for line in listed if line.startswith(f"{group}=")]
+        assert lines and all(len(line.split()) > 2 for line in lines)
+        if group not in ("model", "data"):  # these are many, and have tests of their own
+            assert len(configs("-m", f"{group}=glob(*)", "accumulate=2")) == len(lines)
+    assert all(name in launch("--help").output for name in STRATEGIES)
+
+
+def test_the_launcher_never_imports_torch(tmp_path):
+    code = (
+        "import sys; from tightfit.launcher import cli; from tightfit.launcher.sweeps import report;"
+        "cli.main(['--cfg', 'job']); cli.main(['list']); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True).returncode == 0
+
+
+def test_torchrun_sets_the_count_of_processes(configs, refusal, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert configs("optimizer=adascale_sgd")[0]["nproc"] == 4
+    assert configs("strategy=gpipe")[0]["stages"] == 4
+    assert "torchrun started 4" in refusal("nproc=2")
