@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +16,7 @@ from .checkpoints import find_checkpoint
 from .feed import Feed, Position, Window
 from .length import Length
 from .metrics import Metrics
+from .randomness import generator_state, restore_generators
 from .resuming import restore_session, save_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
@@ -96,7 +98,8 @@ class Loop:
             window = self._next_window(feed)
             with self._saving_if_refused():
                 session.plan(window.read_ahead())
-            outcome = stepper.run(window, schedule(int(state.schedule_step), length.schedule_steps))
+            with self._saving_if_cut_short():
+                outcome = stepper.run(window, schedule(int(state.schedule_step), length.schedule_steps))
             session.fitter.synchronize()
             self._record(window, outcome, time.perf_counter() - started, length)
             if state.bad_losses >= BAD_LOSSES_ALLOWED:
@@ -195,6 +198,24 @@ class Loop:
         try:
             yield
         except BudgetTooSmall as refusal:
+            self._save()
+            self._ranks.raise_together(refusal)
+
+    @contextlib.contextmanager
+    def _saving_if_cut_short(self) -> Iterator[None]:
+        """The fitter refuses within a step only before any update, so the step can be taken back."""
+        session = self._session
+        state, generators = self._state.to_json(), generator_state(session.fitter.device)
+        try:
+            yield
+        except BudgetTooSmall as refusal:
+            if self._ranks.size > 1 and refusal is not self._ranks.agreed:
+                raise
+            traceback.clear_frames(refusal.__traceback__)  # they hold the pass's activations
+            self._state.load(state)
+            restore_generators(generators, session.fitter.device)
+            if self.saved_step != self._state.step and next(session.runner.model.buffers(), None) is not None:
+                session.console.warn("The step was cut short, so the saved buffers may have seen a part of it.")
             self._save()
             self._ranks.raise_together(refusal)
 

@@ -4,6 +4,7 @@ Each batch's loss is weighted by its share of the window's samples, so the gradi
 to the whole window's, however unequal the batches are.
 """
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -58,29 +59,34 @@ class Stepper:
 
         Returns the loss's terms and, under AdaScale, each group's mean squared norm of a single batch's gradient.
         """
-        measured = self._state.estimator is not None
         terms: list[Tensor] = []
         squares = [0.0] * len(self._groups)
         for turn in range(math.ceil(window.batches / self._runner.deal.replicas)):
-            if turn < window.own:
-                batch = window.take()
-                weight = batch.samples / window.samples
-                terms += self._runner.train(batch, weight * self._state.loss_factor, last=turn == window.own - 1)
-                del batch  # before the next is read
-                if measured:
-                    self._runner.sum_tied_gradients()
-                    # A mean weighted by samples keeps the variance estimate unbiased when a batch is short.
-                    squares = [a + b / weight for a, b in zip(squares, self._gradients.squared_norms(), strict=True)]
-                    self._gradients.set_aside()
+            # A replica that meets an unreadable sample or outgrows its budget stops the others here.
+            with self._ranks.together() if self._replicas else contextlib.nullcontext():
+                if turn < window.own:
+                    terms += self._train(window, turn, squares)
             if self._replicas:
                 self._replicas.end_round()
-        if measured:
+        if self._state.estimator is not None:
             self._gradients.bring_back()
         else:
             self._runner.sum_tied_gradients()
         if self._replicas:
             self._replicas.end_window()
         return terms, squares
+
+    def _train(self, window: Window, turn: int, squares: list[float]) -> list[Tensor]:
+        batch = window.take()
+        weight = batch.samples / window.samples
+        terms = self._runner.train(batch, weight * self._state.loss_factor, last=turn == window.own - 1)
+        if self._state.estimator is not None:
+            self._runner.sum_tied_gradients()
+            for index, square in enumerate(self._gradients.squared_norms()):
+                # A mean weighted by samples keeps the variance estimate unbiased when a batch is short.
+                squares[index] += square / weight
+            self._gradients.set_aside()
+        return terms
 
     def _prepare_update(self, outcome: StepOutcome, window: Window, batch_squares: list[float], scale: float) -> None:
         """Check for overflow, apply AdaScale's gain, unscale and clip."""

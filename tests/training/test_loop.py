@@ -186,6 +186,23 @@ def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, m
     assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "refused")), trained(job(tmp_path / "whole")))
 
 
+def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monkeypatch):
+    job = partial(noisy, model=lambda: mlp().insert(2, nn.Dropout()), accumulate=2)
+    backward, calls = Fitter.backward, []
+
+    def refusing(self, forward, last):
+        calls.append(last)
+        if len(calls) == 6:
+            raise BudgetTooSmall("budget is too small.", 123456789)
+        return backward(self, forward, last=last)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Fitter, "backward", refusing)
+        result = run(job(tmp_path / "refused"))
+    assert result.exit_code == 3 and "Step 2 is saved" in result.error
+    assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "refused")), trained(job(tmp_path / "whole")))
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
