@@ -1,6 +1,7 @@
 """The options on offer, from the user's config folders and then ours, and Hydra's composition of them."""
 
 import re
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit import conf
 from tightfit.engine.errors import ConfigError
 
 from .settings import Setting, match, show, suggest
 from .text import read_text
 from .yaml_file import read_yaml
 
-BUILT_IN = Path(conf.__file__).parent
+BUILT_IN = Path(str(resources.files("tightfit.conf")))
 _SUFFIXES = (".yaml", ".yml")
 
 

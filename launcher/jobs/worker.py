@@ -51,7 +51,9 @@ def build_job(order: dict[str, Any]) -> Job:
 
 
 def _memory_options(config: dict[str, Any]) -> MemoryOptions:
-    own = {key: tuple(value) if isinstance(value, list) else value for key, value in config["strategy"].items()}
+    own: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in config["strategy"].items()
+    }
     return MemoryOptions(
         strategy=Strategy(slices=config["slices"], stages=config["stages"], **own),
         budget=parse_budget(config["budget"]),

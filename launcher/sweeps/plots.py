@@ -35,6 +35,7 @@ def frontier_png(rows: list[Row]) -> bytes:
             series[f"{row.result.strategy} {row.label(apart)}".strip()].append(row)
         for (name, members), colour in zip(series.items(), _colours(), strict=False):
             _draw_line(axes, name, members, along if len(rows) <= _LABELLED_POINTS else [], colour)
+        for (name, members), colour in zip(series.items(), _colours(), strict=False):
             _draw_refusals(axes, name, members, colour)
         _draw_plain(axes, rows)
         axes.margins(x=0.08, y=0.15)
@@ -68,9 +69,10 @@ def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour:
     )
     if points:
         axes.plot([x for x, _, _ in points], [y for _, y, _ in points], marker="o", color=colour, label=name)
+    # Lines take turns above and below, since neighbours often meet.
+    offset = (0, 7) if len(axes.get_legend_handles_labels()[0]) % 2 else (0, -14)
     for x, y, index in points:
         text = " ".join(rows[index].label([key]).removeprefix("budget=") for key in along).strip()
-        offset = (0, 7) if len(axes.lines) % 2 == index % 2 else (0, -14)
         axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8, color=colour)
 
 
