@@ -13,6 +13,8 @@ from ..errors import ConfigError, TightfitError
 from ..options import MemoryOptions
 from ..planning.partition import partition
 from ..profiling.units import Unit
+from ..runtime.estimates import is_plain
+from ..runtime.storages import storage_of
 from ..training.batch import Batch, tensors_in
 from .absent import refusal
 from .cut import Route
@@ -118,6 +120,14 @@ class Cutter:
         # Reads of a Python number cannot be seen, and a stage that stops before the write would never see it change.
         for slot, name in slot_names(self._model, list(self._survey.counted)).items():
             barred |= dict.fromkeys(range(1, self._at(self._survey.counted[slot])[-1] + 1), name)
+        # Two parameters over the same memory are updated through both, which no sum of gradients reproduces.
+        twins: dict[tuple[int, int], list[int]] = {}
+        for name, weight in self._model.named_parameters():
+            if is_plain(weight) and weight.numel():
+                key, places = (storage_of(weight)._cdata, weight.storage_offset()), self._places(weight, weight)
+                if earlier := twins.get(key):
+                    barred |= dict.fromkeys(range(min(earlier + places) + 1, max(earlier + places) + 1), name)
+                twins[key] = (earlier or []) + places
         return barred
 
     def _too_few_cuts(self, stages: int) -> TightfitError:
@@ -125,9 +135,7 @@ class Cutter:
             most = len(self.cuts) + 1
             return ConfigError(f"stages={stages} is more than the {most} that this model can be cut into. Lower it.")
         if self._barred:
-            return refusal(
-                f"{next(iter(self._barred.values()))} changes in forward and is used on both sides of any cut"
-            )
+            return refusal(f"{next(iter(self._barred.values()))} changes, and is used on both sides of any cut")
         return refusal("it does not call two modules with weights one after the other")
 
     def _checked(self, balance: list[int], stages: int) -> list[int]:

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
+from ..profiling.profiler import initialize_lazy_modules
 from ..profiling.units import find_units
 from ..runtime.updates import is_streamable
 from ..training.batch import Batch
 from ..training.feed import Deal
 from ..training.objective import Objective, Score
-from ..training.randomness import derive_seed, seed_all
+from ..training.randomness import derive_seed, generators_kept, seed_all
 from ..training.ranks import Ranks
 from ..training.whole_model import build_model
 from .cut import Handover
@@ -26,7 +27,7 @@ from .gates import Gates
 from .layout import Layout
 from .plan import describe_plan, gather_plan
 from .rehearsal import rehearse
-from .schedule import Schedule
+from .schedule import LoneSchedule, Schedule
 from .stage import Stage
 from .tied import TiedWeights
 
@@ -44,12 +45,15 @@ class PipelineRunner:
         job, fitter, ranks = self._job, self._fitter, self._ranks
         with ranks.together():
             self.model = build_model(job, fitter)
+            with generators_kept(fitter.device):
+                first = self._copier(sample.split(job.microbatches)[0])
+                initialize_lazy_modules(fitter._runtime, self.model, lambda: self._loss(1.0, first()))
             gates = Gates([unit.modules for unit in find_units(self.model)])
             layout = self._cut(gates, sample) if ranks.first else None
         self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
         with fitter.managed():
             self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
-        self._schedule = Schedule(self._stage, ranks, fitter.device)
+        self._schedule = Schedule(self._stage, ranks, fitter.device) if ranks.size > 1 else LoneSchedule(self._stage)
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
         # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
@@ -64,7 +68,7 @@ class PipelineRunner:
         # The largest in samples, in bytes and in length: mostly one batch.
         largest = {max(range(len(batches)), key=lambda i: batches[i].extent[axis]) for axis in range(3)}
         rehearsals = [self._rehearsal(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
-        self._fitter.plan(rehearsals)
+        self._fitter.plan(rehearsals, name=self._job.name)
 
     def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
         stage, shares = self._stage, batch.shares(self._job.microbatches)

@@ -66,6 +66,26 @@ class Schedule:
         schedule.step(*inputs, target=blanks if backward and self._stage.last else None)
 
 
+class LoneSchedule:
+    """A pipeline of one stage, the default on one GPU, has no process group and nothing to wait for."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def run(self, count: int, work: Work, *, backward: bool) -> list[Any]:
+        stage, results = self._stage, []
+        try:
+            for piece in range(count):
+                results.append(work(piece, Handover()))
+                if backward and stage.alternates(count):
+                    stage.backward(piece, {})
+            for piece in stage.backward_order(count) if backward and not stage.alternates(count) else ():
+                stage.backward(piece, {})
+        finally:
+            stage.abandon()
+        return results
+
+
 class _Batch:
     """The schedule asks only for the next forward or the next backward; this knows which micro-batch that is."""
 

@@ -71,15 +71,22 @@ def frozen_start():
 
 
 JOBS = {
-    "gpipe": {},
-    "1f1b": {"strategy": {"schedule": "1f1b", "checkpoint": "never"}},
-    "always, clipped": {"strategy": {"checkpoint": "always", "balance": "size"}, "clip_norm": 0.05},
-    "adascale": {"strategy": {"balance": "time"}, "adascale": AdaScaleOptions(), "accumulate": 2},
-    "a frozen stage": {"model": frozen_start},
-    "bf16": {"precision": "bf16", "steps": 1, "microbatches": 2},
+    "gpipe": {"save_every": 2},
+    "1f1b, adascale": {
+        "strategy": {"schedule": "1f1b", "checkpoint": "never", "balance": "time"},
+        "adascale": AdaScaleOptions(),
+        "accumulate": 2,
+        "steps": 2,
+    },
+    "a frozen stage, clipped, in bf16": {
+        "strategy": {"checkpoint": "always"},
+        "model": frozen_start,
+        "clip_norm": 0.05,
+        "precision": "bf16",
+        "steps": 1,
+    },
 }
 OTHER_JOBS = {
-    "half": {"steps": 2, "save_every": 2},
     "resumed": {"strategy": {"balance": (1, 1, 4)}},
     "plan": {"command": "plan"},
     "refused late": {"model": partial(Tagger, lambda model, x: x + model.embedding.weight.mean())},
@@ -104,7 +111,7 @@ def make_job(root, name, strategy_name):
         microbatches=4,
         steps=4,
         shuffle=False,
-        resume=root / "half" if name == "resumed" else None,
+        resume=root / "gpipe/checkpoints/step-00000002" if name == "resumed" else None,
     )
     return replace(job, **changes)
 
@@ -143,6 +150,13 @@ def outcome(folder):
 def test_three_stages_train_validate_and_save_as_one_process_does(runs, tmp_path, name):
     run_job(make_job(tmp_path, name, "none"))
     torch.testing.assert_close(outcome(runs / name), outcome(tmp_path / name), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+def test_one_stage_needs_no_other_process(runs, tmp_path, schedule):
+    job = make_job(tmp_path, "gpipe", "none")
+    run_job(replace(job, memory=replace(job.memory, strategy=Strategy("gpipe", balance="size", schedule=schedule))))
+    torch.testing.assert_close(outcome(job.folder), outcome(runs / "gpipe"), rtol=1e-4, atol=1e-5)
 
 
 def test_a_run_resumes_under_another_cut(runs):

@@ -266,6 +266,12 @@ def test_no_cut_parts_changing_state_from_its_reader():
     assert_every_cut_is_exact(model, flat_pieces())
 
 
+def test_no_cut_parts_two_parameters_over_the_same_memory():
+    model, gates = gated(Net(lambda net, x, a, b, c, d: d(c(b(a(x))))))
+    model.layers[2].weight.data = model.layers[0].weight.data
+    assert Cutter(model, find_units(model), gates, partial(loss_of, model), flat_pieces(), CPU).cuts == [3]
+
+
 def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
     def run(net, x, a, b, c, d):
         x = d(c(b(a(x * min(1.0, 100 / net.calls)))))
@@ -274,7 +280,7 @@ def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
 
     model = Net(run)
     model.calls = 1
-    with pytest.raises(Unsupported, match="calls changes in forward"):
+    with pytest.raises(Unsupported, match="calls changes, and is used on both sides"):
         Pipeline(model, flat_pieces())
 
 
