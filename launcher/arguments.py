@@ -21,7 +21,6 @@ class Arguments:
     overrides: list[str]
     multirun: bool
     config_dirs: list[Path]
-    config_name: str
     cfg: str | None
     package: str | None
     info: str | None
@@ -47,6 +46,8 @@ def parse(argv: list[str]) -> Arguments:
         words.remove(command)
     command = (command or "train").lower()
     paths = [word for word in words if command == "report" or not _is_override(word)]
+    if flags.config_name:
+        paths.append(flags.config_name.removesuffix(".yaml") + ".yaml")
     if command not in ("report", "list"):
         _check_job_file(paths, words)
     elif len(paths) > 1:
@@ -58,7 +59,6 @@ def parse(argv: list[str]) -> Arguments:
         overrides=[word for word in words if word not in paths],
         multirun=flags.multirun,
         config_dirs=[Path(folder).expanduser() for folder in flags.config_dir],
-        config_name=flags.config_name,
         cfg=flags.cfg,
         package=flags.package,
         info=flags.info,
@@ -75,7 +75,7 @@ def _parser() -> _Parser:
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--run", "-r", action="store_true")
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[])
-    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--config-name", "-cn")  # a job file in the config folder
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--resolve", action="store_true")  # --cfg always resolves
     parser.add_argument("--package", "-p")

@@ -41,7 +41,7 @@ def _dispatch(arguments: Arguments) -> int:
         return 0
     if arguments.command == "report":
         return _report(arguments.path)
-    catalog = Catalog(arguments.config_dirs, arguments.config_name)
+    catalog = Catalog(arguments.config_dirs)
     if arguments.command == "list":
         say(list_options(catalog, arguments.path))
         return 0

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from tightfit.engine.errors import ConfigError
 
-from .config.catalog import Catalog
+from .config.catalog import ROOT, Catalog
 from .config.settings import GROUPS, flatten, suggest
 from .jobs.folder import to_yaml
 from .request import Request
@@ -80,4 +80,4 @@ def show_config(request: Request, part: str, package: str | None) -> str:
 
 def show_info(catalog: Catalog, request: Request, topic: str) -> None:
     overrides = request.hydra.hydra.overrides
-    Hydra("launch", catalog.loader).show_info(topic, catalog.root, [*overrides.hydra, *overrides.task])
+    Hydra("launch", catalog.loader).show_info(topic, ROOT, [*overrides.hydra, *overrides.task])

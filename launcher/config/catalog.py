@@ -25,16 +25,16 @@ from .text import read_text
 from .yaml_file import read_yaml
 
 BUILT_IN = Path(str(resources.files("tightfit.conf")))
+ROOT = "config"
 _SUFFIXES = (".yaml", ".yml")
 
 
 class Catalog:
-    def __init__(self, user_dirs: list[Path], root: str = "config") -> None:
+    def __init__(self, user_dirs: list[Path]) -> None:
         for folder in user_dirs:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {folder} is not a folder. Give the one that holds model/ or data/.")
         self.dirs = [*(folder.resolve() for folder in user_dirs), BUILT_IN]
-        self.root = root
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "launch")
@@ -77,9 +77,9 @@ class Catalog:
         composed: Any = OmegaConf.to_container(self.compose([], root=f"{group}/{name}"))
         return composed.get(group) or {}
 
-    def compose(self, overrides: list[str], root: str | None = None) -> DictConfig:
+    def compose(self, overrides: list[str], root: str = ROOT) -> DictConfig:
         """Hydra's composition, shared between callers: copy it before changing it."""
-        key = (root or self.root, *overrides)
+        key = (root, *overrides)
         if key not in self._composed:
             try:
                 self._composed[key] = self.loader.load_configuration(key[0], overrides, RunMode.RUN)
@@ -131,4 +131,6 @@ class SavedFiles(FileConfigSource):
 
     def _find(self, config_path: str) -> Path | None:
         path = Path(self.path, config_path)
+        if config_path == ROOT and self.provider != "main":
+            return None  # the config.yaml of a user's own Hydra app, which must not replace ours
         return _options(path.parent).get(path.stem if path.suffix.lower() in _SUFFIXES else path.name)

@@ -91,6 +91,12 @@ def _compose_options(catalog: Catalog, settings: list[Setting]) -> Composed:
             config[group] = catalog.option(group, option)
     for group in targets.keys() - picks.keys():
         config[group], choices[group] = {}, targets[group].rpartition(".")[2]
+    for group in GROUPS:
+        if not isinstance(config.get(group), dict):
+            raise ConfigError(
+                f"A file in the config folder gives {group} a plain value, or nothing. There, pick an option with "
+                f"`defaults: [override /{group}: NAME]`, and define one with `_target_`."
+            )
     if config["strategy"].get("name") in STRATEGIES:  # a user's preset need not list every key
         config["strategy"] = catalog.option("strategy", config["strategy"]["name"]) | config["strategy"]
     applied = [replace(s, value=picks[s.key]) for s in settings if s.key in picks and not _is_hydras(s)]

@@ -14,11 +14,12 @@ _PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.na
 
 
 def find_job_file(name: str, config_dirs: list[Path]) -> Path:
-    """The file of that name, or else one in the ``job`` folder of a config folder."""
+    """The file of that name, or else one in a user's config folder or in any ``job`` folder."""
     path = Path(name).expanduser()
     if path.exists():
         return path
     shipped = {file.name: file for folder in reversed(config_dirs) for file in folder.glob("job/*.yaml")}
+    shipped |= {file.name: file for folder in reversed(config_dirs[:-1]) for file in folder.glob("*.yaml")}
     if name in shipped:
         return shipped[name]
     nearby = [str(file) for file in path.parent.glob("*.y*ml")]

@@ -136,16 +136,18 @@ def like(default: Any) -> Check | None:
     """A check for a target's argument, from the type of its default."""
     if isinstance(default, bool):
         return optional(flag)
-    if isinstance(default, int | float):
-        return optional(_any_number)
-    return None
+    if not isinstance(default, int | float):
+        return None
 
+    def check(key: str, value: Any) -> Any:
+        if isinstance(value, list):  # as a size of 224 may become [224,160]
+            return [check(key, item) for item in value]
+        number = _as_number(value)
+        if number is None:
+            raise _wrong(key, value, "a number")
+        return int(number) if isinstance(default, int) and number == int(number) else number
 
-def _any_number(key: str, value: Any) -> float:
-    number = _as_number(value)
-    if number is None:
-        raise _wrong(key, value, "a number")
-    return number
+    return optional(check)
 
 
 positive = real("a number above 0", lambda number: number > 0)

@@ -72,11 +72,14 @@ class Channel:
 
 
 def _show(console: TextIO, data: bytes) -> None:
-    # A closed console, as in `launch | head`, is no reason to lose a run.
-    with contextlib.suppress(OSError):
+    try:
         console.flush()
         console.buffer.write(data)
         console.buffer.flush()
+    except OSError:
+        # A closed console, as in `launch | head`, is no reason to lose a run, or to fail on flushing at exit.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), console.fileno())
 
 
 def _log(folder: Path, data: bytes) -> None:

@@ -141,10 +141,6 @@ def read_result(path: Path) -> Result | None:
         return Result(error=f"{path} cannot be read as a result. Run that job again.")
 
 
-def is_unfinished(result: Result | None) -> bool:
-    return result is None or result.error == _UNFINISHED
-
-
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The whole lines of metrics.jsonl that record a step; a killed run may leave half of one."""
     rows = []

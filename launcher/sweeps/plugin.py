@@ -24,12 +24,12 @@ from omegaconf import DictConfig, OmegaConf
 from tightfit.engine.result import Result
 
 from ..config.catalog import Catalog, quote
-from ..jobs.console import say
-from ..jobs.folder import is_unfinished, read_result, save_result
+from ..jobs.folder import read_result, save_result
 from ..jobs.signals import Stop, catching_signals
 from .task import Task, is_failure
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
+SILENCE_SECONDS = 90.0  # longer than NFS caches a file's attributes
 
 
 def uses_plugin(hydra: DictConfig) -> bool:
@@ -47,14 +47,13 @@ class RemoteTasks:
     def __call__(self, config: DictConfig) -> None:
         task = self.tasks[config.task]
         self.mark(config.task, "started").touch()
-        try:
-            if not self._must_stop():
-                with catching_signals() as stop, self._watching(stop):
-                    result = task.run(stop)
-                if task.order.config["fail_fast"] and not task.baseline and is_failure(result):
-                    self.cancel()
-        finally:
-            self.mark(config.task, "ended").touch()
+        if not self._must_stop():
+            with catching_signals() as stop, self._watching(config.task, stop):
+                result = task.run(stop)
+            if task.order.config["fail_fast"] and not task.baseline and is_failure(result):
+                self.cancel()
+        # Not reached when submitit requeues the job by raising SystemExit: it has not ended then.
+        self.mark(config.task, "ended").touch()
 
     def mark(self, index: int, event: str) -> Path:
         return self.mailbox / f"{index}.{event}"
@@ -71,11 +70,12 @@ class RemoteTasks:
         return (self.mailbox / "stop").exists()
 
     @contextlib.contextmanager
-    def _watching(self, stop: Stop) -> Iterator[None]:
+    def _watching(self, index: int, stop: Stop) -> Iterator[None]:
         ended = threading.Event()
 
         def watch() -> None:
             while not ended.wait(_POLL_SECONDS):
+                self.mark(index, "started").touch()
                 if self._must_stop():
                     stop.ask(signal.SIGTERM)
 
@@ -98,35 +98,59 @@ def run_on_plugin(tasks: list[Task], hydra: DictConfig, catalog: Catalog, stop: 
     errors: list[Exception] = []
     thread = threading.Thread(target=_launch, args=(remote, hydra, catalog, folder, errors), daemon=True)
     thread.start()
-    waiting = dict(enumerate(tasks))
-    while waiting and not stop.at_once:
-        submitting = thread.is_alive()
-        if stop.signal:
-            remote.cancel()
-        for index in [index for index in waiting if remote.mark(index, "ended").exists()]:
-            if not (task := waiting.pop(index)).baseline:
-                yield task
-        # The plugin raises at the first job that it lost, in order, while later ones may still be queued or running.
-        lost = min(waiting, default=None) if not submitting else None
-        if lost is not None and errors:
-            yield from _give_up(waiting.pop(lost), errors.pop())
-        running = any(remote.mark(index, "started").exists() for index in waiting)
-        if not running and (stop.signal or not submitting):
-            break
-        time.sleep(_POLL_SECONDS)
-    remote.cancel()
-    if not stop.signal:
+    yield from (task for task in _as_they_end(remote, thread, errors, stop) if not task.baseline)
+    if stop.signal:
+        remote.cancel()
+    else:
         thread.join()
 
 
-def _give_up(task: Task, error: Exception) -> Iterator[Task]:
-    reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-    message = f"Hydra's launcher failed: {reason}"
-    say(f"error: {message}", error=True)
+def _as_they_end(remote: RemoteTasks, plugin: threading.Thread, errors: list[Exception], stop: Stop) -> Iterator[Task]:
+    waiting, pulse = dict(enumerate(remote.tasks)), _Pulse()
+    while waiting and not stop.at_once:
+        time.sleep(_POLL_SECONDS)
+        plugin_is_gone = not plugin.is_alive()
+        if stop.signal:
+            remote.cancel()
+        for index in [index for index in waiting if remote.mark(index, "ended").exists()]:
+            yield waiting.pop(index)
+        started = [index for index in waiting if remote.mark(index, "started").exists()]
+        if stop.signal and not started:
+            return
+        if plugin_is_gone and not any(remote.mailbox.glob("*.started")):
+            for index in list(waiting):
+                yield _lose(waiting.pop(index), _reason(errors))
+        elif plugin_is_gone and errors and waiting:
+            # The plugin raises at the first job that it lost, and watches the later ones no more.
+            yield _lose(waiting.pop(min(waiting)), _reason([errors.pop()]))
+        elif plugin_is_gone or stop.signal:
+            for index in [index for index in started if pulse.has_stopped(remote.mark(index, "started"))]:
+                yield _lose(waiting.pop(index), "the job was killed on its machine")
+
+
+class _Pulse:
+    """A running task keeps touching its file. Only changes count, since its machine has another clock."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[Path, int], float] = {}
+
+    def has_stopped(self, file: Path) -> bool:
+        since = self._seen.setdefault((file, file.stat().st_mtime_ns), time.monotonic())
+        return time.monotonic() - since > SILENCE_SECONDS
+
+
+def _reason(errors: list[Exception]) -> str:
+    lines = [line for error in errors for line in f"{type(error).__name__}: {error}".splitlines()]
+    return lines[0] if lines else "it ran nothing"
+
+
+def _lose(task: Task, reason: str) -> Task:
     if not task.baseline:
-        if is_unfinished(read_result(task.order.folder / "result.json")):
+        earlier = read_result(task.order.folder / "result.json")
+        if earlier is None or earlier.status != "ok":
+            message = f"Hydra's launcher did not finish this job: {reason}"
             save_result(task.order.folder, Result(error=message, strategy=task.order.strategy))
-        yield task
+    return task
 
 
 def _launch(remote: RemoteTasks, hydra: DictConfig, catalog: Catalog, folder: Path, errors: list[Exception]) -> None:
@@ -140,6 +164,7 @@ def _launch(remote: RemoteTasks, hydra: DictConfig, catalog: Catalog, folder: Pa
         HydraConfig.instance().set_config(config)
         context = HydraContext(config_loader=catalog.loader, callbacks=Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(context, remote, config)
-        launcher.launch([[f"+task={index}"] for index in range(len(remote.tasks))], initial_job_idx=0)
+        for job in launcher.launch([[f"+task={index}"] for index in range(len(remote.tasks))], initial_job_idx=0):
+            _ = job.return_value  # raises what the task raised
     except Exception as error:
         errors.append(error)

@@ -16,9 +16,9 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 @functools.cache
-def built_in_catalog(root):
+def built_in_catalog():
     """Shared between tests for the compositions that it remembers."""
-    return Catalog([], root)
+    return Catalog([])
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Ran:
 def launch(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(PROGRAMS), os.environ.get("PYTHONPATH")])))
-    monkeypatch.setattr(cli, "Catalog", lambda dirs, root: Catalog(dirs, root) if dirs else built_in_catalog(root))
+    monkeypatch.setattr(cli, "Catalog", lambda dirs: Catalog(dirs) if dirs else built_in_catalog())
 
     def run(*arguments):
         capfd.readouterr()

@@ -123,3 +123,9 @@ def test_a_mistake_in_a_users_option_is_named(refusal):
     write("conf/model/twice.yaml", "_target_: a.b\n_target_: a.c\n")
     assert "no _target_" in refusal("-cd", "conf", "model=empty")
     assert "twice.yaml, line 2" in refusal("-cd", "conf", "model=twice")
+
+
+def test_a_users_own_root_config_is_read_only_when_named(configs):
+    write("conf/config.yaml", "steps: 7\n")
+    assert configs("-cd", "conf")[0]["steps"] is None
+    assert configs("-cd", "conf", "--config-name", "config")[0]["steps"] == 7
