@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,8 +34,9 @@ def frontier_png(rows: list[Row]) -> bytes:
         series = defaultdict(list)
         for row in rows:
             series[f"{row.result.strategy} {row.label(apart)}".strip()].append(row)
+        fastest = min(map(_pace, series.values()))
         for (name, members), colour in zip(series.items(), _colours(), strict=False):
-            _draw_line(axes, name, members, along if len(rows) <= _LABELLED_POINTS else [], colour)
+            _draw_line(axes, name, members, along if len(rows) <= _LABELLED_POINTS else [], colour, fastest)
         for (name, members), colour in zip(series.items(), _colours(), strict=False):
             _draw_refusals(axes, name, members, colour)
         _draw_plain(axes, rows)
@@ -61,7 +63,7 @@ def losses_png(rows: list[Row]) -> bytes:
         return _png(axes, "" if curves else "No job recorded a loss.")
 
 
-def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour: str) -> None:
+def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour: str, fastest: float) -> None:
     points = sorted(
         ((row.result.peak_bytes or 0) / MIB, (row.result.step_seconds or 0) * 1000, index)
         for index, row in enumerate(rows)
@@ -69,11 +71,16 @@ def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour:
     )
     if points:
         axes.plot([x for x, _, _ in points], [y for _, y, _ in points], marker="o", color=colour, label=name)
-    # Lines take turns above and below, since neighbours often meet.
-    offset = (0, 7) if len(axes.get_legend_handles_labels()[0]) % 2 else (0, -14)
+    # The fastest line is labelled below and the others above, since neighbours often meet.
+    offset = (0, -14) if _pace(rows) == fastest else (0, 7)
     for x, y, index in points:
         text = " ".join(rows[index].label([key]).removeprefix("budget=") for key in along).strip()
         axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8, color=colour)
+
+
+def _pace(rows: list[Row]) -> float:
+    times = [row.result.step_seconds or 0 for row in rows if row.measured and row.result.strategy != "none"]
+    return sum(times) / len(times) if times else math.inf
 
 
 def _draw_refusals(axes: Axes, name: str, rows: list[Row], colour: str) -> None:
