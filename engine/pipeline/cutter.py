@@ -121,7 +121,7 @@ class Cutter:
         for slot, name in slot_names(self._model, list(self._survey.counted)).items():
             barred |= dict.fromkeys(range(1, self._at(self._survey.counted[slot])[-1] + 1), name)
         # Two parameters over the same memory are updated through both, which no sum of gradients reproduces.
-        twins: dict[tuple[int, int], list[int]] = {}
+        twins: dict[tuple, list[int]] = {}
         for name, weight in self._model.named_parameters():
             if is_plain(weight) and weight.numel():
                 key, places = (storage_of(weight)._cdata, weight.storage_offset()), self._places(weight, weight)

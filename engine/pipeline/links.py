@@ -1,7 +1,7 @@
 """Send tensors of any shape, inside any structure, to a neighbouring stage over torch.distributed."""
 
 import pickle
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ class Link:
     def __init__(self, ranks: Ranks, step: int, device: torch.device) -> None:
         self._source, self._target = ranks.rank - step, ranks.rank + step
         self._device = device
-        self._group: Any = dist.new_group(timeout=PATIENCE)
+        self._group = cast(dist.ProcessGroup, dist.new_group(timeout=PATIENCE))
         self._sending: dict[int, list[tuple[Any, Tensor]]] = {}
         # NCCL connects a pair at its first transfer and blocks until both are there, which later they would not be.
         greeting = torch.zeros(1, device=device)

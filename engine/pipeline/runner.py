@@ -134,7 +134,7 @@ class PipelineRunner:
         for index, (name, buffer) in enumerate(self.model.named_buffers()):
             if self.holds(name):
                 held.register_buffer(f"buffer{index}", buffer)
-        return held
+        return nn.ModuleDict({f"stage {self._ranks.rank}": held})  # the name that a refusal gives it
 
     def _rehearsal(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
         """Get a real micro-batch to each stage, so that each can then rehearse a batch alone."""
