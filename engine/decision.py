@@ -66,15 +66,15 @@ def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: 
     planner = _PLANNERS[problem.options.name]
     leanest = planner.leanest(problem)
     lowest = problem.simulate(leanest)
-    minimum = allowance.budget_for(lowest.peak_with_workspace * leanest.spare_room, reached)
+    least = min(lowest.peak_with_workspace * leanest.spare_room, problem.ordinary.peak_with_workspace)
+    minimum = allowance.budget_for(max(least, lowest.peak_with_workspace), reached)
     process = Room(allowance.room, counts_workspace=True)
-    rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace), counts_workspace=True), process]
-    if share_bytes < allowance.room:
+    if budget.share in (None, 1) and process.holds(problem.ordinary):
+        rooms = [process]
+    elif share_bytes < allowance.room:
         rooms = [Room(share_bytes - _STRAYS, counts_workspace=False)]
-    if process.holds(problem.ordinary) and (
-        budget.share is None or problem.ordinary.peak * (1 - _DRIFT) <= share_bytes
-    ):
-        rooms = [process] if budget.share in (None, 1) else rooms
+    else:
+        rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace), counts_workspace=True), process]
     for room in rooms if reached <= allowance.size else ():
         plan = planner.plan(problem, room)
         outcome = problem.simulate(plan)
@@ -104,11 +104,9 @@ def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowan
     parts["start-up and safety margin"] = least - sum(parts.values())
     given = f"auto ({format_bytes(allowance.size)} is free)" if budget == Budget() else str(budget)
     as_share = ""
-    if (
-        budget.share is not None
-        and (needed := lowest.peak * leanest.spare_room * 1.02 + _STRAYS) <= share / budget.share
-    ):
-        as_share = f" (as a share, {math.ceil(100 * needed * budget.share / share)}%)"
+    if budget.share is not None and allowance.budget_for(problem.ordinary.peak_with_workspace) <= allowance.size:
+        needed = lowest.peak * leanest.spare_room * (1 + _DRIFT) + _STRAYS
+        as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
     other = "" if name == "auto" else "use strategy=auto, "
     return (
         f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"

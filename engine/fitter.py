@@ -1,6 +1,5 @@
 """Put one model and its optimizer under a strategy and a budget: build, profile, plan, then run the steps."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from .planning.timeline import live_bytes
 from .planning.trace import Trace
 from .profiling.hardware import machine_costs
 from .profiling.profiler import Forward, Profiler, initialize_lazy_modules
-from .profiling.units import find_units
+from .profiling.units import find_regions, find_units
 from .runtime.gradients import Gradients
 from .runtime.runtime import Runtime
 from .strategies.offload import check_slices
@@ -47,15 +46,25 @@ class Timings:
 
 class Fitter:
     def __init__(
-        self, options: MemoryOptions, *, measure: bool = False, plan_only: bool = False, device: Device | None = None
+        self,
+        options: MemoryOptions,
+        *,
+        measure: bool = False,
+        plan_only: bool = False,
+        in_own_process: bool = True,
+        device: Device | None = None,
     ) -> None:
-        """``measure`` counts tensors and times operators in every step. ``plan_only`` promises that none will run."""
+        """``measure`` counts tensors and times operators in every step. ``plan_only`` promises that none will run.
+
+        Unless ``in_own_process``, the peak that the process reached before now is not held against the budget.
+        """
         self._options, self._measure = options, measure
         self._device = device or select_device(options.device)
         self.device = self._device.torch_device
         self._costs = machine_costs(self._device, options)
         self._runtime = Runtime(self._device, self._device.open_tier(options))
-        self._warden = Warden(self._runtime, options, hollow=plan_only and options.hardware.tflops is not None)
+        is_hollow = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
+        self._warden = Warden(self._runtime, options, is_hollow, in_own_process)
         self._gradients: Gradients | None = None
         self._decision: Decision | None = None
         self._traces: list[Trace] = []
@@ -93,8 +102,9 @@ class Fitter:
             self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer)
         self._set_idle(False)
         self._adopt(self._model, self._gradients.weights)
+        units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
         profiler = Profiler(
-            runtime, self._model, self._gradients, self._costs, self._options.hardware.tflops is not None
+            runtime, self._model, units, self._gradients, self._costs, self._options.hardware.tflops is not None
         )
         with self._warden.profiling():
             traces = profiler.profile(forwards, sizes, warm=strategy.name in ("auto", "region", "dtr"))
@@ -140,7 +150,7 @@ class Fitter:
         """
         return self._runtime.on()
 
-    def describe(self, name: str = "") -> str:
+    def describe(self) -> str:
         assert self._decision, "plan comes first"
         return plan_report.describe(self._decision, self.usage())
 
@@ -200,13 +210,15 @@ class Fitter:
     def _install(self, problem: Problem, traces: list[Trace]) -> None:
         assert self._gradients
         runtime, warden, budget = self._runtime, self._warden, self._options.budget
-        if budget.share is not None and warden.share_bytes == math.inf:
-            warden.share_bytes = budget.share * ordinary_peak(problem, traces)
+        if budget.share is not None and self._steps < _COUNTED_STEPS:
+            earlier = warden.share_bytes if self._decision else 0
+            warden.share_bytes = max(earlier, budget.share * ordinary_peak(problem, traces))
         try:
             decision = decide(problem, budget, warden.allowance, warden.share_bytes, warden.reached())
         except BudgetTooSmall as refusal:
             self._minimum = refusal.minimum_bytes
             raise
+        runtime.ledger.forced_bytes = 0
         is_first, self._decision, self._minimum = self._decision is None, decision, decision.minimum_bytes
         warden.follow(decision, self._gradients)
         if not warden.is_hollow:

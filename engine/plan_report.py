@@ -22,11 +22,12 @@ class Usage:
 
 
 def describe(decision: Decision, usage: Usage) -> str:
+    peak, floor = format_bytes(usage.predicted_peak_bytes or 0), format_bytes(usage.floor_bytes or 0)
+    tensors, plain = format_bytes(decision.outcome.peak), format_bytes(decision.problem.ordinary.peak)
     return "\n".join(
         [
             *decision.plan.lines,
-            f"predicted peak: {format_bytes(usage.predicted_peak_bytes or 0)} (floor {format_bytes(usage.floor_bytes or 0)}, "
-            f"tensors {format_bytes(decision.outcome.peak)} against {format_bytes(decision.problem.ordinary.peak)} plain)",
+            f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training)",
             f"predicted slowdown: {_slowdown(decision):.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
             f"minimum budget: {format_bytes(decision.minimum_bytes, round_up=True)}",
         ]

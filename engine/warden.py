@@ -23,9 +23,10 @@ _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
 class Warden:
-    def __init__(self, runtime: Runtime, options: MemoryOptions, hollow: bool) -> None:
+    def __init__(self, runtime: Runtime, options: MemoryOptions, hollow: bool, owns_process: bool) -> None:
         """``hollow`` runs the model by its shapes from the start, to plan for another machine."""
         self._runtime, self._options, self._device = runtime, options, runtime.device
+        self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
         self._free = self._device.used_bytes() + self._device.free_bytes() // options.local_processes
         self.allowance = Allowance(options.budget.size or self._free)
         self.share_bytes = math.inf
@@ -57,7 +58,7 @@ class Warden:
 
     def reached(self) -> int:
         """The peak so far, or more than the budget if an operator was found not to fit in it."""
-        return max(self._device.peak_bytes(), self.allowance.size + 1 if self._is_over else 0)
+        return max(self._peak(), self.allowance.size + 1 if self._is_over else 0)
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
@@ -81,7 +82,7 @@ class Warden:
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
         comfort = self.allowance.comfort(decision.outcome.peak_with_workspace)
-        self.predicted_peak = max(comfort, self._device.peak_bytes())
+        self.predicted_peak = max(comfort, self._peak())
         is_free = decision.plan.is_empty and self.allowance.is_ample(decision.outcome.peak_with_workspace)
         self._device.confine(self.allowance.ceiling if is_free else self.predicted_peak, self.allowance.ceiling)
         self._runtime.storages.on_exhausted = self._refuse_operator
@@ -102,12 +103,12 @@ class Warden:
 
     def check(self) -> None:
         assert self._decision
-        tensors, peak = self._runtime.ledger.peak_bytes, self._device.peak_bytes()
+        tensors, peak = self._runtime.ledger.peak_bytes, self._peak()
         if self._is_thrashing:
             ratio = self._options.strategy.max_recompute
             ample = max(self._decision.problem.ordinary.peak_with_workspace, 1.5 * tensors)
             self._refuse(f"recomputing took over {ratio:g} times a pass's own time (strategy.max_recompute)", ample)
-        if peak > self.allowance.size or (tensors > self.share_bytes and not self._decision.plan.is_empty):
+        if peak > self.allowance.size or self._decision.plan.limit <= self.share_bytes < tensors:
             self._refuse("a step needed more memory than the profiled ones", tensors)
 
     def clear_space(self, nbytes: int) -> None:
@@ -117,8 +118,12 @@ class Warden:
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
+    def _peak(self) -> int:
+        peak = self._device.peak_bytes()
+        return peak if peak > self._earlier_peak else self._device.used_bytes()
+
     def _set_up(self) -> None:
-        reached, allowance = self._device.peak_bytes(), self.allowance
+        reached, allowance = self._peak(), self.allowance
         # A budget that is passed already is refused, but only the profile can tell what would work.
         is_passed = reached > allowance.size
         self._limit = Allowance(self._free if is_passed else min(allowance.size, self._free)).ceiling
@@ -147,7 +152,7 @@ class Warden:
 
     def _refuse(self, cause: str, tensors: float) -> None:
         assert self._decision
-        minimum = max(self.allowance.budget_for(tensors, self._device.peak_bytes()), self._decision.minimum_bytes)
+        minimum = max(self.allowance.budget_for(tensors, self._peak()), self._decision.minimum_bytes)
         raise BudgetTooSmall(
             f"budget={self._options.budget} is too small: {cause}. "
             f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",

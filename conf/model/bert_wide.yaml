@@ -18,5 +18,6 @@ model:
     intermediate_size: 3072
     max_position_embeddings: 8192
     is_decoder: true
+    attn_implementation: eager  # the CPU's other attention keeps float32 copies, which a GPU's does not
 
 batch_size: 64

@@ -82,3 +82,6 @@ class Cpu(Device):
 
     def synchronize(self) -> None:
         pass
+
+    def close(self) -> None:
+        process.restore_malloc()

@@ -99,6 +99,10 @@ class Cuda(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
+    def close(self) -> None:
+        self.synchronize()
+        self.confine(float("inf"), float("inf"))
+
 
 class _Streams:
     def __init__(self, device: torch.device) -> None:

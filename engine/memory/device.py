@@ -52,3 +52,7 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish what is queued, and give the allocator its own settings back."""

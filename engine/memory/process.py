@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 
 def job_environment() -> dict[str, str]:
@@ -39,6 +39,14 @@ def keep_freed_memory() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
         # malloc_trim cannot shrink another thread's arena from its top.
         _LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def restore_malloc() -> None:
+    """Undo ``keep_freed_memory``, to the thresholds that malloc reaches by itself in a training process."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_MAX, 65536)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def trim_heap() -> None:
@@ -94,7 +102,7 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
-    """The high-water mark that an outsider reads. ``ru_maxrss`` is inherited from the parent, so it is a last resort."""
+    """The high-water mark that an outsider reads. ``ru_maxrss`` is a last resort: a child inherits it."""
     try:
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     except (OSError, IndexError):

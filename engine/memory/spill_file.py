@@ -107,8 +107,9 @@ class SpillFile:
     def _explain(self, error: OSError) -> Exception:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return error
+        taken, free = os.fstat(self.descriptor).st_blocks * 512, shutil.disk_usage(self._folder).free
         return TightfitError(
             f"The disk that holds spill_dir={self._folder} is full ({error.strerror}): the spill file has "
-            f"{format_bytes(os.fstat(self.descriptor).st_blocks * 512)} and {format_bytes(shutil.disk_usage(self._folder).free)} "
-            "is free. Free some space, set spill_dir to a larger disk, or raise the budget."
+            f"{format_bytes(taken)} and {format_bytes(free)} is free. "
+            "Free some space, set spill_dir to a larger disk, or raise the budget."
         )

@@ -19,7 +19,8 @@ class StepShape:
 
 def early_parameters(traces: Sequence[Trace]) -> set[int]:
     """The parameters that can be updated in backward: their gradient arrives once, and nothing reads them after."""
-    safe, unsafe = set(), set()
+    safe: set[int] = set()
+    unsafe: set[int] = set()
     for trace in traces:
         holders = Counter(parameter.storage for parameter in trace.parameters)
         for index, positions in _deliveries(trace).items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.estimates import infer_outputs
+from ..runtime.estimates import infer_outputs, is_plain
 from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
 from ..runtime.replay import View
 
@@ -25,6 +25,8 @@ def hollow_result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
     except Exception:  # a shape that depends on the data
         return NotImplemented
     outputs = list(tensors_in(result))
+    if not all(map(is_plain, (*given, *outputs))):
+        return NotImplemented
     if info.resizes or max((tensor.nbytes for tensor in (*inputs, *outputs)), default=0) < _LARGE:
         return NotImplemented
     real = {id(meta): tensor for meta, tensor in zip(inputs, given, strict=True)}

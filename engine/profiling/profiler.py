@@ -12,13 +12,13 @@ from ..planning.costs import Costs
 from ..planning.graph import Value
 from ..planning.trace import Kind, Parameter, Storage, Trace
 from ..runtime.estimates import is_plain
+from ..runtime.events import Event
 from ..runtime.gradients import Gradients
-from ..runtime.interceptor import Event
 from ..runtime.operators import tensors_in
 from ..runtime.runtime import Runtime
 from .recorder import Recorder
 from .undo import Undo
-from .units import find_units
+from .units import Unit
 
 Forward = Callable[[], Tensor]
 _MOST_PASSES = 3
@@ -27,11 +27,13 @@ _WORTH_REPEATING = 3.0
 
 
 class Profiler:
-    def __init__(self, runtime: Runtime, model: nn.Module, gradients: Gradients, costs: Costs, modelled: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, model: nn.Module, units: list[Unit], gradients: Gradients, costs: Costs, modelled: bool
+    ) -> None:
         """With ``modelled``, operators' times come from their arithmetic and ``costs``, not from the clock."""
         self._runtime, self._model, self._gradients = runtime, model, gradients
         self._costs, self._modelled = costs, modelled
-        self._units = find_units(model)
+        self._units = units
 
     def profile(self, forwards: Sequence[Forward], sizes: Sequence[int] | None, warm: bool) -> list[Trace]:
         """Trace the passes with the largest inputs, as many as may differ. ``warm`` asks for careful times."""

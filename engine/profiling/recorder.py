@@ -9,7 +9,7 @@ import torch
 from ..planning.graph import Value
 from ..planning.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
-from ..runtime.interceptor import Event
+from ..runtime.events import Event
 from .undo import Undo
 
 

@@ -23,6 +23,30 @@ def find_units(model: nn.Module) -> list[Unit]:
     return list(_split(model, "", _size(model), set()))
 
 
+def find_regions(model: nn.Module) -> list[Unit]:
+    """The units, each cut further into runs of layers that weigh no more than the model's largest layer."""
+    block = max(_size(layer, recurse=False) for layer in model.modules())
+    return [region for unit in find_units(model) for region in _regions(unit, block)]
+
+
+def _regions(unit: Unit, block: int) -> Iterator[Unit]:
+    runs: list[dict[str, nn.Module]] = []
+    filled = block
+    for name, layer in unit.modules[0].named_modules(prefix=unit.name) if unit.modules else ():
+        if size := _size(layer, recurse=False):
+            if filled + size > block:
+                runs.append({})
+                filled = 0
+            runs[-1][name] = layer
+            filled += size
+    if len(runs) < 2:
+        yield unit
+        return
+    for run in runs:
+        weights = tuple(weight for layer in run.values() for weight in layer.parameters(recurse=False))
+        yield Unit(next(iter(run)), tuple(run.values()), weights, ())
+
+
 def _split(module: nn.Module, name: str, total: int, seen: set[nn.Module]) -> Iterator[Unit]:
     own = tuple(module.parameters(recurse=False))
     if own:
@@ -63,5 +87,5 @@ def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+def _size(module: nn.Module, recurse: bool = True) -> int:
+    return sum(weight.numel() for weight in module.parameters(recurse) if not nn.parameter.is_lazy(weight))

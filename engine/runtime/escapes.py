@@ -78,6 +78,6 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
 
 
 def _find(interceptor: Interceptor, tensor: Tensor) -> Value | None:
-    if torch.nn.parameter.is_lazy(tensor) or not is_plain(tensor):
+    if interceptor.is_forked or torch.nn.parameter.is_lazy(tensor) or not is_plain(tensor):
         return None
     return interceptor.storages.find(storage_of(tensor))

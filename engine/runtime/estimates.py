@@ -57,7 +57,7 @@ def _signature(items: Iterable[Any]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for item in items:
         if isinstance(item, Tensor):
-            parts += (item.shape, item.dtype, item.is_contiguous()) if is_plain(item) else (item.numel(),)
+            parts += (item.shape, item.dtype, item.is_contiguous(), item.is_cpu) if is_plain(item) else (item.numel(),)
         elif type(item) in (list, tuple):
             parts.append(_signature(item))
         elif isinstance(item, int | str | torch.dtype | torch.device) or item is None:
@@ -98,6 +98,8 @@ def _output_bytes(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
     except Exception:  # a shape that depends on the data, or an operator with no shape function
         per_element = 8 * args[0].dim() if info.base == "nonzero" else 0
         return max(_bytes(args), per_element and per_element * args[0].numel())
+    if not all(map(is_plain, tensors_in(result))):
+        return _bytes(args)
     given = {id(tensor.untyped_storage()) for tensor in inputs}
     made = {id(storage): storage.nbytes() for storage in (t.untyped_storage() for t in tensors_in(result))}
     if info.resizes:

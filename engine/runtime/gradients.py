@@ -33,7 +33,7 @@ class Gradients:
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
         self.absent_states: Counter[int] = Counter()
         self.absent_sums: Collection[int] = ()
-        self.has_updated = False
+        self._updated: list[Tensor] = []
         self._early: Collection[int] = ()
         self._done: set[int] = set()
         self._sums: dict[int, Tensor] | None = None
@@ -41,6 +41,11 @@ class Gradients:
             weight.register_post_accumulate_grad_hook(partial(self._deliver, index))
             for index, weight in enumerate(self.weights)
         ]
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the step under way has changed a weight."""
+        return bool(self._updated)
 
     def state_count(self, weight: Tensor) -> int:
         if weight not in self._groups:
@@ -78,7 +83,9 @@ class Gradients:
                     self._update(index, weight.grad.to_dense() if weight.grad.is_sparse else weight.grad)
                 weight.grad = None
                 self._interceptor.storages.bury()
-        self.has_updated = False
+        torch.autograd.graph.increment_version(self._updated)
+        self._updated.clear()
+        vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that the optimizer has not stepped
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -133,10 +140,11 @@ class Gradients:
     def _update(self, index: int, gradient: Tensor) -> None:
         weight = self.weights[index]
         if weight in self._groups:
-            self.has_updated = True
+            self._updated.append(weight)
             group = self._optimizer.param_groups[self._groups[weight]]
             states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
-            in_pieces(self._storages, [weight, *states], [gradient], compute)
+            # Through .data, so that a stale read gets the runtime's message and not autograd's.
+            in_pieces(self._storages, [weight.data, *states], [gradient], compute)
 
     def _zeros(self, index: int, number: int) -> Tensor:
         weight, storages = self.weights[index], self._storages

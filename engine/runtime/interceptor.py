@@ -1,60 +1,27 @@
 """See every operator of an unedited model: bring its inputs back, make room for its outputs, and note what it did."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import Unsupported
-from ..planning.graph import Recipe, Value
+from ..planning.graph import Value
 from ..planning.ledger import Queue
 from ..planning.trace import SMALLEST_MOVED
 from .estimates import Estimate, Estimates, is_plain
+from .events import Event, Observer, Substitute
 from .follower import Follower
-from .operators import OperatorInfo, describe, map_tensors, tensors_in
-from .replay import Call, View
+from .operators import OperatorInfo, describe, tensors_in
+from .replay import make_recipe
 from .storages import Storages, storage_of
 
 _NO_KWARGS: dict[str, Any] = {}
-
-
-@dataclass(slots=True)
-class Event:
-    """One operator call, for an observer."""
-
-    info: OperatorInfo
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    reads: list[Value]
-    result: Any = None
-    written: Sequence[Value] = ()
-    side_effects: Sequence[Value] = ()
-    made: Sequence[Value] = ()
-    recipe: Recipe | None = None
-    estimate: Estimate | None = None
-
-
-class Observer(Protocol):
-    def before_write(self, value: Value) -> None: ...
-
-    def before_draw(self, generator: torch.Generator) -> None: ...
-
-    def operator(self, event: Event) -> None: ...
-
-    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None: ...
-
-    def escape(self) -> None:
-        """The model read a tensor's contents into Python."""
-
-
-class Substitute(Protocol):
-    def __call__(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A stand-in for the operator's result, or NotImplemented to have it run."""
 
 
 class PlainMode(TorchDispatchMode):
@@ -78,12 +45,20 @@ class Interceptor(PlainMode):
         self.times_operators = False
         self.operator_seconds = 0.0
         self.busy = False
+        self._process = os.getpid()
+
+    @property
+    def is_forked(self) -> bool:
+        """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
+        return os.getpid() != self._process
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if types and any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # The subclass runs first, and the operators that it calls come here.
+        if self.is_forked:
+            return func(*args, **(kwargs or _NO_KWARGS))
         # A collection could free a storage between a decision about it and the act.
         collecting = gc.isenabled()
         gc.disable()
@@ -157,36 +132,42 @@ class Interceptor(PlainMode):
                 storage = item
             else:
                 continue
-            value = self.storages.find(storage) or self.storages.enter(storage, self.strangers)
+            value = self.storages.find(storage) or self._meet(storage)
             if value not in values:
                 values.append(value)
         return is_simple
+
+    def _meet(self, storage: UntypedStorage) -> Value:
+        """Outside a pass, what was made elsewhere may be a whole dataset: part of the floor, not a job's tensor."""
+        in_pass = bool(self.follower or self.observer)
+        value = self.storages.enter(storage, self.strangers, in_pass or self.strangers is not None)
+        # Borrowed memory, such as a NumPy array's, can change unseen before a replay reads it.
+        value.payload.escaped = in_pass and not storage.resizable()
+        return value
 
     def _run(self, event: Event, record: bool) -> None:
         info, args, kwargs, ledger = event.info, event.args, event.kwargs, self.ledger
         in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
         if info.writes or info.statistics:
             self._prepare_writes(event, keep_copy=not in_backward)
-        if self.observer and (generator := self._generator(event)):
-            self.observer.before_draw(generator)
+        if info.is_random:
+            given = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator))
+            event.generator = next(given, None) or self.storages.device.generator()
+            if self.observer:
+                self.observer.before_draw(event.generator)
         event.estimate = estimate = self.estimates.before(info, args, kwargs)
         ledger.make_room(estimate.nbytes, estimate.workspace)
         # Gradients are not replayed: they are used at once, and their recipes would pin the whole forward pass.
         if record and not in_backward:
-            event.recipe = self._recipe(event)
+            event.recipe = make_recipe(event, self.storages.value_of_argument)
         event.result = self._call(info, args, kwargs, estimate)
         ledger.clock += estimate.seconds or 0.0
         if info.allocates:
             self._enter_outputs(event, estimate)
-        if event.recipe:
-            outputs = (*event.made, *event.written)
-            # A small result costs little to keep, and the loss's recipe would keep every other one alive.
-            if max((value.nbytes for value in outputs), default=0) < SMALLEST_MOVED or not all(
-                value.nbytes or not value.payload.storage.nbytes() for value in outputs
-            ):
-                event.recipe = None
-            else:
-                event.recipe.seconds = estimate.seconds or 0.0
+        if event.recipe and _is_worth_recording(event):
+            event.recipe.seconds = estimate.seconds or 0.0
+        else:
+            event.recipe = None
         ledger.finish(event.made, event.written, None if self.observer else event.recipe)
         for value in event.side_effects:
             ledger.wrote(value)
@@ -219,28 +200,6 @@ class Interceptor(PlainMode):
             estimate.seconds = seconds
         return result
 
-    def _recipe(self, event: Event) -> Recipe | None:
-        info, args, kwargs, find = event.info, event.args, event.kwargs, self.storages.find
-        if statistics := info.updated_statistics(args):
-            args = tuple(None if index in statistics else item for index, item in enumerate(args))
-        tensors = list(tensors_in((args, tuple(kwargs.values()))))
-        if any(tensor.is_conj() or tensor.is_neg() or not is_plain(tensor) for tensor in tensors):
-            return None
-        if any(value.payload.escaped for value in event.reads):
-            return None
-        replaced = info.overwrites and args[0].is_contiguous() and args[0].nbytes == event.written[0].nbytes
-        inputs = self._values(tensors[1:] if replaced else tensors)
-        places = {value: place for place, value in enumerate(dict.fromkeys((*inputs, *event.written)))}
-        arguments = map_tensors((args, kwargs), lambda t: View.of(t, places[find(storage_of(t))]))  # type: ignore[index]
-        call = Call(info, arguments, [places[value] for value in event.written], self._generator(event))
-        return Recipe(inputs, call, event.estimate.workspace if event.estimate else 0)
-
-    def _generator(self, event: Event) -> torch.Generator | None:
-        if not event.info.is_random:
-            return None
-        given = (item for item in (*event.args, *event.kwargs.values()) if isinstance(item, torch.Generator))
-        return next(given, None) or self.storages.device.generator()
-
     def _enter_outputs(self, event: Event, estimate: Estimate) -> None:
         storages, made, nbytes = self.storages, [], 0
         result = event.result
@@ -252,12 +211,8 @@ class Interceptor(PlainMode):
                 nbytes += made[-1].nbytes
                 if event.recipe:
                     event.recipe.call.made.append(position)
-        for value in event.written:
-            if value.nbytes != (size := value.payload.storage.nbytes()) and value.payload.storage.device == (
-                storages.device.torch_device
-            ):
-                nbytes += max(size - value.nbytes, 0)
-                self.ledger.resize(value, size)
+        if event.info.resizes:
+            nbytes += sum(map(storages.remeasure, event.written))
         if nbytes != estimate.nbytes:
             self.estimates.correct(event.info, estimate, nbytes)
         event.made = made
@@ -277,3 +232,10 @@ class Interceptor(PlainMode):
             f"{name} was used after its gradient was complete, which the profiled steps did not do, so updating "
             "it during backward is not exact. Rerun with strategy.step_in_backward=false."
         )
+
+
+def _is_worth_recording(event: Event) -> bool:
+    outputs = (*event.made, *event.written)
+    is_elsewhere = any(value.payload.storage.nbytes() != value.nbytes for value in outputs)
+    # A small result costs little to keep, and the loss's recipe would keep every other one alive.
+    return not is_elsewhere and any(value.nbytes >= SMALLEST_MOVED for value in outputs)

@@ -1,12 +1,15 @@
 """A recorded operator call, which can run again on other storages and gives the same bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..planning.graph import Recipe, Value
+from .estimates import is_plain
+from .events import Event
 from .operators import OperatorInfo, map_tensors, tensors_in
 
 
@@ -62,3 +65,21 @@ class Call:
             yield
         finally:
             self.generator.set_state(later)
+
+
+def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | None:
+    """For an operator that is about to run; None if its arguments could not be rebuilt as they are now."""
+    info, args, kwargs = event.info, event.args, event.kwargs
+    if statistics := info.updated_statistics(args):
+        args = tuple(None if index in statistics else item for index, item in enumerate(args))
+    tensors = list(tensors_in((args, tuple(kwargs.values()))))
+    if any(tensor.is_conj() or tensor.is_neg() or not is_plain(tensor) for tensor in tensors):
+        return None
+    if any(value.payload.escaped for value in event.reads):
+        return None
+    is_replaced = info.overwrites and args[0].is_contiguous() and args[0].nbytes == event.written[0].nbytes
+    inputs = list(dict.fromkeys(map(value_of, tensors[1:] if is_replaced else tensors)))
+    places = {value: place for place, value in enumerate(dict.fromkeys((*inputs, *event.written)))}
+    arguments = map_tensors((args, kwargs), lambda tensor: View.of(tensor, places[value_of(tensor)]))
+    call = Call(info, arguments, [places[value] for value in event.written], event.generator)
+    return Recipe(inputs, call, event.estimate.workspace if event.estimate else 0)

@@ -124,18 +124,19 @@ class Runtime:
 
     def close(self, keep_tensors: bool) -> None:
         """With ``keep_tensors``, every tensor stays readable without the runtime, whatever memory that takes."""
+        self.storages.on_exhausted = None
         self.device.confine(float("inf"), float("inf"))
         self.ledger.limit = float("inf")
         with self.interceptor.paused():
             for value in self.storages.values() if keep_tensors else ():
                 if value.pending or not (value.resident or value.payload.slot.addressable):
                     self.ledger.acquire([value])
-        self.device.synchronize()
+        self.device.close()
         self.storages.tier.close()
 
     def _copy_in(self, borrowed: list[tuple[Value, list[Tensor]]]) -> None:
         unshed = 0
-        for value, tensors in borrowed:
+        for value, _ in borrowed:
             self.ledger.resize(value, 0)  # Its pages are not resident until they are read.
         for value, tensors in borrowed:
             source = value.payload.storage

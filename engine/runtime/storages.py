@@ -58,8 +58,8 @@ class Storages:
         reference = self._known.get(id(storage))
         return reference.value if reference is not None and reference() is storage else None
 
-    def enter(self, storage: UntypedStorage, queue: Queue | None) -> Value:
-        nbytes = storage.nbytes() if storage.device == self._where else 0
+    def enter(self, storage: UntypedStorage, queue: Queue | None, is_counted: bool = True) -> Value:
+        nbytes = storage.nbytes() if is_counted and storage.device == self._where else 0
         value = Value(nbytes, Holding())
         reference = value.payload.reference = self._known[id(storage)] = _Reference(storage, self.dead.append)
         reference.key, reference.value = id(storage), value
@@ -67,8 +67,22 @@ class Storages:
         return value
 
     def value_of(self, tensor: Tensor, queue: Queue | None = None) -> Value:
+        """The value of one of the job's own tensors, which counts in full from now on."""
         storage = storage_of(tensor)
-        return self.find(storage) or self.enter(storage, queue)
+        value = self.find(storage) or self.enter(storage, queue)
+        if not value.nbytes:
+            self.remeasure(value)
+        return value
+
+    def value_of_argument(self, tensor: Tensor) -> Value:
+        return self._known[id(storage_of(tensor))].value
+
+    def remeasure(self, value: Value) -> int:
+        """After an operator that may have resized the storage. Returns how much it grew."""
+        storage, before = value.payload.storage, value.nbytes
+        if storage is not None and storage.device == self._where:
+            self.ledger.resize(value, storage.nbytes())
+        return max(value.nbytes - before, 0)
 
     def values(self) -> list[Value]:
         return [reference.value for reference in self._known.values()]

@@ -1,12 +1,15 @@
-"""Offload only the regions that the budget needs, as the region solver chooses. A region is a unit."""
+"""Offload only the regions that the budget needs, as the region solver chooses.
+
+The trace's units are the regions.
+"""
 
 import numpy as np
 
 from ..planning.plan import Plan
-from ..planning.timeline import live_bytes
 from ..planning.region import Region, RegionChoice, RegionPlan, RegionProblem, Weight
 from ..planning.region_simulator import simulate_syn
 from ..planning.region_solver import REACH, lowest_peak, solve
+from ..planning.timeline import live_bytes
 from ..planning.trace import DELIVER, Kind, Trace
 from .problem import Problem, Room
 from .visits import Visit, find_visits, stream_weights

@@ -74,7 +74,7 @@ class WholeModelRunner:
         return True
 
     def describe(self) -> str:
-        return self._fitter.describe(self._job.name)
+        return self._fitter.describe()
 
     def write_plan(self, folder: Path | None, *, picture: bool) -> None:
         if folder is not None:

@@ -1,0 +1,44 @@
+"""An operator call as the runtime sees it, and who else may see or replace it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from ..planning.graph import Recipe, Value
+from .estimates import Estimate
+from .operators import OperatorInfo
+
+
+@dataclass(slots=True)
+class Event:
+    info: OperatorInfo
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: list[Value]
+    result: Any = None
+    written: Sequence[Value] = ()
+    side_effects: Sequence[Value] = ()
+    made: Sequence[Value] = ()
+    generator: torch.Generator | None = None  # that it draws from
+    recipe: Recipe | None = None
+    estimate: Estimate | None = None
+
+
+class Observer(Protocol):
+    def before_write(self, value: Value) -> None: ...
+
+    def before_draw(self, generator: torch.Generator) -> None: ...
+
+    def operator(self, event: Event) -> None: ...
+
+    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None: ...
+
+    def escape(self) -> None:
+        """The model read a tensor's contents into Python."""
+
+
+class Substitute(Protocol):
+    def __call__(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A stand-in for the operator's result, or NotImplemented to have it run."""

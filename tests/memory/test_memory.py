@@ -1,0 +1,173 @@
+"""The slow tier and the meters."""
+
+import resource
+import signal
+import sys
+import types
+from contextlib import closing
+
+import pytest
+import torch
+
+from tightfit.engine.budget import Budget, format_bytes, parse_budget
+from tightfit.engine.errors import ConfigError, TightfitError
+from tightfit.engine.memory import process
+from tightfit.engine.memory.available import available_ram
+from tightfit.engine.memory.disk import DiskTier
+from tightfit.engine.memory.nvml import GpuMeter
+from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
+
+CPU, MIB = torch.device("cpu"), 2**20
+
+
+def spill(tier, tensor):
+    storage = tensor.untyped_storage()
+    slot = tier.allocate(storage.nbytes())
+    slot.write(storage)
+    slot.vacate(storage)
+    return slot
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_spilled_tensor_leaves_memory_and_comes_back_with_what_a_window_wrote(mapped, cached):
+    with closing(DiskTier(CPU, None, cached, mapped)) as tier:
+        tensor = torch.arange(8 * MIB, dtype=torch.int32)
+        process.trim_heap()
+        before = process.resident_bytes()
+        slot = spill(tier, tensor)
+        process.trim_heap()
+        assert process.resident_bytes() < before - 24 * MIB
+        with slot.window(8, 16, write=True) as piece:
+            piece.view(torch.int32).neg_()
+        slot.fetch(tensor.untyped_storage())
+        slot.wait(tensor.untyped_storage())
+        assert tensor[:5].tolist() == [0, 1, -2, -3, 4] and tensor[-1] == 8 * MIB - 1
+
+
+def test_the_spill_file_has_no_name_and_stops_growing():
+    folder = choose_spill_dir(None) / "private"
+    with closing(DiskTier(CPU, str(folder))) as tier:
+        sizes = []
+        for step in range(200):
+            spill(tier, torch.ones(300_000 + 1000 * (step % 50))).release()
+            sizes.append(tier._mapped_bytes)
+        assert list(folder.iterdir()) == []
+        assert sizes[-1] == sizes[50]
+
+
+def test_a_full_disk_is_named():
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, limits[1]))
+    try:
+        with closing(DiskTier(CPU, None)) as tier, pytest.raises(TightfitError, match=r"is full.*spill_dir"):
+            spill(tier, torch.ones(8 * MIB))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_spill_dir_in_ram_is_refused(tmp_path):
+    mounts = tmp_path / "mounts"
+    mounts.write_text("/dev/sda / ext4 rw 0 0\ntmpfs /my\\040ram tmpfs rw 0 0\n")
+    assert filesystem_type(tmp_path / "/my ram/spill", mounts) == "tmpfs"
+    assert filesystem_type(tmp_path / "/my ramble", mounts) == "ext4"
+    if filesystem_type(tmp_path / "/dev/shm") == "tmpfs":
+        with pytest.raises(ConfigError, match="in RAM"):
+            DiskTier(CPU, "/dev/shm/spill")
+
+
+def test_a_spill_dir_that_is_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="spill_dir"):
+        DiskTier(CPU, str(tmp_path / "file"))
+
+
+def machine(root, files):
+    for name, text in {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n", **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return available_ram(root)
+
+
+def test_without_a_cgroup_limit_available_ram_counts(tmp_path):
+    files = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n", "sys/fs/cgroup/memory.current": "5\n"}
+    assert machine(tmp_path, files) == 8000 * 1024
+
+
+def test_a_v2_limit_on_an_ancestor_binds_and_the_page_cache_counts_as_free(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/jobs/mine\n",
+        "sys/fs/cgroup/jobs/memory.max": "5000\n",
+        "sys/fs/cgroup/jobs/memory.current": "3000\n",
+        "sys/fs/cgroup/jobs/memory.stat": "anon 2000\ninactive_file 700\nactive_file 300\n",
+    }
+    assert machine(tmp_path, files) == 3000
+
+
+def test_a_v1_limit_binds_inside_a_container(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/abc\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "4000\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "1500\n",
+    }
+    assert machine(tmp_path, files) == 2500
+
+
+def fake_nvml(processes):
+    class NVMLError(Exception):
+        pass
+
+    def by_uuid(uuid):
+        if uuid != "GPU-1234":
+            raise NVMLError("not found")
+        return "handle"
+
+    return types.SimpleNamespace(
+        NVMLError=NVMLError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByUUID=by_uuid,
+        nvmlDeviceGetMemoryInfo=lambda handle: types.SimpleNamespace(free=77),
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: [
+            types.SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in processes
+        ],
+    )
+
+
+def test_nvml_finds_the_gpu_by_uuid_and_the_process_by_id(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml([(1, 5), (process.os.getpid(), 42)]))
+    meter = GpuMeter("1234")
+    assert (meter.free_bytes(), meter.process_bytes()) == (77, 42)
+
+
+@pytest.mark.parametrize("uuid", ["1234", "unknown"])
+def test_without_a_figure_from_nvml_it_says_so_once(monkeypatch, caplog, uuid):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml([(1, 5)]))
+    meter = GpuMeter(uuid)
+    assert meter.process_bytes() is None and meter.process_bytes() is None
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "budget"),
+    [
+        ("2GiB", Budget(2**31)),
+        ("1.5GB", Budget(1_500_000_000)),
+        ("800 mb", Budget(800_000_000)),
+        ("50 %", Budget(share=0.5)),
+        (0.25, Budget(share=0.25)),
+        ("Auto", Budget()),
+    ],
+)
+def test_a_budget_is_read_as_typed(text, budget):
+    assert parse_budget(text) == budget
+
+
+@pytest.mark.parametrize("text", ["4000", "-1GiB", "0", "lots", "nan", "inf", "1,5GB", "2G", "150%", ""])
+def test_an_unclear_budget_is_named(text):
+    with pytest.raises(ConfigError, match="budget="):
+        parse_budget(text)
+
+
+def test_a_suggested_budget_is_rounded_up():
+    assert format_bytes(100 * MIB + 1, round_up=True) == "101MiB"

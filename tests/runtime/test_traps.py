@@ -1,0 +1,182 @@
+"""Model code that would make a naive offload or replay give another result."""
+
+import random
+import sys
+
+import numpy
+import pytest
+import torch
+from harness import adamw, assert_identical, sgd, train_fitted, train_plain
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tightfit.engine import Unsupported
+
+WIDTH = 48
+WAYS = [("offload", "auto"), ("dtr", "70%"), ("auto", "50%")]
+
+
+class Net(nn.Module):
+    """Eight residual layers, with ``twist(net, layer, h)`` applied inside each."""
+
+    def __init__(self, twist):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(8))
+        self.head = nn.Linear(WIDTH, 4)
+        self.register_buffer("memory", torch.ones(256, WIDTH))
+        self.twist, self.calls = twist, 0
+        self.generator, self.python_random = torch.Generator().manual_seed(3), random.Random(3)
+
+    def forward(self, x):
+        self.calls += 1
+        for layer in self.layers:
+            x = x + self.twist(self, layer, torch.tanh(layer(x))).sin()
+        return self.head(x)
+
+
+def batches(count=3, rows=256):
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(rows, WIDTH, generator=generator), torch.arange(rows) % 4) for _ in range(count)]
+
+
+def through_numpy(net, layer, h):
+    scale = torch.ones_like(h)
+    scale.numpy()[::2] = 0.5
+    return h * scale
+
+
+def rebinds_a_buffer(net, layer, h):
+    out = h * net.memory
+    net.memory = 0.9 * net.memory + 0.1 * h.detach()
+    return out
+
+
+def writes_a_buffer_that_was_read(net, layer, h):
+    out = h + net.memory.cos()
+    net.memory.add_(h.detach(), alpha=0.1)
+    return out
+
+
+def clamps_its_weight(net, layer, h):
+    layer.weight.data.clamp_(-0.1, 0.1)
+    return h
+
+
+def grows_an_out_argument(net, layer, h):
+    return h * torch.add(h.detach(), 1, out=torch.empty(0))
+
+
+def fills_an_empty_tensor_in_parts(net, layer, h):
+    out = torch.empty_like(h)
+    out[:100], out[100:] = h[:100], 2 * h[100:]
+    return out
+
+
+TWISTS = {
+    "counts_its_calls": lambda net, layer, h: h * (1 + 0.1 * net.calls),
+    "own_generator": lambda net, layer, h: h * torch.rand(h.shape, generator=net.generator),
+    "python_random": lambda net, layer, h: h * net.python_random.random(),
+    "reads_a_weight_into_python": lambda net, layer, h: h * (1 + net.layers[0].weight.tolist()[1][2]),
+    "prints_a_weight": lambda net, layer, h: h * (len(repr(net.layers[0].weight)) / 300),
+    "uses_a_detached_weight": lambda net, layer, h: h @ net.layers[-1].weight.detach(),
+    "reentrant_checkpoint_of_a_shared_layer": lambda net, layer, h: checkpoint(layer, h, use_reentrant=True),
+    "conjugates": lambda net, layer, h: (torch.complex(h, h.cos()).conj() * torch.complex(h, h)).imag,
+    "rrelu": lambda net, layer, h: F.rrelu(h, training=True),
+    "sparse_operand": lambda net, layer, h: torch.sparse.mm(torch.eye(len(h)).to_sparse(), h),
+    "data_dependent_shape": lambda net, layer, h: h * h[h > 0].mean(),
+    **{
+        twist.__name__: twist
+        for twist in (
+            through_numpy,
+            rebinds_a_buffer,
+            writes_a_buffer_that_was_read,
+            clamps_its_weight,
+            grows_an_out_argument,
+            fills_an_empty_tensor_in_parts,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", TWISTS)
+def test_a_model_trains_exactly_though_it(name):
+    def build():
+        return Net(TWISTS[name])
+
+    plain = train_plain(build, batches())
+    for strategy, budget in WAYS:
+        pins_memory = name in ("through_numpy", "sparse_operand", "grows_an_out_argument")
+        assert_identical(train_fitted(build, batches(), strategy, "90%" if pins_memory else budget), plain)
+
+
+def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting():
+    """The gradient of prod takes another formula while a dispatch mode is on."""
+
+    def build():
+        return Net(lambda net, layer, h: h * (1 + 0.1 * h).prod(1, keepdim=True))
+
+    none = train_fitted(build, batches(6), "none")
+    assert none.fitter._runtime.is_idle
+    assert_identical(train_fitted(build, batches(6), "offload"), none)
+
+
+def test_profiling_leaves_the_global_generators_alone():
+    def build():
+        random.seed(1)
+        numpy.random.seed(1)
+        return Net(lambda net, layer, h: F.dropout(h, 0.2) * random.random() * numpy.random.rand())
+
+    assert_identical(train_fitted(build, batches(), "auto", "50%"), train_plain(build, batches()))
+
+
+def test_a_weight_read_after_its_early_update_is_refused_with_the_fix():
+    def build():
+        return Net(lambda net, layer, h: h @ net.layers[-1].weight.detach() if net.calls == 3 else h)
+
+    with pytest.raises(Unsupported, match="step_in_backward=false"):
+        train_fitted(build, batches(), "offload")
+    fixed = train_fitted(build, batches(), "offload", step_in_backward=False)
+    assert_identical(fixed, train_plain(build, batches()))
+
+
+def test_a_replay_chain_may_be_deeper_than_the_recursion_limit():
+    def long_chain(net, layer, h):
+        for _ in range(sys.getrecursionlimit() + 50 if layer is net.layers[1] else 0):
+            h = h + 1e-4
+        return h
+
+    case = lambda: Net(long_chain), batches(1)
+    assert_identical(train_fitted(*case, "checkpoint"), train_plain(*case))
+
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "plain_sgd": lambda p: torch.optim.SGD(p, 0.01, weight_decay=0.1),
+    "nesterov": lambda p: torch.optim.SGD(p, 0.01, momentum=0.9, nesterov=True),
+    "dampened": lambda p: torch.optim.SGD(p, 0.01, momentum=0.9, dampening=0.5),
+    "adam": lambda p: torch.optim.Adam(p, 1e-3, weight_decay=0.1),
+    "amsgrad": lambda p: torch.optim.AdamW(p, 1e-3, amsgrad=True),
+    "fused_adamw": adamw,
+    "rmsprop": lambda p: torch.optim.RMSprop(p, 1e-3),
+    "adafactor": lambda p: torch.optim.Adafactor(p, 1e-3),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_in_pieces_equals_the_optimizers_own(name):
+    def build():  # The middle weight spans two pieces, and ends off any vector boundary.
+        return nn.Sequential(nn.Linear(WIDTH, 1031), nn.Linear(1031, 1033), nn.Linear(1033, 4))
+
+    case = build, batches(rows=8)
+    run = train_fitted(*case, "offload", optimizer=OPTIMIZERS[name])
+    assert_identical(run, train_plain(*case, optimizer=OPTIMIZERS[name]))
+
+
+def test_channels_last_weights_are_updated_in_their_own_order():
+    def build():
+        layers = [nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 4, 4), nn.Flatten()]
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    data = [(torch.full((4, 3, 8, 8), 0.1 * step).cumsum(2), torch.arange(4)) for step in range(1, 4)]
+    assert_identical(train_fitted(build, data, "offload"), train_plain(build, data))

@@ -1,0 +1,142 @@
+"""`fit`, inside a user's own loop."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from tightfit.engine import AdaScale, BudgetTooSmall, ConfigError, Unsupported, fit
+
+
+def build():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Dropout(0.1)) for _ in range(6)]
+    return nn.Sequential(*blocks, nn.Linear(64, 4))
+
+
+def loader(workers=0):
+    generator = torch.Generator().manual_seed(1)
+    data = TensorDataset(torch.randn(2048, 64, generator=generator), torch.arange(2048) % 4)
+    return DataLoader(data, 512, num_workers=workers)
+
+
+def plain_loop(accumulate=1, clip_norm=None):
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for number, (x, y) in enumerate(loader(), 1):
+        (F.cross_entropy(model(x), y) / accumulate).backward()
+        if number % accumulate == 0:
+            if clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm, foreach=False)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+    return model, optimizer
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("strategy", "how"),
+    [("auto", {}), ("dtr", {"accumulate": 2}), ("offload", {"clip_norm": 0.1}), ("checkpoint", {})],
+)
+def test_a_loop_reaches_the_same_weights_and_state(strategy, how):
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with fit(model, optimizer, "80%", strategy, **how) as fitted:
+        for number, (x, y) in enumerate(loader(workers=int(strategy == "auto")), 1):
+            fitted.step(lambda x, y: F.cross_entropy(model(x), y), x, y)
+            if number % how.get("accumulate", 1) == 0:
+                scheduler.step()
+        assert "minimum budget" in fitted.describe()
+    expected, expected_optimizer = plain_loop(**how)
+    assert_same(model, expected)
+    for weight, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close(optimizer.state[weight], expected_optimizer.state[theirs], rtol=0, atol=0)
+
+
+def test_a_model_is_built_validated_and_saved_inside_the_block(tmp_path):
+    x, y = next(iter(loader()))
+    with fit(build, torch.optim.AdamW, "50%") as fitted:
+        model = fitted.model
+        fitted.step(lambda: F.cross_entropy(model(x), y))
+        with torch.no_grad():
+            inside = model.eval()(x)
+        torch.save(model.state_dict(), tmp_path / "weights.pt")
+    loaded = build().eval()
+    loaded.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    assert torch.equal(loaded(x), inside)
+    assert not torch.equal(loaded[0][0].weight, build()[0][0].weight)
+
+
+@pytest.mark.parametrize("strategy", ["dtr", "offload"])
+def test_an_exception_leaves_the_model_usable(strategy):
+    model, (x, y), kept = build().eval(), next(iter(loader())), []
+
+    def loss(fails):
+        hidden = model[0](x)
+        kept.append(hidden)
+        out = F.cross_entropy(model[1:](hidden), y)
+        return 1 / 0 if fails else out
+
+    expected = build().eval()
+    with fit(model, torch.optim.SGD(model.parameters(), 0.0), "75%", strategy) as fitted:
+        first = fitted.step(loss, False)
+        with pytest.raises(ZeroDivisionError):
+            fitted.step(loss, True)
+        assert torch.equal(kept[-1], expected[0](x))
+        kept.clear()
+        assert fitted.step(loss, False) == first
+
+
+def test_a_refusal_changes_nothing_and_names_a_minimum():
+    model, (x, y) = build(), next(iter(loader()))
+    with pytest.raises(BudgetTooSmall) as refusal, fit(model, torch.optim.AdamW(model.parameters()), "1MiB") as fitted:
+        fitted.step(lambda: F.cross_entropy(model(x), y))
+    assert refusal.value.minimum_bytes > 2**26
+    assert_same(model, build())
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("keywords", "word"),
+    [
+        ({"budget": "4000"}, "unit"),
+        ({"strategy": "gpipe"}, "launch"),
+        ({"strategy": "dtr", "slices": 2}, "no option slices"),
+        ({"strategy": "offload", "slices": 99}, "7 units"),
+        ({"strategy": "dtr", "heuristic": "best"}, "dtr_eq"),
+        ({"accumulate": 0}, "accumulate"),
+    ],
+)
+def test_a_mistake_is_named(keywords, word):
+    with pytest.raises(ConfigError, match=word), fit(build, torch.optim.AdamW, **keywords):
+        pass
+
+
+def test_adascale_is_sent_to_the_launcher():
+    def optimizer(weights):
+        return AdaScale(torch.optim.SGD(weights, 0.1), num_gradients_to_accumulate=2)
+
+    with pytest.raises(Unsupported, match="adascale_sgd"), fit(build, optimizer):
+        pass
+
+
+def test_the_manuals_example_runs(tmp_path):
+    manual = (Path(__file__).parent.parent / "docs" / "python.md").read_text()
+    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    output = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True, check=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output.stdout)]
+    assert losses[-1] < losses[0]
+    assert "predicted peak" in output.stdout
