@@ -105,3 +105,12 @@ def test_two_torchrun_agents_run_one_job(tmp_path):
             agent.terminate()
     assert_close(weights(tmp_path / "node0"), trained(toy(tmp_path / "one", accumulate=2)))
     assert result_of(tmp_path / "node0")["hardware"]["processes"] == 2 and not (tmp_path / "node1").exists()
+
+
+def test_a_checkpoint_passes_through_a_pipeline_and_back(tmp_path):
+    job = partial(noisy, model=mlp, optimizer=DECAYING, microbatches=2, save_every=3)
+    trained(job(tmp_path / "first", steps=3))
+    pipeline = job(tmp_path / "piped", steps=6, resume=tmp_path / "first", memory=memory("gpipe", stages=2))
+    assert run_apart(pipeline, 2) == [0, 0]
+    assert len(list((tmp_path / "piped" / "checkpoints" / "step-00000006").glob("*.safetensors"))) == 2
+    assert_close(trained(job(tmp_path / "last", resume=tmp_path / "piped")), trained(job(tmp_path / "whole")))
