@@ -84,8 +84,23 @@ class Fitter:
         self._adopt(model)
         return model
 
-    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer, shape: StepShape) -> None:
-        """Take charge of a model and its optimizer. SGD and Adam get sparse gradients as dense ones."""
+    @property
+    def is_hollow(self) -> bool:
+        """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
+        return self._warden.is_hollow
+
+    def initialize(self, model: nn.Module, forward: Forward) -> None:
+        """Give a model's lazy modules, if it has any, their weights."""
+        initialize_lazy_modules(self._runtime, model, forward)
+
+    def attach(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, shape: StepShape, whole_peak: int | None = None
+    ) -> None:
+        """Take charge of a model and its optimizer. SGD and Adam get sparse gradients as dense ones.
+
+        If the model is a part of a larger one, ``whole_peak`` is what a share is a share of.
+        """
+        self._whole_peak = whole_peak
         self._model, self._optimizer, self._shape = model, optimizer, shape
         if self._options.strategy.name == "offload":
             check_slices(self._options.strategy.slices, len(find_units(model)))
@@ -98,7 +113,7 @@ class Fitter:
         """
         runtime, strategy = self._runtime, self._options.strategy
         if self._gradients is None:
-            initialize_lazy_modules(runtime, self._model, forwards[0])
+            self.initialize(self._model, forwards[0])
             self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer)
         self._set_idle(False)
         self._adopt(self._model, self._gradients.weights)
@@ -212,7 +227,7 @@ class Fitter:
         runtime, warden, budget = self._runtime, self._warden, self._options.budget
         if budget.share is not None and self._steps < _COUNTED_STEPS:
             earlier = warden.share_bytes if self._decision else 0
-            warden.share_bytes = max(earlier, budget.share * ordinary_peak(problem, traces))
+            warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(problem, traces)))
         try:
             decision = decide(problem, budget, warden.allowance, warden.share_bytes, warden.reached())
         except BudgetTooSmall as refusal:

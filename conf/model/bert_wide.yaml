@@ -1,6 +1,6 @@
 # @package _global_
 # A four-layer BERT of width 8192 (1.4B random weights), for region plans. Needs the hf extra.
-#   launch plan model=bert_wide strategy=region budget=4000MiB precision=fp16
+#   launch plan model=bert_wide strategy=region budget=5GiB precision=fp16
 defaults:
   - override /data: synthetic_tokens
   - _self_

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
-from ..profiling.profiler import initialize_lazy_modules
 from ..profiling.units import find_units
 from ..runtime.updates import is_streamable
 from ..training.batch import Batch
@@ -47,7 +46,7 @@ class PipelineRunner:
             self.model = build_model(job, fitter)
             with generators_kept(fitter.device):
                 first = self._copier(sample.split(job.microbatches)[0])
-                initialize_lazy_modules(fitter._runtime, self.model, lambda: self._loss(1.0, first()))
+                fitter.initialize(self.model, lambda: self._loss(1.0, first()))
             gates = Gates([unit.modules for unit in find_units(self.model)])
             layout = self._cut(gates, sample) if ranks.first else None
         self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
@@ -58,9 +57,7 @@ class PipelineRunner:
         self._held = self._held_tensors()
         # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
         self.optimizer = job.optimizer([{"params": [p for p in self._held.parameters() if p.requires_grad]}])
-        fitter.attach(self._held, self.optimizer, shape)
-        if (share := job.memory.budget.share) is not None:  # of the whole model's peak, not of this stage's
-            fitter._warden.share_bytes = share * self._layout.ordinary_peak
+        fitter.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))
 
@@ -120,10 +117,10 @@ class PipelineRunner:
     def _cut(self, gates: Gates, sample: Batch) -> Layout:
         job, pieces = self._job, sample.split(self._job.microbatches)
         scale = _copies_per_weight(job, self._fitter.device)
-        units, warden = find_units(self.model), self._fitter._warden
+        units, fitter = find_units(self.model), self._fitter
         with self._fitter.managed():
             loss = partial(self._loss, 1.0)
-            cutter = Cutter(self.model, units, gates, loss, pieces, self._fitter.device, lambda: warden.is_hollow)
+            cutter = Cutter(self.model, units, gates, loss, pieces, fitter.device, lambda: fitter.is_hollow)
             return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
 
     def _held_tensors(self) -> nn.Module:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .interceptor import PlainMode
+from .interceptor import PlainMode, has_own_dispatch
 
 _KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
 
@@ -19,7 +19,7 @@ class _PassThrough(PlainMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
+        if has_own_dispatch(types):
             return NotImplemented
         with torch._C._DisableTorchDispatch():
             return func(*args, **(kwargs or {}))

@@ -24,6 +24,10 @@ from .storages import Storages, storage_of
 _NO_KWARGS: dict[str, Any] = {}
 
 
+def has_own_dispatch(types: Any) -> bool:
+    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+
+
 class PlainMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -55,7 +59,7 @@ class Interceptor(PlainMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
+        if types and has_own_dispatch(types):
             return NotImplemented  # The subclass runs first, and the operators that it calls come here.
         if self.is_forked:
             return func(*args, **(kwargs or _NO_KWARGS))
@@ -77,7 +81,12 @@ class Interceptor(PlainMode):
         gc.disable()
         self.busy = True
         try:
-            with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad():
+            with (
+                torch._C._DisableTorchDispatch(),
+                torch._C.DisableTorchFunction(),
+                torch._C._DisableAutocast(),
+                torch.no_grad(),
+            ):
                 self.storages.bury()
                 yield
         finally:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor
 
 from ..memory.device import Device
@@ -43,6 +44,8 @@ class Runtime:
             yield
             return
         with ExitStack() as stack:
+            # Compiled kernels would read absent storages, and the compiler would trace the runtime itself.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self.is_idle:
                 stack.enter_context(idle())
             else:

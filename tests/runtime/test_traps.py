@@ -180,3 +180,23 @@ def test_channels_last_weights_are_updated_in_their_own_order():
 
     data = [(torch.full((4, 3, 8, 8), 0.1 * step).cumsum(2), torch.arange(4)) for step in range(1, 4)]
     assert_identical(train_fitted(build, data, "offload"), train_plain(build, data))
+
+
+def test_lazy_modules_get_their_weights_before_the_plan():
+    def build():
+        return nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d(), nn.Tanh(), nn.LazyLinear(4))
+
+    assert_identical(train_fitted(build, batches(), "offload"), train_plain(build, batches()))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_model_trains_as_its_eager_self():
+    def build():
+        return Net(lambda net, layer, h: h)
+
+    def compiled():
+        model = build()
+        model.compile(backend="eager")
+        return model
+
+    assert_identical(train_fitted(compiled, batches(), "auto", "50%"), train_plain(build, batches()))
