@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from .allowance import Allowance
-from .budget import Budget, format_bytes
+from .budget import MIB, Budget, format_bytes
 from .errors import BudgetTooSmall
 from .planning.plan import Plan
 from .planning.simulator import Outcome, simulate
@@ -95,7 +95,7 @@ def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
 def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowance, share: float, least: int) -> str:
     name, trace, lowest = problem.options.name, problem.trace_of(leanest), problem.simulate(leanest, explain=True)
     parts = {
-        "Python, PyTorch and the data (the floor)": allowance.floor,
+        "the floor (Python, PyTorch, data)": allowance.floor,
         "weights": lowest.at_peak[Kind.WEIGHT],
         "gradients": lowest.at_peak[Kind.GRADIENT],
         "optimizer state": lowest.at_peak[Kind.STATE],
@@ -110,13 +110,17 @@ def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowan
     other = "" if name == "auto" else "use strategy=auto, "
     return (
         f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
-        f"{as_share}: {', '.join(f'{format_bytes(nbytes)} for {what}' for what, nbytes in parts.items())}. "
+        f"{as_share}. At its peak that holds: {', '.join(f'{what} {_rounded(n)}' for what, n in parts.items())}. "
         f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
         f"{_alternatives(parts['activations and workspace'])}"
     )
 
 
 _LASTING = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
+
+
+def _rounded(nbytes: int) -> str:
+    return format_bytes(nbytes) if nbytes >= MIB else "under 1MiB"
 
 
 def _largest_unit(trace: Trace) -> str:

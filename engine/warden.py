@@ -50,11 +50,11 @@ class Warden:
             return self.allowance.size
         if self.share_bytes == math.inf:
             return None
-        return (
-            max(self.allowance.budget_for(self.share_bytes), self.predicted_peak or 0)
-            if self._decision
-            else (int(self.allowance.floor + self.share_bytes))
-        )
+        if self._decision is None:
+            return int(self.allowance.floor + self.share_bytes)
+        outcome = self._decision.outcome
+        comfort = self.allowance.comfort(int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak)
+        return self.allowance.budget_for(comfort - self.allowance.floor, self.predicted_peak or 0)
 
     def reached(self) -> int:
         """The peak so far, or more than the budget if an operator was found not to fit in it."""
@@ -83,7 +83,7 @@ class Warden:
         self._decision, self._gradients = decision, gradients
         comfort = self.allowance.comfort(decision.outcome.peak_with_workspace)
         self.predicted_peak = max(comfort, self._peak())
-        is_free = decision.plan.is_empty and self.allowance.is_ample(decision.outcome.peak_with_workspace)
+        is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
         self._device.confine(self.allowance.ceiling if is_free else self.predicted_peak, self.allowance.ceiling)
         self._runtime.storages.on_exhausted = self._refuse_operator
 
@@ -95,7 +95,7 @@ class Warden:
         if not self._device.asynchronous and used > self.allowance.floor + 2 * peak + 128 * MIB:
             self._device.trim()
             used = self._device.used_bytes()
-        return self.allowance.is_ample(peak) and used + peak // 2 < self.allowance.ceiling
+        return self._is_ample(peak) and used + peak // 2 < self.allowance.ceiling
 
     def after_pass(self) -> None:
         ledger = self._runtime.ledger
@@ -117,6 +117,9 @@ class Warden:
         with self._runtime.interceptor.paused():
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
+
+    def _is_ample(self, tensor_peak: int) -> bool:
+        return self._options.budget.share is None and self.allowance.is_ample(tensor_peak)
 
     def _peak(self) -> int:
         peak = self._device.peak_bytes()

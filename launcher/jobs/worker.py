@@ -3,13 +3,15 @@
 Only this process imports torch. It reports its result on a pipe too, since only the first rank writes result.json.
 """
 
+import atexit
+import contextlib
 import json
 import os
 import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tightfit.engine.budget import parse_budget, parse_size
 from tightfit.engine.job import AdaScaleOptions, BenchOptions, Job
@@ -83,5 +85,14 @@ def main(order_descriptor: int, report_descriptor: int) -> int:
     return result.exit_code
 
 
+def leave(code: int) -> NoReturn:
+    """Exit without the libraries' destructors, which would page 100 MiB of them back in and so pass the budget."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
+
+
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    leave(main(int(sys.argv[1]), int(sys.argv[2])))
