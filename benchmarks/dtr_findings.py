@@ -68,7 +68,7 @@ def print_head(title: str, *columns: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", default=MODELS)
-    parser.add_argument("--layers", nargs="*", type=int, default=[64, 256, 1024, 4096])
+    parser.add_argument("--layers", nargs="*", type=int, default=[64, 256, 1024])
     parser.add_argument("--stride", type=int, default=5, help="percent between the shares that are tried")
     parser.add_argument("--max-recompute", type=float, default=1.0, help="replay time past which a run is thrashing")
     parser.add_argument("--logs", type=Path, help="keep the logs in this folder, and reuse those in it")

@@ -70,7 +70,7 @@ def draw(summaries: list[Summary], file: Path) -> None:
     names = list(dict.fromkeys(s.workload for s in shown))
     if not names:
         return
-    figure = Figure(figsize=(5.5 * len(names), 4.8), layout="constrained")
+    figure = Figure(figsize=(max(7, 5.5 * len(names)), 4.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         points = sorted((s for s in shown if s.workload == name), key=lambda s: s.peak)
         curve = [s for s in points if s.family == "auto"]
