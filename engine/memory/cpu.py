@@ -80,6 +80,15 @@ class Cpu(Device):
         started = perf_counter()
         return call(), perf_counter() - started
 
+    def probed(self, call: Callable[[], Any]) -> tuple[Any, int | None]:
+        if not process.can_trim():
+            return call(), None
+        # Malloc keeps what the call frees, so that is what a second trim gives back.
+        process.trim_heap()
+        result, used = call(), process.resident_bytes()
+        process.trim_heap()
+        return result, max(used - process.resident_bytes(), 0)
+
     def synchronize(self) -> None:
         pass
 

@@ -50,6 +50,10 @@ class Device(ABC):
     def timed(self, call: Callable[[], Any]) -> tuple[Any, float]:
         """A call's result, and the seconds that the device spent on it."""
 
+    def probed(self, call: Callable[[], Any]) -> tuple[Any, int | None]:
+        """A call's result, and the bytes that it took and freed again, if this device can tell."""
+        return call(), None
+
     @abstractmethod
     def synchronize(self) -> None: ...
 

@@ -49,9 +49,13 @@ def restore_malloc() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
+def can_trim() -> bool:
+    return hasattr(_LIBC, "malloc_trim")
+
+
 def trim_heap() -> None:
     """Give the pages of freed memory back to the system."""
-    if hasattr(_LIBC, "malloc_trim"):
+    if can_trim():
         _LIBC.malloc_trim(0)
 
 

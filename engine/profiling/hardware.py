@@ -1,4 +1,4 @@
-"""Measure what transfers and arithmetic cost on this machine, once, and remember it in the user's cache."""
+"""Measure what transfers and arithmetic cost on this machine, and remember it in the user's cache."""
 
 import hashlib
 import json
@@ -21,6 +21,9 @@ from ..planning.trace import PIECE
 _PROBE = 2 * PIECE
 _ROUNDS = 4
 _FORMAT = 1
+# The first few jobs each measure, and the best rates stay, so that one busy moment does not spoil every later plan.
+_JOBS = 5
+_RATES = ("upload", "download", "stream", "update", "flops")
 
 
 def machine_costs(device: Device, options: MemoryOptions) -> Costs:
@@ -40,18 +43,25 @@ def machine_costs(device: Device, options: MemoryOptions) -> Costs:
 def _remembered(device: Device, options: MemoryOptions) -> Costs:
     key = (_FORMAT, device.name, torch.__version__, options.spill_dir, options.spill_cache, options.host_budget)
     file = cache_folder() / f"costs-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return Costs(**json.loads(file.read_text()))
+    try:
+        stored = json.loads(file.read_text())
+        earlier, jobs = Costs(**stored["costs"]), int(stored["jobs"])
+    except (OSError, ValueError, TypeError, KeyError):
+        earlier, jobs = None, 0
+    if earlier and jobs >= _JOBS:
+        return earlier
     costs = _measure_arithmetic(device)
     try:
         with closing(device.open_tier(options)) as tier:
             costs = _measure_transfers(device, tier, costs)
     except TightfitError:
         return costs  # A job that never spills needs no disk, and one that does is told what is wrong with it then.
+    if earlier:
+        costs = replace(costs, **{rate: max(getattr(costs, rate), getattr(earlier, rate)) for rate in _RATES})
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(asdict(costs)))
+        partial.write_text(json.dumps({"costs": asdict(costs), "jobs": jobs + 1}))
         partial.replace(file)
     return costs
 

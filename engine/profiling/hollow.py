@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.estimates import infer_outputs, is_plain
-from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
+from ..runtime.estimates import infer_outputs
+from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensors_in
 from ..runtime.replay import View
 
 _LARGE = 2**20

@@ -11,10 +11,9 @@ from ..errors import ConfigError
 from ..planning.costs import Costs
 from ..planning.graph import Value
 from ..planning.trace import Kind, Parameter, Storage, Trace
-from ..runtime.estimates import is_plain
 from ..runtime.events import Event
 from ..runtime.gradients import Gradients
-from ..runtime.operators import tensors_in
+from ..runtime.operators import is_plain, tensor_bytes
 from ..runtime.runtime import Runtime
 from .recorder import Recorder
 from .undo import Undo
@@ -102,7 +101,7 @@ class Profiler:
 
         count = flop_registry.get(event.info.func.overloadpacket)
         flops = count(*event.args, **event.kwargs, out_val=event.result) if count else 0
-        touched = sum(t.numel() * t.element_size() for t in tensors_in((event.args, event.result)))
+        touched = tensor_bytes((event.args, event.result))
         return self._costs.operator_seconds(flops, touched)
 
 

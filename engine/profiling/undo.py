@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..planning.graph import Value
-from ..runtime.estimates import is_plain
+from ..runtime.operators import is_plain
 from ..runtime.runtime import Runtime
 from ..runtime.storages import storage_of
 

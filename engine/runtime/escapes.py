@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..planning.graph import Value
-from .estimates import is_plain
 from .interceptor import Interceptor
+from .operators import is_plain
 from .storages import storage_of
 
 

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operators import OperatorInfo, map_tensors, tensors_in
+from .operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
+from .workspace import workspace_bound
 
 # Data whose shapes keep changing would otherwise grow the table for ever.
 _MOST_REMEMBERED = 8192
-_REORDERING = ("convolution", "mkldnn_rnn", "_cudnn_rnn", "_scaled_dot_product", "_native_multi_head", "_transformer")
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
-_HALVES = (torch.float16, torch.bfloat16)
-# Their kernels step through any strides, so they copy no input.
-_STRIDED = {"clone", "copy_", "_to_copy", "cat", "mm", "addmm", "sum", "mean", "fill_", "zero_"}
 
 
 @dataclass(slots=True)
@@ -32,7 +28,7 @@ class Estimates:
     def __init__(self) -> None:
         self._known: dict[Hashable, Estimate] = {}
         # Some kernels return buffers that their shape functions leave out: the most seen, over what was inferred.
-        self._excess: dict[str, float] = {}
+        self._excess: dict[str, float] = {"aten.mkldnn_rnn_layer.default": 12}
 
     def before(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Estimate:
         key = (info, _signature(args), _signature(kwargs.values()) if kwargs else None)
@@ -42,7 +38,7 @@ class Estimates:
                 self._known.clear()
             inferred = _output_bytes(info, args, kwargs) if info.allocates else 0
             nbytes = int(inferred * self._excess.get(info.name, 1))
-            estimate = self._known[key] = Estimate(nbytes, _workspace(info, args, inferred), inferred=inferred)
+            estimate = self._known[key] = Estimate(nbytes, workspace_bound(info, args, inferred), inferred=inferred)
         return estimate
 
     def correct(self, info: OperatorInfo, estimate: Estimate, nbytes: int) -> None:
@@ -67,11 +63,6 @@ def _signature(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(parts)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is a strided view of one storage."""
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
 def infer_outputs(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
     """Run the operator's shape function. Returns its result and its inputs, on the meta device; may raise anything."""
     inputs: list[Tensor] = []
@@ -92,37 +83,16 @@ def infer_outputs(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _output_bytes(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     if info.base == "set_" or not info.name.startswith("aten."):
-        return 0 if info.writes else _bytes(args)
+        return 0 if info.writes else tensor_bytes(args)
     try:
         result, inputs = infer_outputs(info, args, kwargs)
     except Exception:  # a shape that depends on the data, or an operator with no shape function
         per_element = 8 * args[0].dim() if info.base == "nonzero" else 0
-        return max(_bytes(args), per_element and per_element * args[0].numel())
+        return max(tensor_bytes(args), per_element and per_element * args[0].numel())
     if not all(map(is_plain, tensors_in(result))):
-        return _bytes(args)
+        return tensor_bytes(args)
     given = {id(tensor.untyped_storage()) for tensor in inputs}
     made = {id(storage): storage.nbytes() for storage in (t.untyped_storage() for t in tensors_in(result))}
     if info.resizes:
-        return max(sum(made.values()) - _bytes(info.written(args, kwargs)), 0)
+        return max(sum(made.values()) - tensor_bytes(info.written(args, kwargs)), 0)
     return sum(nbytes for key, nbytes in made.items() if key not in given)
-
-
-def _workspace(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> int:
-    """An upper bound on the buffers that the kernel allocates and frees by itself."""
-    tensors = [tensor for tensor in tensors_in(args) if is_plain(tensor)]
-    if info.base.startswith(_REORDERING):
-        # These copy their inputs and outputs to and from a layout of their own.
-        return _bytes(tensors) + outputs
-    halves = [tensor for tensor in tensors if tensor.dtype in _HALVES]
-    if halves and info.base in _MATMULS:
-        return _bytes(halves) + 2 * outputs
-    if torch.Tag.pointwise in info.func.tags or info.base in _STRIDED:
-        mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
-        return outputs if mixed or (halves and info.base in ("sum", "mean")) else 0
-    if info.base == "bernoulli_":
-        return 4 * tensors[0].numel()
-    return _bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
-
-
-def _bytes(items: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(items))

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from ..errors import Unsupported
 from ..planning.trace import DELIVER
-from .estimates import is_plain
 from .interceptor import Interceptor
+from .operators import is_plain
 from .pieces import in_pieces
 from .storages import Storages
 from .updates import is_streamable, prepare_update, state_names

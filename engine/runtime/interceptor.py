@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from ..errors import Unsupported
 from ..planning.graph import Value
 from ..planning.ledger import Queue
 from ..planning.trace import SMALLEST_MOVED
-from .estimates import Estimate, Estimates, is_plain
+from .estimates import Estimate, Estimates
 from .events import Event, Observer, Substitute
 from .follower import Follower
-from .operators import OperatorInfo, describe, tensors_in
+from .operators import OperatorInfo, describe, is_plain, tensors_in
 from .replay import make_recipe
 from .storages import Storages, storage_of
 
+_WORTH_PROBING = 4 * 2**20
 _NO_KWARGS: dict[str, Any] = {}
 
 
@@ -174,7 +176,7 @@ class Interceptor(PlainMode):
         if info.allocates:
             self._enter_outputs(event, estimate)
         if event.recipe and _is_worth_recording(event):
-            event.recipe.seconds = estimate.seconds or 0.0
+            event.recipe.seconds, event.recipe.workspace = estimate.seconds or 0.0, estimate.workspace
         else:
             event.recipe = None
         ledger.finish(event.made, event.written, None if self.observer else event.recipe)
@@ -203,7 +205,12 @@ class Interceptor(PlainMode):
         device = self.storages.device
         if not self.times_operators and (estimate.seconds is not None or device.asynchronous):
             return info.func(*args, **kwargs)
-        result, seconds = device.timed(lambda: info.func(*args, **kwargs))
+        timed = partial(device.timed, lambda: info.func(*args, **kwargs))
+        if self.observer and estimate.seconds is None and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
+            (result, seconds), hidden = device.probed(timed)
+            estimate.workspace = estimate.workspace if hidden is None else hidden
+        else:
+            result, seconds = timed()
         self.operator_seconds += seconds
         if estimate.seconds is None or (self.observer and seconds < estimate.seconds):
             estimate.seconds = seconds

@@ -89,6 +89,15 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is a strided view of one storage."""
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def tensor_bytes(item: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(item))
+
+
 def map_tensors(item: Any, convert: Any, kind: type = Tensor) -> Any:
     """A copy of an operator's arguments or results, with each ``kind`` in them converted."""
     if isinstance(item, kind):

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..planning.graph import Recipe, Value
-from .estimates import is_plain
 from .events import Event
-from .operators import OperatorInfo, map_tensors, tensors_in
+from .operators import OperatorInfo, is_plain, map_tensors, tensors_in
 
 
 class View(NamedTuple):
@@ -82,4 +81,4 @@ def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | N
     places = {value: place for place, value in enumerate(dict.fromkeys((*inputs, *event.written)))}
     arguments = map_tensors((args, kwargs), lambda tensor: View.of(tensor, places[value_of(tensor)]))
     call = Call(info, arguments, [places[value] for value in event.written], event.generator)
-    return Recipe(inputs, call, event.estimate.workspace if event.estimate else 0)
+    return Recipe(inputs, call)

@@ -14,11 +14,11 @@ from ..planning.graph import Value
 from ..planning.plan import Plan
 from ..planning.trace import Kind, Trace
 from .escapes import guarded
-from .estimates import is_plain
 from .follower import Follower
 from .gradients import Gradients
 from .idle import idle
 from .interceptor import Interceptor
+from .operators import is_plain
 from .replay import View
 from .storages import Storages
 

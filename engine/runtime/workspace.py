@@ -1,0 +1,56 @@
+"""A bound on the buffers that a kernel allocates and frees by itself, for calls that have not been measured."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operators import OperatorInfo, is_plain, tensor_bytes, tensors_in
+
+# These copy their inputs and outputs to and from a layout or a precision of their own, or work in several passes.
+_COPYING = (
+    *("mkldnn_rnn", "_cudnn_rnn", "_scaled_dot_product", "_native_multi_head", "_transformer", "_safe_softmax"),
+    *("upsample", "_upsample", "linalg_", "_linalg_", "_fft", "sort", "topk", "_cdist", "_ctc", "logsumexp"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"),
+)
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
+_HALVES = (torch.float16, torch.bfloat16)
+# Their kernels step through any strides, so they copy no input.
+_STRIDED = {"clone", "copy_", "_to_copy", "cat", "sum", "mean", "fill_", "zero_"}
+_CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
+
+
+def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> int:
+    tensors = [tensor for tensor in tensors_in(args) if is_plain(tensor)]
+    if info.base == "convolution":
+        return _convolution(args[0], args[1], args[3:9], outputs)
+    if info.base == "convolution_backward":
+        return _convolution(args[1], args[2], args[4:10], tensor_bytes(args[0])) + outputs
+    if info.base.startswith(_COPYING):
+        return tensor_bytes(tensors) + outputs
+    halves = [tensor for tensor in tensors if tensor.dtype in _HALVES]
+    if info.base in _MATMULS:
+        copied = [t for t in tensors if t.dim() > 1 and 1 not in t.stride()[-2:]]
+        return tensor_bytes(halves) + 2 * outputs if halves else tensor_bytes(copied)
+    if torch.Tag.pointwise in info.func.tags or info.base in _STRIDED:
+        is_mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
+        return outputs if is_mixed or (halves and info.base in ("sum", "mean")) else 0
+    if info.base == "bernoulli_":
+        return 4 * tensors[0].numel()
+    return tensor_bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
+
+
+def _convolution(image: Tensor, weight: Tensor, options: tuple[Any, ...], output: int) -> int:
+    is_transposed, groups = options[3], options[5]
+    channels = max(weight.shape[1] * groups if is_transposed else weight.shape[0], 1)
+    backend = torch._C._select_conv_backend(image, weight, None, *options).name  # type: ignore[attr-defined, unused-ignore]
+    if backend.startswith("Slow"):
+        # The image is unfolded into a column per output position: of the whole batch, or of one sample at a time.
+        columns = output * (1 if is_transposed else image.shape[1] / channels) * math.prod(weight.shape[2:])
+        return int(columns / (1 if backend in ("Slow2d", "Slow3d") else max(len(image), 1))) + output
+    return int(_padding(image.shape[1]) * tensor_bytes(image) + _padding(channels) * output) + tensor_bytes(weight)
+
+
+def _padding(channels: int) -> float:
+    return 1.0 if channels <= 3 else math.ceil(channels / _CHANNEL_BLOCK) * _CHANNEL_BLOCK / channels
