@@ -1,5 +1,6 @@
 """An NVIDIA GPU as the compute device, with pinned RAM and then the disk behind it."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,12 @@ from .staged import Lane, StagedTier
 from .tier import Tier
 
 # Without a per-process figure, the context is taken as all that the GPU holds beyond our allocator, up to this.
-_LARGEST_CONTEXT = 1024 * MIB
+_LARGEST_CONTEXT = 2048 * MIB
+# The allocator checks its cap against a request, and then maps whole pages of this size.
+_PAGE = 20 * MIB
+# The allocator's figures are read again after this many bytes of allocations.
+_MOST_CREDIT = 64 * MIB
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 class Cuda(Device):
@@ -25,32 +31,41 @@ class Cuda(Device):
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         torch.cuda.set_device(device)
+        if not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
+            # In fixed segments, one tensor that stays keeps the memory of all its evicted neighbours.
+            apply = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+            apply("expandable_segments:True")
         torch.zeros(1, device=device)  # The context exists from the first kernel on.
         properties = torch.cuda.get_device_properties(device)
         self.name = properties.name
         self._meter = GpuMeter(str(properties.uuid))
         self._total = torch.cuda.mem_get_info(device)[1]
-        self._context = self._peak = 0
-        self._ceiling = float("inf")
+        self._streams = _Streams(device)
+        self._context = self._peak = self._most_reserved = self._last_free = 0
+        self._comfort = self._ceiling = float("inf")
         self._credit = 0.0
         self.used_bytes()
 
     def used_bytes(self) -> int:
-        reserved = torch.cuda.memory_reserved(self.torch_device)
+        reserved = torch.cuda.memory_stats_as_nested_dict(self.torch_device)["reserved_bytes"]["all"]
         used = self._meter.process_bytes()
         if used is None:
             on_gpu = self._total - torch.cuda.mem_get_info(self.torch_device)[0]
-            used = reserved + min(max(on_gpu - reserved, 0), _LARGEST_CONTEXT)
+            used = reserved["current"] + min(max(on_gpu - reserved["current"], 0), _LARGEST_CONTEXT)
         # The context grows as kernels and libraries load, and the allocator's share must shrink to match.
-        if used - reserved > self._context:
-            self._context = used - reserved
+        if used - reserved["current"] > self._context:
+            self._context = used - reserved["current"]
             self._cap_allocator()
+        # An earlier high-water mark came with the context of its own time.
+        if reserved["peak"] != self._most_reserved:
+            self._most_reserved = reserved["peak"]
+            self._peak = max(self._peak, self._context + self._most_reserved)
         self._peak = max(self._peak, used)
         return used
 
     def peak_bytes(self) -> int:
         self.used_bytes()
-        return max(self._peak, self._context + torch.cuda.max_memory_reserved(self.torch_device))
+        return self._peak
 
     def free_bytes(self) -> int:
         free = self._meter.free_bytes()
@@ -60,30 +75,49 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def confine(self, comfort: float, ceiling: float) -> None:
-        self._ceiling, self._credit = ceiling, 0.0
+        self._comfort, self._ceiling = min(comfort, ceiling), ceiling
         self._cap_allocator()
+
+    @property
+    def _cap(self) -> float:
+        return max(self._ceiling - self._context - _PAGE, 0)
 
     def _cap_allocator(self) -> None:
         # At its cap the allocator waits for lent blocks and frees its cache before it gives up.
-        share = min(max(self._ceiling - self._context, 0) / self._total, 1.0)
-        torch.cuda.set_per_process_memory_fraction(float(share), self.torch_device)
+        torch.cuda.set_per_process_memory_fraction(min(self._cap / self._total, 1.0), self.torch_device)
+        self._credit = 0.0
 
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
         self._credit -= nbytes
         if self._credit >= 0:
             return 0
-        # Free parts of a split block cannot be given back, so they count as taken.
         stats = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
-        taken = stats["allocated_bytes"]["all"]["current"] + stats["inactive_split_bytes"]["all"]["current"]
-        self._credit = self._ceiling - self._context - taken - nbytes
-        return int(max(-self._credit, 0))
+        allocated, active, reserved = (
+            stats[f"{kind}_bytes"]["all"]["current"] for kind in ("allocated", "active", "reserved")
+        )
+        # What is freed while a copy is queued stays taken, so a host that ran ahead would fill the GPU.
+        if active - allocated > _MOST_CREDIT and self._context + active + nbytes > self._comfort:
+            self._streams.drain()
+        spare = self._cap - _PAGE - reserved - nbytes
+        self._credit = min(max(spare, 0), _MOST_CREDIT)
+        if allocated + nbytes > self._cap:
+            return int(allocated + nbytes - self._cap)
+        return 0 if spare >= 0 or self._can_allocate(nbytes) else _PAGE
+
+    def _can_allocate(self, nbytes: int) -> bool:
+        """No figure shows whether the gaps between tensors will do. The block stays cached for the real request."""
+        try:
+            torch.UntypedStorage(nbytes, device=self.torch_device)
+        except torch.OutOfMemoryError:
+            return False
+        return True
 
     def open_tier(self, options: MemoryOptions) -> Tier:
         host_budget = options.host_budget
         if host_budget is None:
             host_budget = available_ram() // (2 * options.local_processes)
         disk = DiskTier(self.torch_device, options.spill_dir, options.spill_cache)
-        return StagedTier(self.torch_device, _Streams(self.torch_device), host_budget, disk)
+        return StagedTier(self.torch_device, self._streams, host_budget, disk)
 
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.torch_device.index]
@@ -94,6 +128,10 @@ class Cuda(Device):
         result = call()
         end.record()
         end.synchronize()
+        # A kernel's first call loads its code into the context. NVML is slow, so it is asked only after a change.
+        if (free := torch.cuda.mem_get_info(self.torch_device)[0]) != self._last_free:
+            self._last_free = free
+            self.used_bytes()
         return result, start.elapsed_time(end) / 1000
 
     def synchronize(self) -> None:
@@ -110,7 +148,7 @@ class _Streams:
         self._copying = {"upload": torch.cuda.Stream(device), "download": torch.cuda.Stream(device)}
 
     def pinned(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def mark(self, lane: Lane) -> object:
         return self._stream(lane).record_event()
@@ -124,6 +162,10 @@ class _Streams:
 
     def lend(self, lane: Lane, tensor: Tensor) -> None:
         tensor.record_stream(self._stream(lane))
+
+    def drain(self) -> None:
+        for stream in self._copying.values():
+            stream.synchronize()
 
     def _stream(self, lane: Lane) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device) if lane == "compute" else self._copying[lane]
