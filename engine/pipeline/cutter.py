@@ -13,7 +13,7 @@ from ..errors import ConfigError, TightfitError
 from ..options import MemoryOptions
 from ..planning.partition import partition
 from ..profiling.units import Unit
-from ..runtime.estimates import is_plain
+from ..runtime.operators import is_plain
 from ..runtime.storages import storage_of
 from ..training.batch import Batch, tensors_in
 from .absent import refusal
