@@ -19,6 +19,10 @@ _LEAN_SET_UP = 32 * MIB
 _FIRST_CALLS = 32 * MIB
 # The floor that a hollow pass does not show, since it runs no large kernel.
 _UNSEEN_FLOOR = 64 * MIB
+# On a GPU, kernels and libraries load into the context at their first calls, beside what the allocator holds by then.
+_GPU_FIRST_CALLS = 1024 * MIB
+# What a GPU's floor does not show after profiling: the optimizer's kernels, and the allocator's partly used pages.
+_GPU_UNSEEN_FLOOR = 96 * MIB
 _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
@@ -76,6 +80,7 @@ class Warden:
                 v.nbytes for v in values if v.resident and not v.pending and (v.queue is not None or not self.is_hollow)
             )
             self.allowance.floor = max(self._device.used_bytes() - tensors, 0) + self.is_hollow * _UNSEEN_FLOOR
+            self.allowance.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
         if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
             self._runtime.interceptor.substitute = None
 
@@ -132,7 +137,8 @@ class Warden:
         self._limit = Allowance(self._free if is_passed else min(allowance.size, self._free)).ceiling
         is_lean = is_passed or self._options.budget.share is not None or self._options.strategy.name in _OWN_PEAK
         if not self.is_hollow:
-            self._runtime.ledger.limit = _LEAN_SET_UP if is_lean else math.inf
+            room = self._limit - reached - _GPU_FIRST_CALLS if self._device.asynchronous else math.inf
+            self._runtime.ledger.limit = _LEAN_SET_UP if is_lean else max(room, _LEAN_SET_UP)
             self._device.confine(reached if is_lean else math.inf, self._limit - _FIRST_CALLS)
         self._runtime.storages.on_exhausted = self._go_hollow
 
@@ -140,6 +146,7 @@ class Warden:
         """An operator does not fit beside the floor. The rest runs by shapes alone, to find the minimum."""
         if self._device.asynchronous:
             self._device.confine(math.inf, math.inf)  # A GPU has no memory that is free until it is written.
+            self._runtime.ledger.limit = _LEAN_SET_UP
         elif self._is_other_machine or self._device.used_bytes() + nbytes > self._limit:
             self._is_over = not self._is_other_machine
             self._runtime.interceptor.substitute = hollow_result

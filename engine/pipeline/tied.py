@@ -25,6 +25,10 @@ class TiedWeights:
         # Every process must take part in making every group, whether or not it belongs to it.
         groups: dict[Any, Any] = {holders: dist.new_group(list(holders), timeout=PATIENCE) for holders in by_holders}
         self._sets = [(groups[holders], weights) for holders, weights in by_holders.items() if stage in holders]
+        # NCCL takes its buffers at a group's first collective, and the floor that is planned for must include them.
+        for group, weights in self._sets:
+            if weights[0].is_cuda:
+                dist.all_reduce(torch.zeros(_BUCKET // 4, device=weights[0].device), group=group)
 
     def sum_gradients(self) -> None:
         for group, weights in self._sets:

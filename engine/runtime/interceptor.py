@@ -225,6 +225,9 @@ class Interceptor(PlainMode):
             elif storages.find(storage := storage_of(tensor)) is None:
                 made.append(storages.enter(storage, self.ledger.passing))
                 nbytes += made[-1].nbytes
+                if event.info.base == "_cudnn_init_dropout_state":  # cuDNN writes to it unseen, and it outlives the job
+                    made[-1].payload.escaped = True
+                    self.ledger.requeue(made[-1], None)
                 if event.recipe:
                     event.recipe.call.made.append(position)
         if event.info.resizes:

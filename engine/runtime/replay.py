@@ -43,7 +43,7 @@ class Call:
         # The CPU's LSTM kernel returns its workspace only when gradients are on.
         self.grad_enabled = torch.is_grad_enabled()
         self.generator = generator
-        self.random_state = generator.get_state() if generator else None
+        self.random_state = generator.clone_state() if generator else None
 
     def run(self, storages: Sequence[UntypedStorage]) -> list[UntypedStorage]:
         """Returns the storages that it made, then those that it wrote."""
@@ -58,12 +58,23 @@ class Call:
         if self.random_state is None:
             yield
             return
-        later = self.generator.get_state()
-        self.generator.set_state(self.random_state)
+        later = _exchange_state(self.generator, self.random_state.clone_state())
         try:
             yield
         finally:
-            self.generator.set_state(later)
+            _exchange_state(self.generator, later)
+
+
+def _exchange_state(generator: torch.Generator, source: torch.Generator) -> torch.Generator:
+    """Give the generator another's state, and return one that has its earlier state."""
+    if generator.device.type == "cuda":
+        # set_state would make cuDNN's recurrent layers seed their dropout anew, from this generator.
+        earlier = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(source)
+    else:
+        earlier = generator.clone_state()
+        generator.set_state(source.get_state())
+    return earlier
 
 
 def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | None:

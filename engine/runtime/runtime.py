@@ -46,6 +46,8 @@ class Runtime:
         with ExitStack() as stack:
             # Compiled kernels would read absent storages, and the compiler would trace the runtime itself.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # With a GPU, backward would run on two threads at once, one for each device, and the ledger has no lock.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self.is_idle:
                 stack.enter_context(idle())
             else:

@@ -12,7 +12,7 @@ from ..memory.device import Device
 from ..memory.tier import Slot, Tier, free, refill, swap
 from ..planning.graph import Recipe, Value
 from ..planning.ledger import Ledger, Queue
-from ..planning.trace import SMALLEST_MOVED
+from ..planning.trace import PIECE, SMALLEST_MOVED
 
 # Taken from the base class, since Tensor's own is wrapped while the runtime is on.
 storage_of = torch._C.TensorBase.untyped_storage
@@ -117,6 +117,8 @@ class Storages:
 
     def blank(self, like: Tensor) -> Tensor:
         """A tensor of zeros that starts out on the slow tier."""
+        if self.device.asynchronous:  # A GPU's memory is taken even while it is untouched.
+            self.ledger.make_room(0, like.nbytes + PIECE)
         tensor = torch.empty_like(like, requires_grad=False)
         storage, peak = storage_of(tensor), self.ledger.peak_bytes
         value = self.enter(storage, self.ledger.streamed)

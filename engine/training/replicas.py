@@ -92,6 +92,14 @@ class Replicas:
                 _through_bucket(waiting, collective)
 
 
+def connect(device: torch.device) -> None:
+    """NCCL takes its buffers at a collective's first call, and the floor that is planned for must include them."""
+    for nbytes in (4, BUCKET_BYTES):
+        bucket = torch.zeros(nbytes // 4, device=device)
+        dist.all_reduce(bucket)
+        _from_first(bucket)
+
+
 def _from_first(bucket: Tensor) -> None:
     dist.broadcast(bucket, 0)
 
