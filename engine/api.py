@@ -17,11 +17,11 @@ from .options import HEURISTICS, SOLVERS, STRATEGIES, MemoryOptions, Strategy
 from .training.adascale import AdaScale
 
 _OWN_OPTIONS = {
-    "auto": {"step_in_backward"},
+    "auto": {"step_in_backward", "step_on_host"},
     "none": set(),
     "checkpoint": {"step_in_backward"},
-    "offload": {"step_in_backward", "slices", "checkpoint_activation", "prefetch"},
-    "region": {"step_in_backward", "solver"},
+    "offload": {"step_in_backward", "step_on_host", "slices", "checkpoint_activation", "prefetch"},
+    "region": {"step_in_backward", "step_on_host", "solver"},
     "dtr": {"step_in_backward", "heuristic", "max_recompute"},
 }
 

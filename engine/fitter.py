@@ -114,7 +114,7 @@ class Fitter:
         runtime, strategy = self._runtime, self._options.strategy
         if self._gradients is None:
             self.initialize(self._model, forwards[0])
-            self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer)
+            self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer, strategy.step_on_host)
         self._set_idle(False)
         self._adopt(self._model, self._gradients.weights)
         units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)

@@ -16,6 +16,8 @@ class Strategy:
     name: str = "auto"
     # auto, checkpoint, offload, region, dtr: update each weight as soon as its gradient is whole, where exact
     step_in_backward: bool = True
+    # auto, offload, region: let the host update what is on the slow tier; on a GPU, equal only to rounding
+    step_on_host: bool = False
     # offload
     slices: int | None = None  # None: 3, or every unit of a model that has fewer
     checkpoint_activation: bool = True

@@ -44,7 +44,7 @@ class LateLanes:
         self.queued = {"upload": [], "download": []}
         self.done = {"upload": 0, "download": 0}
         self.follows_compute = {"upload": False, "download": False}
-        self.copies = 0
+        self.copies = self.host_waits = 0
 
     def pinned(self, nbytes):
         return torch.empty(nbytes, dtype=torch.uint8)
@@ -61,6 +61,11 @@ class LateLanes:
             self.run_until(*event)
         else:
             self.queued[lane].append(event)
+
+    def wait_on_host(self, event):
+        self.host_waits += 1
+        if self.ignored_wait != ("host", event[0]):
+            self.run_until(*event)
 
     def copy(self, lane, target, source):
         host, device = (source, target) if lane == "upload" else (target, source)

@@ -2,3 +2,4 @@
 #   launch budget=1GiB
 name: auto
 step_in_backward: true  # update each weight once its gradient is whole, where that is exact; frees gradients early
+step_on_host: false  # with a GPU, let the CPU update what is offloaded; fewer copies, but equal only to rounding

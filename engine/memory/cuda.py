@@ -156,6 +156,9 @@ class _Streams:
     def wait(self, lane: Lane, event: Any) -> None:
         self._stream(lane).wait_event(event)
 
+    def wait_on_host(self, event: Any) -> None:
+        event.synchronize()
+
     def copy(self, lane: Lane, target: Tensor, source: Tensor) -> None:
         with torch.cuda.stream(self._stream(lane)):
             target.copy_(source, non_blocking=True)

@@ -104,7 +104,7 @@ class _MappedSlot(_DiskSlot):
             self._segment.mapping.madvise(_MADV_POPULATE_READ, self._start, self._nbytes)
 
     @contextmanager
-    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
+    def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
         self._file.read_ahead(self._offset + start, min(self._nbytes - start, 4 * PIECE))
         yield self._bytes(start, stop)
         self._unsynced |= write
@@ -134,8 +134,8 @@ class _CopiedSlot(_DiskSlot):
         self._read(as_bytes(storage), 0)
 
     @contextmanager
-    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
-        piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
+    def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
+        piece = torch.empty(stop - start, dtype=torch.uint8, device="cpu" if on_host else self._tier.device)
         self._read(piece, start)
         yield piece
         if write:

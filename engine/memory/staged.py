@@ -1,6 +1,7 @@
 """The tier behind an accelerator: pinned host memory up to a budget, then the disk.
 
-Copies run on two lanes beside the compute lane, and only events order them, so the host never waits.
+Copies run on two lanes beside the compute lane, and only events order them, so the host waits only for
+bytes that it is to compute with itself.
 """
 
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ class Lanes(Protocol):
 
     def wait(self, lane: Lane, event: object) -> None:
         """Hold the lane's later work until the event."""
+
+    def wait_on_host(self, event: object) -> None:
+        """Return once the event has come."""
 
     def copy(self, lane: Lane, target: Tensor, source: Tensor) -> None: ...
 
@@ -80,7 +84,12 @@ class _PinnedSlot(Slot):
         self._lanes.wait("compute", self._fetched)
 
     @contextmanager
-    def window(self, start: int, stop: int, write: bool) -> Iterator[Tensor]:
+    def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
+        if on_host:
+            for event in filter(None, (self._written, self._fetched)):  # A queued upload must read the old bytes.
+                self._lanes.wait_on_host(event)
+            yield self._host[start:stop]
+            return
         piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
         self._upload(piece, self._host[start:stop])
         self.wait(None)

@@ -39,8 +39,8 @@ class Slot(ABC):
         """Order the compute that follows after the fetch."""
 
     @abstractmethod
-    def window(self, start: int, stop: int, write: bool) -> AbstractContextManager[Tensor]:
-        """A range of an absent storage's bytes, on the device."""
+    def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> AbstractContextManager[Tensor]:
+        """A range of an absent storage's bytes, on the device or else on the host."""
 
     @abstractmethod
     def release(self) -> None: ...

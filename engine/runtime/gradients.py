@@ -22,8 +22,9 @@ from .updates import is_streamable, prepare_update, state_names
 
 
 class Gradients:
-    def __init__(self, interceptor: Interceptor, model: nn.Module, optimizer: Optimizer) -> None:
-        self._interceptor, self._optimizer = interceptor, optimizer
+    def __init__(self, interceptor: Interceptor, model: nn.Module, optimizer: Optimizer, on_host: bool = False) -> None:
+        """With ``on_host``, the host updates each weight that is on the slow tier or has state there."""
+        self._interceptor, self._optimizer, self._on_host = interceptor, optimizer, on_host
         names = {weight: name for name, weight in model.named_parameters()}
         self._groups = {weight: i for i, group in enumerate(optimizer.param_groups) for weight in group["params"]}
         self.weights = [weight for weight in dict.fromkeys((*names, *self._groups)) if weight.requires_grad]
@@ -144,7 +145,7 @@ class Gradients:
             group = self._optimizer.param_groups[self._groups[weight]]
             states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
             # Through .data, so that a stale read gets the runtime's message and not autograd's.
-            in_pieces(self._storages, [weight.data, *states], [gradient], compute)
+            in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host)
 
     def _zeros(self, index: int, number: int) -> Tensor:
         weight, storages = self.weights[index], self._storages

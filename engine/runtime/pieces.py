@@ -1,7 +1,7 @@
 """Apply an elementwise computation to tensors a piece at a time, so that those on the slow tier stay there."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -13,8 +13,17 @@ from .storages import Storages
 Compute = Callable[[list[Tensor], bool], None]  # the pieces, and whether they are the last
 
 
-def in_pieces(storages: Storages | None, written: Sequence[Tensor], read: Sequence[Tensor], compute: Compute) -> None:
-    """Call with the runtime paused; ``storages`` is None if nothing is managed. The cuts never depend on residency."""
+def in_pieces(
+    storages: Storages | None,
+    written: Sequence[Tensor],
+    read: Sequence[Tensor],
+    compute: Compute,
+    on_host: bool = False,
+) -> None:
+    """Call with the runtime paused; ``storages`` is None if nothing is managed. The cuts never depend on residency.
+
+    With ``on_host``, the host computes if any written tensor is absent, which saves it the way to the device and back.
+    """
     tensors = [*written, *read]
     divisible = _same_dense_layout(tensors)
     if storages is None:
@@ -29,7 +38,8 @@ def in_pieces(storages: Storages | None, written: Sequence[Tensor], read: Sequen
     try:
         piece = min(tensors[0].nbytes, PIECE)
         ledger.borrow(piece * (len(values) - len(held)), workspace=2 * piece)
-        _apply(tensors, [None if value in held else value for value in values], len(written), divisible, compute)
+        absent = [None if value in held else value for value in values]
+        _apply(tensors, absent, len(written), divisible, compute, on_host and any(absent[: len(written)]))
         for value in values[: len(written)]:
             if value in held:
                 ledger.wrote(value)
@@ -37,7 +47,14 @@ def in_pieces(storages: Storages | None, written: Sequence[Tensor], read: Sequen
         ledger.unlock(held)
 
 
-def _apply(tensors: list[Tensor], absent: list[Value | None], writes: int, divisible: bool, compute: Compute) -> None:
+def _apply(
+    tensors: list[Tensor],
+    absent: list[Value | None],
+    writes: int,
+    divisible: bool,
+    compute: Compute,
+    on_host: bool = False,
+) -> None:
     count, step = tensors[0].numel(), PIECE // tensors[0].element_size()
     if not divisible or (count <= step and not any(absent)):
         compute(tensors, True)
@@ -49,11 +66,20 @@ def _apply(tensors: list[Tensor], absent: list[Value | None], writes: int, divis
             for place, (tensor, value) in enumerate(zip(tensors, absent, strict=True)):
                 first, size = int(tensor.storage_offset()) + start, tensor.element_size()
                 if value is None:
-                    pieces.append(tensor.as_strided((length,), (1,), first))
+                    piece = tensor.as_strided((length,), (1,), first)
+                    pieces.append(windows.enter_context(_on_host(piece, place < writes)) if on_host else piece)
                 else:
-                    window = value.payload.slot.window(first * size, (first + length) * size, place < writes)
+                    window = value.payload.slot.window(first * size, (first + length) * size, place < writes, on_host)
                     pieces.append(windows.enter_context(window).view(tensor.dtype))
             compute(pieces, start + length == count)
+
+
+@contextmanager
+def _on_host(piece: Tensor, write: bool) -> Iterator[Tensor]:
+    copy = piece.to("cpu", copy=True)
+    yield copy
+    if write:
+        piece.copy_(copy)
 
 
 def _same_dense_layout(tensors: list[Tensor]) -> bool:

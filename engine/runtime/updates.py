@@ -66,7 +66,11 @@ def _adam(group: Group, step: Tensor) -> Compute:
 
     def compute(pieces: list[Tensor], last: bool) -> None:
         weight, mean, square, *largest, gradient = pieces
-        steps = [step if last else step.clone()]  # Each call counts a step.
+        # Each call counts a step, and a fused kernel wants the count where the piece is.
+        is_apart = weight.is_cpu and not step.is_cpu
+        steps = [step.cpu() if is_apart else step if last else step.clone()]
         adam([weight], [gradient], [mean], [square], largest, steps, has_complex=weight.is_complex(), **options)
+        if is_apart and last:
+            step.add_(1)
 
     return compute

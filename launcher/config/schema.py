@@ -197,6 +197,7 @@ KEYS: dict[str, Check] = {
 OPTION_KEYS: dict[str, Check] = {
     "strategy.name": one_of(*STRATEGIES),
     "strategy.step_in_backward": flag,
+    "strategy.step_on_host": flag,
     "strategy.checkpoint_activation": flag,
     "strategy.prefetch": whole(0),
     "strategy.solver": one_of(*SOLVERS),

@@ -65,3 +65,12 @@ def test_the_disk_takes_what_passes_the_host_budget(host_budget):
     tier = run.fitter._runtime.storages.tier
     assert tier._unclaimed >= 0 and (tier._unclaimed < host_budget) == (host_budget > 0)
     assert (tier._overflow._mapped_bytes > 0) == (host_budget < 2**30)
+
+
+@pytest.mark.parametrize("host_budget", [0, 2**30])
+def test_a_step_on_the_host_agrees_to_rounding(host_budget):
+    data = batches(64, 512)
+    run = train_fitted(mlp, data, "offload", optimizer=adamw, device="cuda", host_budget=host_budget, step_on_host=True)
+    plain = train_plain(mlp, data, optimizer=adamw, device="cuda")
+    assert run.losses == pytest.approx(plain.losses, rel=1e-5)
+    torch.testing.assert_close(run.state, plain.state, rtol=1e-3, atol=1e-4)

@@ -55,6 +55,21 @@ def test_the_late_device_notices_any_missing_wait(wait):
         assert_identical(run, train_plain(*case))
 
 
+@pytest.mark.parametrize("host_budget", [None, 2**21])
+def test_the_host_can_take_the_step(host_budget):
+    case, device = hard_case("tied_lm", steps=2, batch_size=2), LateDevice()
+    run = train_fitted(*case, "offload", optimizer=adamw, backend=device, host_budget=host_budget, step_on_host=True)
+    assert_identical(run, train_plain(*case, optimizer=adamw))
+    assert device.lanes.host_waits > 0 or host_budget  # State on the disk has no copy to wait for.
+
+
+def test_the_late_device_notices_a_host_that_does_not_wait():
+    case, device = hard_case("structured_io", steps=2, batch_size=2), LateDevice(("host", "download"))
+    run = train_fitted(*case, "offload", backend=device, step_on_host=True)
+    with pytest.raises(AssertionError):
+        assert_identical(run, train_plain(*case))
+
+
 def test_past_the_host_budget_the_disk_takes_over():
     case, device = hard_case("tied_lm", steps=2, batch_size=2), LateDevice()
     run = train_fitted(*case, "offload", optimizer=adamw, slices=3, backend=device, host_budget=2**21)
