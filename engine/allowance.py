@@ -10,8 +10,8 @@ _GUARD, _GUARD_SHARE = 10 * MIB, 0.01
 _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
-# Freed memory that the allocator may keep for reuse, as a share of the tensors' peak, where the budget allows.
-_REUSE, _REUSE_SHARE = 24 * MIB, 0.25
+# Freed memory that the allocator may keep for reuse, as a share of the tensors that come and go, where the budget allows.
+_REUSE, _REUSE_SHARE = 32 * MIB, 0.7
 
 
 @dataclass
@@ -27,13 +27,13 @@ class Allowance:
     def room(self) -> int:
         return self.ceiling - self.floor - _SPARE
 
-    def comfortable_room(self, least: int) -> int:
-        """The room less some for reuse, without which each step would fault its memory in many times over."""
-        return self.room - int(max(min(0.1 * self.room, (self.room - least) / 2), 0))
+    def comfortable_room(self, least: int, share: float) -> int:
+        """The room less a share for reuse, without which each step would fault its memory in many times over."""
+        return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
-    def comfort(self, tensor_peak: int) -> int:
-        """The process's peak for a plan."""
-        return min(self.floor + tensor_peak + int(max(_REUSE, _REUSE_SHARE * tensor_peak)), self.ceiling)
+    def comfort(self, tensor_peak: int, staying: int) -> int:
+        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed."""
+        return min(self.floor + tensor_peak + _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)), self.ceiling)
 
     def is_ample(self, tensor_peak: int) -> bool:
         """Whether the budget holds with no watch on each operator, however the allocator fragments."""

@@ -19,6 +19,7 @@ from .strategies.problem import Problem, Room
 _STRAYS = 32 * 1024
 # Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
 _DRIFT = 0.02
+_FAST_TIER = 3e9  # bytes per second
 
 
 class Planner(Protocol):
@@ -48,6 +49,11 @@ class Decision:
     minimum_bytes: int
 
     @property
+    def staying_bytes(self) -> int:
+        trace = self.problem.trace_of(self.plan)
+        return sum(trace.storages[index].nbytes for index in trace.lasting if index not in self.plan.absent)
+
+    @property
     def step_seconds(self) -> float:
         """The simulation covers a step's last pass and its update; the other passes have no update."""
         updating = self.problem.trace_of(self.plan).seconds - self.problem.one_pass.seconds
@@ -74,7 +80,9 @@ def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: 
     elif share_bytes < allowance.room:
         rooms = [Room(share_bytes - _STRAYS, counts_workspace=False)]
     else:
-        rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace), counts_workspace=True), process]
+        # Spilling to the page cache costs less than faulting a heap back in; recomputing or crossing a bus costs more.
+        reuse = 0.35 if planner is auto and problem.costs.download > _FAST_TIER and not problem.costs.overlaps else 0.1
+        rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True), process]
     for room in rooms if reached <= allowance.size else ():
         plan = planner.plan(problem, room)
         outcome = problem.simulate(plan)

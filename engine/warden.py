@@ -57,7 +57,8 @@ class Warden:
         if self._decision is None:
             return int(self.allowance.floor + self.share_bytes)
         outcome = self._decision.outcome
-        comfort = self.allowance.comfort(int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak)
+        tensors = int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak
+        comfort = self.allowance.comfort(tensors, self._decision.staying_bytes)
         return self.allowance.budget_for(comfort - self.allowance.floor, self.predicted_peak or 0)
 
     def reached(self) -> int:
@@ -86,7 +87,7 @@ class Warden:
 
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
-        comfort = self.allowance.comfort(decision.outcome.peak_with_workspace)
+        comfort = self.allowance.comfort(decision.outcome.peak_with_workspace, decision.staying_bytes)
         self.predicted_peak = max(comfort, self._peak())
         is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
         self._device.confine(self.allowance.ceiling if is_free else self.predicted_peak, self.allowance.ceiling)

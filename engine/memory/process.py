@@ -14,11 +14,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 def job_environment() -> dict[str, str]:
     """Variables for a job's process, which glibc reads only at its start."""
-    # Huge pages make it several times cheaper to fault freed memory back in.
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if "glibc.malloc.hugetlb" in tunables:
-        return {}
-    return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", tunables]))}
+    # Huge pages make it several times cheaper to fault freed memory back in. Without the caches of small blocks,
+    # the scraps that aligned allocation leaves merge with their neighbours, which halves the heap's holes.
+    ours = ["glibc.malloc.hugetlb=1", "glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0"]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")]))}
 
 
 def import_torch_lean() -> None:

@@ -48,6 +48,9 @@ class Runtime:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # With a GPU, backward would run on two threads at once, one for each device, and the ledger has no lock.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            # In validation a transformer layer would be one operator, larger than any that was planned for.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             if self.is_idle:
                 stack.enter_context(idle())
             else:

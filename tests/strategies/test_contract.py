@@ -19,7 +19,7 @@ STRATEGIES = {
 
 
 def small_case(name):
-    return hard_case(name, steps=2, batch_size=2 if name == "tree" else 8)
+    return hard_case(name, steps=2, batch_size=4 if name == "tree" else 8)
 
 
 @functools.lru_cache(1)
