@@ -32,6 +32,9 @@ WORKLOADS = {
     "resnet50": ("sgd", 16, ("offload", "region:90", "dtr:60")),
     "gpt": ("adamw", 4, ("offload", "region:95", "dtr:50")),
     "wide": ("adamw", 32, ("offload", "region:60", "dtr:80")),
+    "resnet50_large": ("sgd", 128, ("dtr:60",)),
+    "gpt_large": ("adamw", 16, ("dtr:50",)),
+    "wide_large": ("adamw", 64, ("offload", "region:60")),
     "tiny": ("adamw", 16, ("offload", "region:95", "dtr:60")),  # to try the script out
 }
 COMMON = ("auto:50", "auto:25", "auto:10", "uncached:25", "torch_checkpoint:1", "torch_checkpoint:2", "checkpoint")
@@ -78,7 +81,7 @@ def command(workload: str, point: str, folder: Path, args: argparse.Namespace) -
     keys |= {"optimizer.momentum": 0.9} if optimizer == "sgd" else {}
     keys |= {"budget": f"{share}%"} if share else {}
     keys |= {"strategy": "auto", "spill_cache": "false"} if kind == "uncached" else {}
-    keys |= {"slices": 12} if kind == "offload" and workload == "wide" else {}
+    keys |= {"slices": 12} if kind == "offload" and workload.startswith("wide") else {}
     overrides = [f"{key}={value}" for key, value in keys.items()]
     return [sys.executable, "-m", "tightfit.launcher", f"--config-dir={folder / 'options'}", *overrides]
 
@@ -132,16 +135,18 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("outputs/frontier"))
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["resnet50", "gpt", "wide"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default, three that suit the device")
     parser.add_argument("--points", nargs="+", help="instead of the usual ones")
     parser.add_argument("--repeats", type=int, default=1, help="0 only reports the runs that are in the CSV")
-    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 5 on the CPU, 20 on a GPU")
+    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 5 on the CPU, 10 on a GPU")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--timeout", type=float, default=180, help="seconds for a point")
     parser.add_argument("--compile", action="store_true", help="add compile:0.5, which takes minutes")
     parser.add_argument("--compile-timeout", type=float, default=300, help="seconds for a torch.compile point")
     args = parser.parse_args()
-    args.steps = args.steps or (5 if args.device == "cpu" else 20)
+    args.steps = args.steps or (5 if args.device == "cpu" else 10)
+    size = "" if args.device == "cpu" else "_large"
+    args.workloads = args.workloads or [name + size for name in ("resnet50", "gpt", "wide")]
     if args.steps <= WARM_UP:
         parser.error(f"--steps must be above the {WARM_UP} of warm-up")
     if unknown := [p for p in args.points or () if p.partition(":")[0] not in (*STRATEGIES, *LABELS)]:
