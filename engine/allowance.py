@@ -10,7 +10,7 @@ _GUARD, _GUARD_SHARE = 10 * MIB, 0.01
 _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
-# Freed memory that the allocator may keep for reuse, as a share of the tensors that come and go, where the budget allows.
+# Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
 _REUSE, _REUSE_SHARE = 32 * MIB, 0.7
 
 

@@ -20,7 +20,7 @@ def select_device(name: str) -> Device:
     if not count:
         raise ConfigError(f"device={name} needs a CUDA GPU, and PyTorch finds none. Use device=cpu or device=auto.")
     # Unless told which, the processes of one job take a GPU each.
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= count:
         raise ConfigError(
             f"device={name} needs CUDA GPU {index}, but only 0 to {count - 1} are visible. "
