@@ -11,7 +11,9 @@ _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
 # Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
-_REUSE, _REUSE_SHARE = 32 * MIB, 0.7
+_REUSE, _REUSE_SHARE = 32 * MIB, 0.6
+# How far a process may pass its expected peak before it pays for giving freed memory back.
+_LEEWAY = 0.08
 
 
 @dataclass
@@ -31,9 +33,13 @@ class Allowance:
         """The room less a share for reuse, without which each step would fault its memory in many times over."""
         return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
-    def comfort(self, tensor_peak: int, staying: int) -> int:
+    def expected_peak(self, tensor_peak: int, staying: int) -> int:
         """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed."""
         return min(self.floor + tensor_peak + _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)), self.ceiling)
+
+    def comfort(self, expected_peak: int) -> int:
+        """Up to here, freed memory is kept for reuse."""
+        return min(int(expected_peak * (1 + _LEEWAY)), self.ceiling)
 
     def is_ample(self, tensor_peak: int) -> bool:
         """Whether the budget holds with no watch on each operator, however the allocator fragments."""

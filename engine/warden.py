@@ -58,7 +58,7 @@ class Warden:
             return int(self.allowance.floor + self.share_bytes)
         outcome = self._decision.outcome
         tensors = int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak
-        comfort = self.allowance.comfort(tensors, self._decision.staying_bytes)
+        comfort = self.allowance.comfort(self.allowance.expected_peak(tensors, self._decision.staying_bytes))
         return self.allowance.budget_for(comfort - self.allowance.floor, self.predicted_peak or 0)
 
     def reached(self) -> int:
@@ -87,10 +87,11 @@ class Warden:
 
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
-        comfort = self.allowance.comfort(decision.outcome.peak_with_workspace, decision.staying_bytes)
-        self.predicted_peak = max(comfort, self._peak())
+        expected = self.allowance.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
+        self.predicted_peak = max(expected, self._peak())
+        comfort = max(self.allowance.comfort(expected), self.predicted_peak)
         is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
-        self._device.confine(self.allowance.ceiling if is_free else self.predicted_peak, self.allowance.ceiling)
+        self._device.confine(self.allowance.ceiling if is_free else comfort, self.allowance.ceiling)
         self._runtime.storages.on_exhausted = self._refuse_operator
 
     def may_look_away(self) -> bool:

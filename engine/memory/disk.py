@@ -21,7 +21,7 @@ from .tier import CAN_SWAP, Extents, Slot, as_bytes, swap
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
 _FAULT_AROUND = 64 * 2**10
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 
 @dataclass(frozen=True)
@@ -100,18 +100,23 @@ class _MappedSlot(_DiskSlot):
         self._unmap(0, self._nbytes)
 
     def wait(self, storage: UntypedStorage) -> None:
-        with suppress(OSError):  # Before Linux 5.14 the pages come one fault at a time.
-            self._segment.mapping.madvise(_MADV_POPULATE_READ, self._start, self._nbytes)
+        self._advise(_MADV_POPULATE_READ, 0, self._nbytes)
+
+    def expect_write(self) -> None:
+        # Pages that were mapped for reading would each take a fault to become writable, ten times slower in all.
+        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
+        self._advise(_MADV_POPULATE_WRITE, 0, self._nbytes)
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
         self._file.read_ahead(self._offset + start, min(self._nbytes - start, 4 * PIECE))
+        self._advise(_MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ, start, stop)
         yield self._bytes(start, stop)
         self._unsynced |= write
         self._unmap(start, stop)
 
     def release(self) -> None:
-        self._segment.mapping.madvise(mmap.MADV_DONTNEED, self._start, self._nbytes)
+        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
         super().release()
 
     def _bytes(self, start: int, stop: int) -> Tensor:
@@ -120,9 +125,13 @@ class _MappedSlot(_DiskSlot):
         )
 
     def _unmap(self, start: int, stop: int) -> None:
-        start -= start % mmap.PAGESIZE
-        self._segment.mapping.madvise(mmap.MADV_DONTNEED, self._start + start, stop - start)
+        self._advise(mmap.MADV_DONTNEED, start, stop)
         self._settle(start, stop)
+
+    def _advise(self, advice: int, start: int, stop: int) -> None:
+        start -= start % mmap.PAGESIZE
+        with suppress(OSError):  # Linux cannot populate before 5.14, and the pages then come one fault at a time.
+            self._segment.mapping.madvise(advice, self._start + start, stop - start)
 
 
 class _CopiedSlot(_DiskSlot):

@@ -38,6 +38,9 @@ class Slot(ABC):
     def wait(self, storage: UntypedStorage) -> None:
         """Order the compute that follows after the fetch."""
 
+    def expect_write(self) -> None:  # noqa: B027
+        """A hint that the storage, which is back, is about to be changed in place."""
+
     @abstractmethod
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> AbstractContextManager[Tensor]:
         """A range of an absent storage's bytes, on the device or else on the host."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from statistics import median
 from time import perf_counter
 
 import torch
@@ -13,14 +14,16 @@ import torch
 from ..errors import TightfitError
 from ..memory.device import Device
 from ..memory.spill_file import cache_folder
-from ..memory.tier import Tier
+from ..memory.tier import Slot, Tier
 from ..options import MemoryOptions
 from ..planning.costs import Costs
 from ..planning.trace import PIECE
 
 _PROBE = 2 * PIECE
 _ROUNDS = 4
-_FORMAT = 1
+# Transfers go round more slots than the processor's cache holds, as a job's do.
+_SLOTS = 12
+_FORMAT = 2
 # The first few jobs each measure, and the best rates stay, so that one busy moment does not spoil every later plan.
 _JOBS = 5
 _RATES = ("upload", "download", "stream", "update", "flops")
@@ -76,23 +79,23 @@ def _measure_arithmetic(device: Device) -> Costs:
 
 
 def _measure_transfers(device: Device, tier: Tier, costs: Costs) -> Costs:
-    downloads, uploads = [], []
-    for _ in range(_ROUNDS):
-        probe = torch.ones(_PROBE // 4, device=device.torch_device)
-        storage, slot = probe.untyped_storage(), tier.allocate(_PROBE)
-        downloads.append(_seconds(device, (slot.write, storage), (slot.vacate, storage)))
-        uploads.append(_seconds(device, (slot.fetch, storage), (slot.wait, storage)))
-        slot.vacate(storage)
-        slot.release()
-    slot = tier.allocate(_PROBE)
-    slot.write_zeros()
+    slots = [tier.allocate(_PROBE) for _ in range(_SLOTS)]
+    for slot in slots:
+        slot.write_zeros()
 
-    def update_in_place() -> None:
+    def update_in_place(slot: Slot) -> None:
         with slot.window(0, _PROBE, write=True) as piece:
             piece.view(torch.float32).mul_(1.0)
 
-    stream = _least(device, update_in_place)
-    return replace(costs, upload=_PROBE / min(uploads), download=_PROBE / min(downloads), stream=_PROBE / stream)
+    streams = [_seconds(device, (update_in_place, slot)) for slot in slots]
+    downloads, uploads = [], []
+    for slot in slots:
+        storage = torch.ones(_PROBE // 4, device=device.torch_device).untyped_storage()
+        downloads.append(_seconds(device, (slot.write, storage), (slot.vacate, storage)))
+        uploads.append(_seconds(device, (slot.fetch, storage), (slot.wait, storage)))
+        slot.vacate(storage)
+    upload, download, stream = (_PROBE / median(seconds) for seconds in (uploads, downloads, streams))
+    return replace(costs, upload=upload, download=download, stream=stream)
 
 
 def _least(device: Device, call: Callable[[], object]) -> float:

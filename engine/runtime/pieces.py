@@ -38,6 +38,9 @@ def in_pieces(
     try:
         piece = min(tensors[0].nbytes, PIECE)
         ledger.borrow(piece * (len(values) - len(held)), workspace=2 * piece)
+        for value in values[: len(written)]:
+            if value in held and value.payload.slot:
+                value.payload.slot.expect_write()
         absent = [None if value in held else value for value in values]
         _apply(tensors, absent, len(written), divisible, compute, on_host and any(absent[: len(written)]))
         for value in values[: len(written)]:
