@@ -59,7 +59,7 @@ class Objective:
         if isinstance(data, Mapping):
             loss = output if isinstance(output, Tensor) else _field(output, "loss")
         else:
-            loss = self.criterion(output, data[1])
+            loss = self.criterion(self._prediction(output), data[1])
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ConfigError(_no_loss_message(loss, data))
         if loss.element_size() < 4:
@@ -68,6 +68,17 @@ class Objective:
 
     def score(self, output: Any, data: Any, samples: float) -> Score:
         return Score(self.loss(output, data).item() * samples, samples, *self._hits(output, data))
+
+    def _prediction(self, output: Any) -> Any:
+        """PyTorch's own losses take a tensor. A user's gets the output whole."""
+        if isinstance(output, Tensor) or not type(self.criterion).__module__.startswith("torch.nn."):
+            return output
+        if isinstance(logits := _field(output, "logits"), Tensor):
+            return logits
+        raise ConfigError(
+            f"model returned a {type(output).__name__}, and {type(self.criterion).__name__} takes a tensor. "
+            "Return a tensor or an output with `logits`, or give a loss of your own that takes this output."
+        )
 
     def _hits(self, output: Any, data: Any) -> tuple[int, int]:
         """Right predictions and labels; no labels where the task is not plainly classification."""

@@ -281,3 +281,23 @@ def test_tensorboard_gets_the_same_figures(tmp_path):
     log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in log.Scalars("loss")] == pytest.approx(metric(tmp_path, "loss"))
     assert log.Scalars("val_loss")[0].value == pytest.approx(result.val_loss)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.inner, self.wrap = mlp(), wrap
+
+    def forward(self, x):
+        return self.wrap(self.inner(x))
+
+
+def test_a_built_in_loss_takes_the_logits_of_an_output(tmp_path):
+    trained(toy(tmp_path / "tensor"))
+    trained(toy(tmp_path / "output", model=lambda: Wrapped(lambda y: {"logits": y})))
+    assert metric(tmp_path / "output", "loss") == metric(tmp_path / "tensor", "loss")
+
+
+def test_an_output_that_the_loss_cannot_take_is_named(tmp_path):
+    result = run(toy(tmp_path, model=lambda: Wrapped(lambda y: (y, y))))
+    assert result.exit_code == 2 and "returned a tuple" in result.error
