@@ -122,6 +122,10 @@ class Ledger:
         self._evict_to(self.limit - nbytes - (workspace if self.counts_workspace else 0))
         self._relieve(nbytes + workspace)
 
+    def admit(self, nbytes: int) -> None:
+        """Make room under the limit for bytes that the process holds already, such as a batch's labels."""
+        self._evict_to(self.limit - nbytes)
+
     def borrow(self, nbytes: int, workspace: int = 0) -> None:
         """Make room for bytes that are gone again before the next operator, and count them in the peak."""
         self.make_room(nbytes, workspace)

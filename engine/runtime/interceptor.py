@@ -151,6 +151,8 @@ class Interceptor(PlainMode):
     def _meet(self, storage: UntypedStorage) -> Value:
         """Outside a pass, what was made elsewhere may be a whole dataset: part of the floor, not a job's tensor."""
         in_pass = bool(self.follower or self.observer)
+        if in_pass and storage.device == self.storages.device.torch_device:
+            self.ledger.admit(storage.nbytes())
         value = self.storages.enter(storage, self.strangers, in_pass or self.strangers is not None)
         # Borrowed memory, such as a NumPy array's, can change unseen before a replay reads it.
         value.payload.escaped = in_pass and not storage.resizable()
