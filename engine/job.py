@@ -51,3 +51,4 @@ class Job:
     resume: Path | None = None
     tensorboard: bool = False
     bench: BenchOptions = field(default_factory=BenchOptions)
+    arguments: dict[str, Any] = field(default_factory=dict)  # of the factories, by key, for a resume to compare

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from tightfit.engine.result import Result
 from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote
 from .config.overrides import read_overrides
+from .config.settings import fold
 from .jobs.console import say
 from .jobs.folder import claimed, is_first_rank, save_result
 from .jobs.run import run_order
@@ -20,6 +22,12 @@ from .jobs.signals import catching_signals
 from .listing import HELP, list_options, show_config, show_info
 from .request import Request, read_request
 from .sweeps.sweep import SWEEP_FILE, run_sweep, saved_command
+
+# Keys that do not say what is trained, or how. With no others, `resume=DIR` takes the job from that run.
+_FREE_ON_RESUMING = {
+    *("resume", "hydra", "steps", "epochs", "invariant_steps", "strategy", "budget", "slices", "stages", "device"),
+    *("host_budget", "spill_dir", "spill_cache", "workers", "save_every", "tensorboard", "timeout", "expect"),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -48,6 +56,8 @@ def _dispatch(arguments: Arguments) -> int:
     resume = _typed_path(arguments, catalog, "resume")
     if resume is not None and (resume / SWEEP_FILE).is_file():
         return _dispatch(_continuing(arguments, resume))
+    if resume is not None and not _restates_job(arguments):
+        arguments = _with_saved_job(arguments, resume)
     try:
         request = read_request(arguments, catalog)
     except ConfigError as error:
@@ -67,7 +77,7 @@ def _report(folder: str | None) -> int:
 
     if folder is None:
         raise ConfigError("launch report needs the folder of a sweep, as in launch report outputs/DAY/NAME.")
-    report(Path(folder).expanduser())
+    report(Path(os.path.expanduser(folder)))
     return 0
 
 
@@ -88,9 +98,23 @@ def _continuing(arguments: Arguments, folder: Path) -> Arguments:
         if not Path(cwd).is_dir():
             raise ConfigError(f"The sweep was started in {cwd}, which is gone. Repeat its command with resume=DIR.")
         os.chdir(cwd)
-        argv = [*saved, *argv]
+        argv = [*saved, *(word for word in argv if word != arguments.path or word not in saved)]
     argv = [word for word in argv if not _sets(word, "hydra.sweep.dir")]
     return parse([*argv, f"hydra.sweep.dir={quote(str(folder))}"])
+
+
+def _restates_job(arguments: Arguments) -> bool:
+    heads = {fold(re.split(r"[.=/]", word.lstrip("+~"))[0]) for word in arguments.overrides}
+    return arguments.path is not None or not heads <= _FREE_ON_RESUMING
+
+
+def _with_saved_job(arguments: Arguments, resume: Path) -> Arguments:
+    """``resume`` is a run's folder, its ``checkpoints``, or one of those."""
+    files = (folder / ".hydra" / "config.yaml" for folder in (resume, *resume.parents[:2]))
+    saved, overrides = next((str(file) for file in files if file.is_file()), None), arguments.overrides
+    if any(_sets(word, "strategy") for word in overrides) and not any(_sets(word, "budget") for word in overrides):
+        overrides = [*overrides, "budget=auto"]  # what one strategy fitted in, another may not
+    return replace(arguments, path=saved, overrides=overrides) if saved else arguments
 
 
 def _record_refusal(arguments: Arguments, catalog: Catalog, error: ConfigError) -> None:
@@ -105,7 +129,7 @@ def _record_refusal(arguments: Arguments, catalog: Catalog, error: ConfigError) 
 def _typed_path(arguments: Arguments, catalog: Catalog, key: str) -> Path | None:
     axes = read_overrides([word for word in arguments.overrides if _sets(word, key)], catalog.loader)
     value = axes[0][0].value if axes and len(axes[0]) == 1 else None
-    return None if value in (None, "") or "${" in str(value) else Path(str(value)).expanduser().absolute()
+    return None if value in (None, "") or "${" in str(value) else Path(os.path.expanduser(str(value))).absolute()
 
 
 def _sets(word: str, key: str) -> bool:

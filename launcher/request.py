@@ -1,6 +1,7 @@
 """From the arguments to the jobs that they ask for, every one checked before the first starts."""
 
 import copy
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +92,6 @@ def _folder(job: Composed, key: str) -> Path:
     whole = OmegaConf.create({**job.config, "hydra": OmegaConf.to_container(job.hydra.hydra)})
     try:
         HydraConfig.instance().set_config(copy.deepcopy(job.hydra))
-        return Path(str(OmegaConf.select(whole, key))).expanduser().absolute()
+        return Path(os.path.expanduser(str(OmegaConf.select(whole, key)))).absolute()
     except OmegaConfBaseException as error:
         raise ConfigError(f"{key}: {str(error).splitlines()[0]}.") from None

@@ -1,5 +1,6 @@
 """Checks on the settings of model and data options, whose messages name the key as the user types it."""
 
+import os
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
@@ -37,7 +38,7 @@ def require_path(key: str, value: object, wanted: str) -> Path:
     """The absolute form of a path that exists. ``wanted`` says what belongs there."""
     if value is None:
         raise ConfigError(f"{key} is not set. Add {key}=PATH, the path of {wanted}.")
-    path = Path(str(value)).expanduser().absolute()
+    path = Path(os.path.expanduser(str(value))).absolute()
     if not path.exists():
         raise ConfigError(f"{key}: {path} does not exist. Set {key} to {wanted}.")
     return path

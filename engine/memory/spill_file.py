@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 def choose_spill_dir(given: str | None) -> Path:
     """The user's folder, or else the first usual place that is writable and on a disk."""
     if given is not None:
-        return _checked(Path(given).expanduser())
+        return _checked(Path(os.path.expanduser(given)))
     for folder in (cache_folder(), Path("/var/tmp"), Path(tempfile.gettempdir()), Path.cwd()):
         try:
             return _checked(folder)

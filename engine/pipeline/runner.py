@@ -55,8 +55,9 @@ class PipelineRunner:
         self._schedule = Schedule(self._stage, ranks, fitter.device) if ranks.size > 1 else LoneSchedule(self._stage)
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
-        # As a group, because an optimizer refuses an empty list, and a stage may be frozen all through.
-        self.optimizer = job.optimizer([{"params": [p for p in self._held.parameters() if p.requires_grad]}])
+        # A stage may be frozen all through, and an optimizer refuses an empty list.
+        trained = [weight for weight in self._held.parameters() if weight.requires_grad]
+        self.optimizer = job.optimizer(trained or [nn.Parameter(torch.zeros(1, device=fitter.device), False)])
         fitter.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))

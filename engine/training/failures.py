@@ -25,7 +25,7 @@ class Failure:
 
 
 def describe_failure(error: BaseException) -> Failure:
-    # Hydra wraps what a _target_ raises.
+    # Libraries wrap what they catch, as transformers does while it loads a model.
     for cause in _causes(error):
         if isinstance(cause, TightfitError):
             minimum = cause.minimum_bytes if isinstance(cause, BudgetTooSmall) else None

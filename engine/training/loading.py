@@ -30,7 +30,7 @@ def split_data(data: Any) -> tuple[Any, Any | None]:
     if isinstance(data, Mapping):
         if "train" not in data:
             raise ConfigError(f"data returned the keys {list(data)}. Name the sets `train` and, optionally, `val`.")
-        train, val = data["train"], data.get("val")
+        train, val = data["train"], data.get("val", data.get("validation"))
     for dataset in (train, val) if val is not None else (train,):
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         pair_of_sets = isinstance(dataset, tuple) and any(isinstance(part, Dataset) for part in dataset)

@@ -77,12 +77,11 @@ class Loop:
         if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
             batches = session.first_batches(session.feed(Position()))
         session.build(batches[0])
+        session.plan(batches)  # which also gives lazy modules the shapes that a checkpoint is held to
+        session.write_plan()
         if checkpoint is not None:
             with self._ranks.together():
                 check_same_model(checkpoint, session.runner)
-        session.plan(batches)
-        session.write_plan()
-        if checkpoint is not None:
             restore_session(session, checkpoint)
             self.saved, self.saved_step = job.resume, self._state.step
         self._metrics.start(None if checkpoint is None else saved_metrics(checkpoint), self._state.step)
@@ -121,11 +120,11 @@ class Loop:
             self._diverge()
         if self._job.save_every:
             self._save()
+        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks)
+        session.write_plan()  # a larger batch may have changed it
         self._result.val_loss, self._result.val_accuracy = self._validate(announce=False)
         if self._result.val_loss is None and session.val is not None:
             self._stop_if_signalled()
-        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks)
-        session.write_plan()  # a larger batch may have changed it
 
     def report(self) -> None:
         result, dataset = self._result, self._session.train.dataset
@@ -176,7 +175,12 @@ class Loop:
             )
 
     def _validate(self, announce: bool) -> tuple[float | None, float | None]:
-        loss, accuracy = validate(self._session)
+        try:
+            loss, accuracy = validate(self._session)
+        except TightfitError as error:  # such as an unreadable file, or a batch that is too large
+            traceback.clear_frames(error.__traceback__)
+            self._save()
+            self._ranks.raise_together(error)
         self._metrics.plot(self._state.step, {"val_loss": loss, "val_accuracy": accuracy})
         if announce and loss is not None:
             hits = "" if accuracy is None else f" | valid accuracy {accuracy:.4f}"

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .checkpoints import Checkpoint, write_checkpoint
 from .feed import Position
 from .metrics import FILE
@@ -54,7 +56,10 @@ def _settings(session: Session) -> dict[str, Any]:
     """Keys that change the result and are easily left out of the resuming command."""
     job, dataset = session.job, session.train.dataset
     keys = ("seed", "shuffle", "batch_size", "microbatches", "precision", "clip_norm")
-    return {key: getattr(job, key) for key in keys} | {
+    return {
+        **job.arguments,
+        **{key: getattr(job, key) for key in keys},
+        "the thread count": torch.get_num_threads(),
         "accumulate x nproc": session.runner.deal.width,
         "optimizer.lr": float(session.runner.optimizer.defaults.get("lr", 0)),
         "AdaScale": job.adascale is not None,

@@ -41,7 +41,10 @@ class Session:
         self.state = RunState(loss_scale=LossScale() if job.precision == "fp16" else None)
         self._planned: set[tuple[int, int, int]] = set()
         with ranks.together():
-            self.runner = choose_runner(job, fitter, Objective(job.loss(), job.precision, fitter.device), ranks)
+            criterion = job.loss()
+            if isinstance(criterion, torch.nn.Module):
+                criterion.to(fitter.device)  # it may hold class weights
+            self.runner = choose_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
             _check_job(job, self.runner.deal)
             seed_all(job.seed)  # for a data target that splits at random
             train, val = split_data(job.data())

@@ -20,11 +20,15 @@ def validate(session: Session) -> tuple[float | None, float | None]:
     runner, score = session.runner, Score()
     feed = Feed(session.val, replace(runner.deal, accumulate=1), session.job.workers, Position(), epochs=1)
     with contextlib.closing(feed), _evaluating(runner.model), generators_kept(session.fitter.device):
-        for window in feed:
-            if session.signalled():
-                return None, None
-            if window.own:
-                score += runner.evaluate(window.take())
+        while not session.signalled():
+            with session.ranks.together():
+                window = next(feed, None)
+            if window is None:
+                break
+            with session.ranks.together():
+                score += runner.evaluate(window.take()) if window.own else Score()
+        else:
+            return None, None
     loss, samples, correct, labels = session.ranks.sum(astuple(score))
     return loss / samples if samples else None, correct / labels if labels else None
 

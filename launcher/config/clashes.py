@@ -7,7 +7,7 @@ from tightfit.engine.errors import ConfigError
 
 from .compose import Composed
 from .schema import BENCH_KEYS
-from .settings import Config
+from .settings import Config, uses_adascale
 
 # The gates that each command has a figure for.
 GATES = {
@@ -23,10 +23,6 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def uses_adascale(config: Config) -> bool:
-    return {"scale", "smoothing"} <= config["optimizer"].keys()
-
-
 def settle(job: Composed, command: str) -> None:
     """Fit the config to the command and to torchrun's processes, and refuse what clashes."""
     _fit_to_command(job, command)
@@ -38,8 +34,18 @@ def settle(job: Composed, command: str) -> None:
             f"microbatches={config['microbatches']} is more than batch_size={config['batch_size']}, so some would "
             "be empty. Lower microbatches or raise batch_size."
         )
-    if config["resume"] is not None and not Path(config["resume"]).is_dir():
-        raise ConfigError(f"resume={config['resume']} is not a folder. Give the folder of the run to continue.")
+    if config["resume"] is not None:
+        _check_resume(Path(config["resume"]))
+
+
+def _check_resume(folder: Path) -> None:
+    if not folder.is_dir():
+        raise ConfigError(f"resume={folder} is not a folder. Give the folder of the run to continue.")
+    patterns = ("checkpoints/step-*", "step-*", "checkpoint.json")
+    if not (folder.name.startswith("step-") or any(any(folder.glob(pattern)) for pattern in patterns)):
+        raise ConfigError(
+            f"resume={folder} holds no checkpoint. A run leaves one when it is interrupted, or with save_every=N."
+        )
 
 
 def _fit_to_command(job: Composed, command: str) -> None:

@@ -31,8 +31,8 @@ class Composed:
 def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) -> Composed:
     typed = [part for setting in typed for part in _split_mapping(setting)]
     replaced = _replaced_groups(from_file, typed)
-    # The keys that a file adds to an option, or writes beside a `_target_`, go when that option goes.
-    settings = [s for s in from_file if not (s.group in replaced and s.prefix)] + typed
+    picks = {s.key: s for s in typed if s.key in replaced}
+    settings = [s for s in from_file if s.group not in picks or _outlives(s, picks[s.group], catalog)] + typed
     job = _compose_options(catalog, settings)
     for setting in settings:
         if _is_hydras(setting) or catalog.is_group(setting.key):
@@ -44,6 +44,18 @@ def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) ->
                 job.unused.append((setting, setting.error(str(unused))))
     job.config = checked(resolved(job.config, job.hydra, job.applied), job.applied)
     return job
+
+
+def _outlives(setting: Setting, pick: Setting, catalog: Catalog) -> bool:
+    """The keys that a file adds to an option, or writes beside a ``_target_``, go when that option goes.
+
+    Not so a key such as ``optimizer.lr``, which means the same to the new option.
+    """
+    if not setting.prefix:
+        return True
+    name = setting.key.partition(".")[2]
+    is_shared = setting.group in ("optimizer", "scheduler", "loss") and not name.startswith("_")
+    return is_shared and name in catalog.option(pick.key, catalog.pick(pick))
 
 
 def _is_of_replaced_option(setting: Setting, replaced: set[str], catalog: Catalog) -> bool:

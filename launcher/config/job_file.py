@@ -1,5 +1,6 @@
 """Turn a job file into the settings that the command line would give."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ _PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.na
 
 def find_job_file(name: str, config_dirs: list[Path]) -> Path:
     """The file of that name, or else one in a user's config folder or in any ``job`` folder."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.exists():
         return path
     shipped = {file.name: file for folder in reversed(config_dirs) for file in folder.glob("job/*.yaml")}

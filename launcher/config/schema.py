@@ -1,6 +1,7 @@
 """The type and range of every key. A check takes a key and a value as typed, and returns the value as it is used."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -76,7 +77,7 @@ def flag(key: str, value: Any) -> bool:
 def path(key: str, value: Any) -> str:
     if isinstance(value, bool | list | dict) or "\0" in str(value):
         raise _wrong(key, value, "a path")
-    return str(Path(str(value)).expanduser().absolute())
+    return str(Path(os.path.expanduser(str(value))).absolute())
 
 
 def budget(key: str, value: Any) -> str:

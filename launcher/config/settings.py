@@ -48,6 +48,10 @@ def flatten(config: Config, parent: str = "") -> Config:
     return flat
 
 
+def uses_adascale(config: Config) -> bool:
+    return {"scale", "smoothing"} <= config["optimizer"].keys()
+
+
 def show(value: Any) -> str:
     """A value as one would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -9,6 +9,7 @@ import fcntl
 import itertools
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ def begin(order: Order) -> None:
         resume = order.folder if order.continues else order.config["resume"]
         if not (resume and Path(resume).resolve().is_relative_to(order.folder.resolve())):
             _set_aside(order.folder)
+        elif not order.continues:
+            _keep_record(order.folder, Path(resume).resolve())
         record(order)
         Result(status="interrupted", error=_UNFINISHED, strategy=order.strategy).write(order.folder)
     except OSError as error:
@@ -103,6 +106,18 @@ def _set_aside(folder: Path) -> None:
         if (folder / name).exists():
             (folder / name).rename(earlier / name)
     say(f"{folder} held an earlier run, which is now in {earlier.name}/.")
+
+
+def _keep_record(folder: Path, resume: Path) -> None:
+    """Before a run resumes in its own folder. Checkpoints past the one that it names would pass for its own."""
+    earlier = _create(folder / "earlier", named=False)
+    for name in ("result.json", "metrics.jsonl", ".hydra"):
+        if (folder / name).exists():
+            (shutil.copytree if (folder / name).is_dir() else shutil.copy)(folder / name, earlier / name)
+    if resume.parent == (folder / "checkpoints").resolve():
+        for later in [path for path in resume.parent.glob("step-*") if path.name > resume.name]:
+            (earlier / "checkpoints").mkdir(exist_ok=True)
+            later.rename(earlier / "checkpoints" / later.name)
 
 
 def has_checkpoint(folder: Path) -> bool:

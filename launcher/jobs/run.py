@@ -68,6 +68,8 @@ def _verdict(order: Order, checks: list[Check]) -> str:
     cause = "`launch verify strategy=none` shows whether the model repeats itself at all."
     if order.strategy == "none":
         cause = "The model or its data draws numbers that the seed does not fix."
+    elif order.config["strategy"].get("deferred_batch_norm"):
+        cause = "strategy.deferred_batch_norm changes the running statistics by design, so compare without it."
     elif order.strategy == "gpipe":
         cause = "Stages draw other random numbers than one process does, so compare with dropout off."
     return f"The runs differ. {cause} Both are in {order.folder}"

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-# `timeout` and some CI runners send one signal twice, to the process and to its group.
-_ECHO_SECONDS = 1.0
+from tightfit.engine.training.signals import ECHO_SECONDS
 
 
 @dataclass
@@ -22,7 +21,7 @@ class Stop:
         if self.signal is None:
             self.signal = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
             self._asked_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > ECHO_SECONDS:
             self.at_once = True
 
 

@@ -30,14 +30,23 @@ def _call(key: str, option: dict[str, Any], leading: tuple[Any, ...] = ()) -> An
     keywords = {name: build(f"{key}.{name}", value) for name, value in option.items() if name not in _SPECIAL}
     if option.get("_partial_"):
         return functools.partial(target, *args, **keywords)
+    is_torchs = option["_target_"].startswith("torch.")
     _check_arguments(key, option["_target_"], target, args, keywords)
     try:
-        return target(*args, **keywords)
-    except ValueError as error:
+        return target(*args, **(_with_tensors(keywords) if key == "loss" and is_torchs else keywords))
+    except (ValueError, TypeError) as error:
         # PyTorch's optimizers and losses only check their arguments here.
-        if option["_target_"].startswith("torch.") and key in ("optimizer", "loss"):
+        if is_torchs and key in ("optimizer", "loss"):
             raise ConfigError(f"{key}: {error}. Change that {key}.* key.") from None
         raise
+
+
+def _with_tensors(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Class weights are a list in YAML."""
+    import torch
+
+    lists = {name: value for name, value in keywords.items() if isinstance(value, list)}
+    return keywords | {name: torch.tensor(value, dtype=torch.float32) for name, value in lists.items()}
 
 
 def _build(key: str, value: Any) -> Any:

@@ -18,6 +18,7 @@ from tightfit.engine.job import AdaScaleOptions, BenchOptions, Job
 from tightfit.engine.memory.process import import_torch_lean
 from tightfit.engine.options import Hardware, MemoryOptions, Strategy
 
+from ..config.settings import flatten, uses_adascale
 from .targets import factory
 
 _PASSED_ON = (
@@ -30,11 +31,12 @@ def build_job(order: dict[str, Any]) -> Job:
     config = order["config"]
     optimizer = dict(config["optimizer"])
     adascale = None
-    if {"scale", "smoothing"} <= optimizer.keys():
+    if uses_adascale(config):
         adascale = AdaScaleOptions(optimizer.pop("scale"), optimizer.pop("smoothing"))
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
     resume = order["folder"] if order["continues"] else config["resume"]
+    arguments = flatten({group: config[group] for group in ("model", "data", "optimizer", "scheduler", "loss")})
     return Job(
         command="train" if order["command"] == "verify" else order["command"],
         folder=Path(order["folder"]),
@@ -48,6 +50,7 @@ def build_job(order: dict[str, Any]) -> Job:
         adascale=adascale,
         resume=resume and Path(resume),
         bench=BenchOptions(config["dry_run"], config["n_reps"], config["n_inputs"], config["optimizer_step"]),
+        arguments={key: value for key, value in arguments.items() if not isinstance(value, dict)},
         **{key: config[key] for key in _PASSED_ON},
     )
 
