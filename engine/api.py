@@ -64,6 +64,8 @@ class Fitted:
         key = getattr(loss, "__code__", type(loss))
         if self._passes:
             fitter.check()
+        if fitter.is_stale:
+            self._planned.clear()
         if size > self._planned.get(key, -1):
             trial = partial(self._share, loss, tree_map_only(Tensor, _spare, inputs), [])
             fitter.plan([trial] * 2, [size] * 2, type(self.model).__name__)

@@ -1,24 +1,21 @@
 """Hold a strategy's plan to the budget: accept it with its predictions, or refuse and say what would work."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from .allowance import Allowance
 from .budget import MIB, Budget, format_bytes
 from .errors import BudgetTooSmall
+from .planning.baseline import DRIFT
 from .planning.plan import Plan
-from .planning.simulator import Outcome, simulate
-from .planning.step import with_updates
+from .planning.simulator import Outcome
 from .planning.trace import Kind, Trace
 from .strategies import auto, checkpoint, dtr, none, offload, region
 from .strategies.problem import Problem, Room
 
 # Tensors that no pass sees, such as earlier losses.
 _STRAYS = 32 * 1024
-# Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
-_DRIFT = 0.02
 _FAST_TIER = 3e9  # bytes per second
 
 
@@ -58,13 +55,6 @@ class Decision:
         """The simulation covers a step's last pass and its update; the other passes have no update."""
         updating = self.problem.trace_of(self.plan).seconds - self.problem.one_pass.seconds
         return self.outcome.seconds + (self.problem.shape.passes - 1) * (self.outcome.seconds - updating)
-
-
-def ordinary_peak(problem: Problem, traces: Sequence[Trace]) -> int:
-    """What a share is a share of: the tensors' peak in ordinary training, and never more than that."""
-    steps = [with_updates(trace, problem.shape, (), problem.costs.update, idle_too=False) for trace in traces]
-    peak = max(simulate(step, Plan("none"), problem.costs).peak for step in steps)
-    return peak if len(traces) == 1 else int(peak * (1 - _DRIFT))
 
 
 def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: float, reached: int) -> Decision:
@@ -113,7 +103,7 @@ def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowan
     given = f"auto ({format_bytes(allowance.size)} is free)" if budget == Budget() else str(budget)
     as_share = ""
     if budget.share is not None and allowance.budget_for(problem.ordinary.peak_with_workspace) <= allowance.size:
-        needed = lowest.peak * leanest.spare_room * (1 + _DRIFT) + _STRAYS
+        needed = lowest.peak * leanest.spare_room * (1 + DRIFT) + _STRAYS
         as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
     other = "" if name == "auto" else "use strategy=auto, "
     return (

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from . import plan_report
-from .decision import Decision, decide, ordinary_peak
+from .decision import Decision, decide
 from .errors import BudgetTooSmall
 from .memory.device import Device
 from .memory.select import select_device
 from .options import MemoryOptions
 from .plan_report import Usage
+from .planning.baseline import ordinary_peak
 from .planning.operator_log import write_log
 from .planning.step import StepShape, early_parameters
 from .planning.timeline import live_bytes
@@ -89,6 +90,11 @@ class Fitter:
         """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
         return self._warden.is_hollow
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether other parameters are trained than were planned for."""
+        return bool(self._gradients and self._gradients.is_stale)
+
     def initialize(self, model: nn.Module, forward: Forward) -> None:
         """Give a model's lazy modules, if it has any, their weights."""
         initialize_lazy_modules(self._runtime, model, forward)
@@ -112,6 +118,9 @@ class Fitter:
         steps, and again between steps with those of a batch that is larger than any before.
         """
         runtime, strategy = self._runtime, self._options.strategy
+        if self._gradients and self._gradients.is_stale:
+            self._gradients.close()
+            self._gradients, self._traces = None, []
         if self._gradients is None:
             self.initialize(self._model, forwards[0])
             self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer, strategy.step_on_host)
@@ -122,7 +131,7 @@ class Fitter:
             runtime, self._model, units, self._gradients, self._costs, self._options.hardware.tflops is not None
         )
         with self._warden.profiling():
-            traces = profiler.profile(forwards, sizes, warm=strategy.name in ("auto", "region", "dtr"))
+            traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
         may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
         early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
         largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
@@ -227,7 +236,7 @@ class Fitter:
         runtime, warden, budget = self._runtime, self._warden, self._options.budget
         if budget.share is not None and self._steps < _COUNTED_STEPS:
             earlier = warden.share_bytes if self._decision else 0
-            warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(problem, traces)))
+            warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
         try:
             decision = decide(problem, budget, warden.allowance, warden.share_bytes, warden.reached())
         except BudgetTooSmall as refusal:

@@ -1,5 +1,6 @@
 """`fit`, inside a user's own loop."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -140,3 +141,23 @@ def test_the_manuals_example_runs(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output.stdout)]
     assert losses[-1] < losses[0]
     assert "predicted peak" in output.stdout
+
+
+def test_a_layer_that_is_unfrozen_later_is_trained():
+    def train(strategy):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 64))
+        model[0].requires_grad_(False)
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), torch.randn(32, 64)
+        with fit(model, optimizer, strategy=strategy) if strategy else contextlib.nullcontext() as fitted:
+            for _ in range(3):
+                if fitted:
+                    fitted.step(lambda x: model(x).square().mean(), x)
+                else:
+                    model(x).square().mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                model[0].requires_grad_(True)
+        return model.state_dict()
+
+    torch.testing.assert_close(train("offload"), train(None), rtol=0, atol=0)

@@ -23,7 +23,7 @@ def early_parameters(traces: Sequence[Trace]) -> set[int]:
     unsafe: set[int] = set()
     for trace in traces:
         holders = Counter(parameter.storage for parameter in trace.parameters)
-        for index, positions in _deliveries(trace).items():
+        for index, positions in deliveries(trace).items():
             storage = trace.parameters[index].storage
             read_later = max(trace.touches[storage], default=-1) > positions[0]
             (unsafe if len(positions) > 1 or read_later or holders[storage] > 1 else safe).add(index)
@@ -38,9 +38,9 @@ def with_updates(
     ``idle_too`` also gives state and a gradient to parameters that got none in this pass, as they may in another.
     """
     step = Trace(list(trace.storages), [replace(op) for op in trace.operators], trace.units, trace.parameters)
-    deliveries = _deliveries(trace)
+    delivered = deliveries(trace)
     for index, parameter in enumerate(trace.parameters):
-        positions = deliveries.get(index, [])
+        positions = delivered.get(index, [])
         if not (positions or idle_too):
             continue
         states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
@@ -61,12 +61,13 @@ def with_updates(
     return step
 
 
-def _deliveries(trace: Trace) -> dict[int, list[int]]:
-    deliveries: dict[int, list[int]] = {}
+def deliveries(trace: Trace) -> dict[int, list[int]]:
+    """For each parameter that gets a gradient, the positions at which one arrives."""
+    found: dict[int, list[int]] = {}
     for position, operator in enumerate(trace.operators):
         if operator.name == DELIVER and operator.parameter is not None:
-            deliveries.setdefault(operator.parameter, []).append(position)
-    return deliveries
+            found.setdefault(operator.parameter, []).append(position)
+    return found
 
 
 def _add(step: Trace, index: int, kind: Kind, count: int) -> tuple[int, ...]:

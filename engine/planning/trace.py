@@ -65,6 +65,7 @@ class Trace:
     operators: list[Operator]
     units: list[str] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
+    number: int = 0  # of the pass that it stands for, from the start of the run
 
     @cached_property
     def lasting(self) -> list[int]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from time import perf_counter
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..errors import ConfigError
 from ..planning.costs import Costs
@@ -15,14 +14,16 @@ from ..runtime.events import Event
 from ..runtime.gradients import Gradients
 from ..runtime.operators import is_plain, tensor_bytes
 from ..runtime.runtime import Runtime
+from ..runtime.storages import storage_of
+from .attributes import held_tensors
 from .recorder import Recorder
+from .trials import Trials
 from .undo import Undo
 from .units import Unit
 
 Forward = Callable[[], Tensor]
-_MOST_PASSES = 3
-# A first pass is slowed by cold caches. One that is shorter than this is run again, for its times.
-_WORTH_REPEATING = 3.0
+# A first pass is slowed by cold caches. One whose tensors add up to less than this is run again, for its times.
+_WORTH_REPEATING = 2 * 2**30
 
 
 class Profiler:
@@ -34,32 +35,34 @@ class Profiler:
         self._costs, self._modelled = costs, modelled
         self._units = units
 
-    def profile(self, forwards: Sequence[Forward], sizes: Sequence[int] | None, warm: bool) -> list[Trace]:
-        """Trace the passes with the largest inputs, as many as may differ. ``warm`` asks for careful times."""
-        ranked = sorted(range(len(forwards)), key=lambda index: -sizes[index]) if sizes else range(len(forwards))
+    def profile(self, forwards: Sequence[Forward], sizes: Sequence[int] | None, passes: int, done: int) -> list[Trace]:
+        """Trace as many of the coming passes as may differ. A step has ``passes``, and ``done`` have run before."""
+        runtime, undo = self._runtime, Undo(self._runtime)
+        trials = Trials(sizes or [0] * len(forwards), passes, done)
+        with runtime.interceptor.paused():
+            weights, parameters, held = self._weights(), self._parameters(), self._held()
         traces: list[Trace] = []
-        for index in list(ranked)[:_MOST_PASSES]:
-            started = perf_counter()
-            trace, reads_data = self._trace(forwards[index])
-            repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
-            if repeats:
-                traces.pop()
-            traces.append(trace)
-            if self._runtime.interceptor.substitute:
-                break
-            is_cold = warm and len(traces) == 1 and not repeats and perf_counter() - started < _WORTH_REPEATING
-            if sizes and not is_cold and (repeats or not reads_data):
-                break
+        with undo.afterwards(self._model) as attributes:
+            while trials.todo:
+                place = trials.todo.pop(0)
+                recorder = Recorder(weights, [unit.name for unit in self._units], parameters, undo, self._seconds)
+                trace = self._trace(forwards[place], recorder, held)
+                repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
+                traces[len(traces) - repeats :] = [trace]
+                with runtime.interceptor.paused():
+                    may_differ = not sizes or attributes.have_changed() or (recorder.reads_data and not repeats)
+                if runtime.interceptor.substitute:
+                    trials.todo.clear()
+                elif not may_differ:
+                    is_quick = runtime.device.asynchronous or _bytes(trace) < _WORTH_REPEATING
+                    trials.skip_the_like_of(place, again=place == 0 and is_quick)
+                trace.number = trials.number(place)
         return traces
 
-    def _trace(self, forward: Forward) -> tuple[Trace, bool]:
-        runtime, undo = self._runtime, Undo(self._runtime)
-        interceptor = runtime.interceptor
-        with interceptor.paused():
-            weights = self._weights()
-            recorder = Recorder(weights, [u.name for u in self._units], self._parameters(), undo, self._seconds)
-        timed = interceptor.times_operators
-        with undo.afterwards(self._model), runtime.on(), self._gradients.collecting():
+    def _trace(self, forward: Forward, recorder: Recorder, held: set[UntypedStorage]) -> Trace:
+        runtime = self._runtime
+        interceptor, timed = runtime.interceptor, runtime.interceptor.times_operators
+        with runtime.on(), self._gradients.collecting():
             interceptor.observer, interceptor.times_operators = recorder, True
             runtime.storages.on_death = recorder.death
             try:
@@ -69,10 +72,13 @@ class Profiler:
                 loss.backward()
                 del loss
                 with interceptor.paused():
-                    return recorder.trace(), recorder.reads_data
+                    return recorder.trace({runtime.storages.find(storage) for storage in held - self._held()})
             finally:
                 interceptor.observer = runtime.storages.on_death = None
                 interceptor.times_operators = timed
+
+    def _held(self) -> set[UntypedStorage]:
+        return set(map(storage_of, held_tensors(self._model)))
 
     def _weights(self) -> dict[Value, Storage]:
         value_of = self._runtime.storages.value_of
@@ -118,6 +124,10 @@ def initialize_lazy_modules(runtime: Runtime, model: nn.Module, forward: Forward
 
 def _outline(trace: Trace) -> tuple[list[str], list[int]]:
     return [operator.name for operator in trace.operators], [storage.nbytes for storage in trace.storages]
+
+
+def _bytes(trace: Trace) -> int:
+    return sum(storage.nbytes for storage in trace.storages)
 
 
 def _check_loss(loss: object) -> None:

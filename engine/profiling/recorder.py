@@ -1,7 +1,7 @@
 """Write down a pass as it runs under the runtime, as a trace for the planners."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -83,8 +83,11 @@ class Recorder:
         if value in self._indices and self._operators:
             self._operators[-1].frees += (self._indices[value],)
 
-    def trace(self) -> Trace:
-        """Units are numbered in the order of their first use, and those never used come last."""
+    def trace(self, abandoned: Collection[Value | None]) -> Trace:
+        """Units are numbered in the order of their first use, and those never used come last.
+
+        The ``abandoned`` values have been replaced in the model, and live on only to be put back.
+        """
         order = [*self._visited, *(unit for unit in range(len(self._units)) if unit not in self._visited)]
         number = {unit: place for place, unit in enumerate(order)}
         for operator in self._operators:
@@ -92,6 +95,12 @@ class Recorder:
         for value, storage in zip(self._values, self._storages, strict=True):
             storage.units = tuple(sorted(number[unit] for unit in storage.units))
             storage.nbytes, storage.pinned = value.nbytes, value.payload.escaped
+        for index in (index for value, index in self._indices.items() if value in abandoned):
+            self._storages[index].kind = Kind.INPUT
+            if reader := next((op for op in reversed(self._operators) if index in op.reads), None):
+                reader.frees += (index,)
+            else:
+                self._storages[index].nbytes = 0
         # The least time among the calls of one shape leaves out first-call costs and other programs' turns.
         for operator, estimate in self._timed:
             operator.seconds = estimate.seconds or 0.0

@@ -1,18 +1,14 @@
 """Put back whatever a trial pass changed, so that profiling leaves no mark on the run."""
 
-import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from ..planning.graph import Value
-from ..runtime.operators import is_plain
 from ..runtime.runtime import Runtime
-from ..runtime.storages import storage_of
+from .attributes import Attributes
 
 
 class Undo:
@@ -35,37 +31,19 @@ class Undo:
             self._generators[generator] = generator.get_state()
 
     @contextmanager
-    def afterwards(self, model: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self._restore_contents)
-            stack.callback(self._restore_generators)
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-            self.keep_generator(torch.default_generator)
-            self.keep_generator(self._runtime.device.generator())
-            with self._runtime.interceptor.paused():
-                for tensor in filter(is_plain, (*model.parameters(), *model.buffers())):
-                    stack.callback(self._rebind, tensor, tensor.data)
-            for module in model.modules():
-                self._keep_attributes(module, stack)
-            yield
-
-    def _keep_attributes(self, module: nn.Module, stack: ExitStack) -> None:
-        """Counters, caches and rebound buffers, as deep as the module's own lists and dicts."""
-        for item in (vars(module), *vars(module).values()):
-            if isinstance(item, dict | list | set):
-                stack.callback(_refill, item, item.copy())
-            elif isinstance(item, random.Random):
-                stack.callback(item.setstate, item.getstate())
-            elif isinstance(item, numpy.random.RandomState):
-                stack.callback(item.set_state, item.get_state())
-            elif isinstance(item, numpy.random.Generator):
-                stack.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
-
-    @staticmethod
-    def _rebind(tensor: Tensor, data: Tensor) -> None:
-        if storage_of(tensor) is not storage_of(data):
-            tensor.data = data
+    def afterwards(self, model: nn.Module) -> Iterator[Attributes]:
+        paused = self._runtime.interceptor.paused
+        self.keep_generator(torch.default_generator)
+        self.keep_generator(self._runtime.device.generator())
+        with paused():
+            attributes = Attributes(model)
+        try:
+            yield attributes
+        finally:
+            with paused():
+                attributes.restore()
+            self._restore_generators()
+            self._restore_contents()
 
     def _restore_generators(self) -> None:
         # One generator can come in several wrappers, and the first to be seen has the earliest state.
@@ -83,8 +61,3 @@ class Undo:
                     ledger.wrote(value)
                     ledger.unlock([value, copy])
                 ledger.release(copy)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)

@@ -34,6 +34,10 @@ def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
     _read(interceptor, value)
     _address(interceptor, value)
+    if interceptor.observer:
+        interceptor.ledger.acquire([value])
+        interceptor.lingering.append(value)
+        interceptor.observer.before_write(value)
     value.payload.escaped = True
     interceptor.ledger.requeue(value, None)
 

@@ -25,9 +25,9 @@ class Gradients:
     def __init__(self, interceptor: Interceptor, model: nn.Module, optimizer: Optimizer, on_host: bool = False) -> None:
         """With ``on_host``, the host updates each weight that is on the slow tier or has state there."""
         self._interceptor, self._optimizer, self._on_host = interceptor, optimizer, on_host
-        names = {weight: name for name, weight in model.named_parameters()}
-        self._groups = {weight: i for i, group in enumerate(optimizer.param_groups) for weight in group["params"]}
-        self.weights = [weight for weight in dict.fromkeys((*names, *self._groups)) if weight.requires_grad]
+        names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+        self._model = model
+        self._groups, self.weights = self._trained()
         self._names = [names.get(weight, "a parameter outside the model") for weight in self.weights]
         self.is_streamable = is_streamable(optimizer)
         self.is_managed = True
@@ -47,6 +47,12 @@ class Gradients:
     def has_updated(self) -> bool:
         """Whether the step under way has changed a weight."""
         return bool(self._updated)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a parameter has since been frozen, unfrozen or given to the optimizer."""
+        groups, weights = self._trained()
+        return groups != self._groups or set(weights) != set(self.weights)
 
     def state_count(self, weight: Tensor) -> int:
         if weight not in self._groups:
@@ -95,6 +101,11 @@ class Gradients:
     @property
     def _storages(self) -> Storages | None:
         return self._interceptor.storages if self.is_managed else None
+
+    def _trained(self) -> tuple[dict[Tensor, int], list[Tensor]]:
+        groups = {weight: i for i, group in enumerate(self._optimizer.param_groups) for weight in group["params"]}
+        weights = dict.fromkeys((*self._model.parameters(), *groups))
+        return groups, [weight for weight in weights if weight.requires_grad]
 
     def _deliver(self, index: int, weight: Tensor) -> None:
         if self._sums is None or weight.grad is None:

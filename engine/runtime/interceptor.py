@@ -143,7 +143,11 @@ class Interceptor(PlainMode):
                 storage = item
             else:
                 continue
-            value = self.storages.find(storage) or self._meet(storage)
+            if (value := self.storages.find(storage)) is None:
+                if isinstance(item, Tensor) and item._is_zerotensor():  # Its storage has a size and no memory.
+                    is_simple = False
+                    continue
+                value = self._meet(storage)
             if value not in values:
                 values.append(value)
         return is_simple

@@ -90,8 +90,8 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is a strided view of one storage."""
-    return tensor.layout is torch.strided and not tensor.is_nested
+    """Whether it is a strided view of one storage, and no more than that."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
 
 
 def tensor_bytes(item: Any) -> int:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from ..errors import Unsupported
 from ..memory.device import Device
 from ..memory.process import shed_file_pages
 from ..memory.tier import Tier
@@ -23,6 +24,10 @@ from .replay import View
 from .storages import Storages
 
 _COPIED_BETWEEN_SHEDS = 16 * 2**20
+_UNSEEN_READ = (
+    "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
+    "thread, in an extension, or as an element of a list given to torch.tensor. Use strategy=region or strategy=none."
+)
 
 
 class Runtime:
@@ -124,6 +129,10 @@ class Runtime:
                         follower.end_pass()
                 self.interceptor.follower = None
                 loss = loss.detach()
+            except RuntimeError as error:
+                if "data is not allocated yet" in str(error):
+                    raise Unsupported(_UNSEEN_READ) from error
+                raise
             finally:
                 self.interceptor.follower = None
                 with self.interceptor.paused():

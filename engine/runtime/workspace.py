@@ -14,6 +14,9 @@ _COPYING = (
     *("upsample", "_upsample", "linalg_", "_linalg_", "_fft", "sort", "topk", "_cdist", "_ctc", "logsumexp"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"),
 )
+_SORTING = ("unique", "_unique", "median", "nanmedian", "kthvalue", "mode", "isin")
+_MASKED = ("index", "_index_put", "masked_select")
+_WIDENING = {"sum", "cumsum", "prod", "mean"}  # They copy booleans and small integers to 64 bits.
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 _HALVES = (torch.float16, torch.bfloat16)
 # Their kernels step through any strides, so they copy no input.
@@ -29,6 +32,12 @@ def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> 
         return _convolution(args[1], args[2], args[4:10], tensor_bytes(args[0])) + outputs
     if info.base.startswith(_COPYING):
         return tensor_bytes(tensors) + outputs
+    if info.base.startswith(_SORTING):
+        return sum(tensor.numel() * (2 * tensor.element_size() + 24) for tensor in tensors)
+    if info.base.startswith(_MASKED) and (masks := [tensor for tensor in tensors if tensor.dtype is torch.bool]):
+        return sum(8 * (mask.dim() + 1) * mask.numel() for mask in masks)  # the indices of its true elements
+    if info.base in _WIDENING and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+        return 8 * tensors[0].numel()
     halves = [tensor for tensor in tensors if tensor.dtype in _HALVES]
     if info.base in _MATMULS:
         copied = [t for t in tensors if t.dim() > 1 and 1 not in t.stride()[-2:]]

@@ -48,3 +48,15 @@ def test_every_folder_of_the_launcher_is_packaged():
     root = Path(tightfit.launcher.__file__).parent
     packages = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["tool"]["setuptools"]
     assert {f"tightfit.launcher.{file.parent.name}" for file in root.glob("*/__init__.py")} <= set(packages["packages"])
+
+
+def test_resume_alone_repeats_the_job_and_another_job_is_warned(job, launch):
+    keys = ("optimizer=sgd", "+loss.weight=[1,2]", "save_every=1")
+    assert job(*keys, "optimizer.momentum=0.5", "hydra.run.dir=run").code == 0
+    ran = launch("resume=run", "steps=3", "hydra.run.dir=longer")
+    assert ran.code == 0 and "will differ" not in ran.output
+    ran = job(*keys, "steps=1", "resume=run/checkpoints/step-00000001", "hydra.run.dir=run")
+    assert "optimizer.momentum was 0.5" in ran.output
+    assert json.loads(Path("run/earlier/result.json").read_text())["steps"] == 2
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
+    assert Path("run/earlier/checkpoints/step-00000002").is_dir()

@@ -129,3 +129,10 @@ def test_a_users_own_root_config_is_read_only_when_named(configs):
     write("conf/config.yaml", "steps: 7\n")
     assert configs("-cd", "conf")[0]["steps"] is None
     assert configs("-cd", "conf", "--config-name", "config")[0]["steps"] == 7
+
+
+def test_another_optimizer_keeps_the_rate_that_a_file_gives_its_own(configs):
+    Path("job.yaml").write_text("optimizer: {_target_: torch.optim.RMSprop, lr: 0.25, alpha: 0.5}\n")
+    [config] = configs("job.yaml", "optimizer=sgd")
+    assert config["optimizer"]["lr"] == 0.25 and "alpha" not in config["optimizer"]
+    assert config["optimizer"]["_target_"].endswith("SGD")

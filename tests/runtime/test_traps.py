@@ -2,12 +2,16 @@
 
 import random
 import sys
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from harness import adamw, assert_identical, sgd, train_fitted, train_plain
 from torch import nn
+from torch.fx.immutable_collections import immutable_dict
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -26,6 +30,8 @@ class Net(nn.Module):
         self.head = nn.Linear(WIDTH, 4)
         self.register_buffer("memory", torch.ones(256, WIDTH))
         self.twist, self.calls = twist, 0
+        self.extra = SimpleNamespace(queue=deque(maxlen=20), counts={"seen": [numpy.ones(WIDTH, "f")]})
+        self.frozen = immutable_dict(width=WIDTH)
         self.generator, self.python_random = torch.Generator().manual_seed(3), random.Random(3)
 
     def forward(self, x):
@@ -73,7 +79,32 @@ def fills_an_empty_tensor_in_parts(net, layer, h):
     return out
 
 
+def keeps_a_queue(net, layer, h):
+    net.extra.queue.append(h.detach().mean(0))
+    return h + sum(net.extra.queue)
+
+
+def counts_in_numpy(net, layer, h):
+    net.extra.counts["seen"][0] += 1
+    net.memory.numpy()[:] += 1
+    return h / torch.tensor(net.extra.counts["seen"][0]) * net.memory.clone()
+
+
+def hooks_its_weight(net, layer, h):
+    if net.calls == 1:
+        layer.weight.register_hook(lambda gradient: 2 * gradient)
+    return h
+
+
+def switches_the_default_dtype(net, layer, h):
+    torch.set_default_dtype(torch.float64)
+    noise = torch.rand(h.shape)
+    torch.set_default_dtype(torch.float32)
+    return h * noise.float()
+
+
 TWISTS = {
+    "takes_a_jvp": lambda net, layer, h: sum(torch.func.jvp(lambda x: layer(x).tanh(), (h,), (torch.ones_like(h),))),
     "counts_its_calls": lambda net, layer, h: h * (1 + 0.1 * net.calls),
     "own_generator": lambda net, layer, h: h * torch.rand(h.shape, generator=net.generator),
     "python_random": lambda net, layer, h: h * net.python_random.random(),
@@ -89,6 +120,10 @@ TWISTS = {
         twist.__name__: twist
         for twist in (
             through_numpy,
+            keeps_a_queue,
+            counts_in_numpy,
+            hooks_its_weight,
+            switches_the_default_dtype,
             rebinds_a_buffer,
             writes_a_buffer_that_was_read,
             clamps_its_weight,
@@ -108,6 +143,39 @@ def test_a_model_trains_exactly_though_it(name):
     for strategy, budget in WAYS:
         pins_memory = name in ("through_numpy", "sparse_operand", "grows_an_out_argument")
         assert_identical(train_fitted(build, batches(), strategy, "90%" if pins_memory else budget), plain)
+
+
+def drops_layers(net, layer, h):
+    return h if net.python_random.random() < 0.5 else layer(h).tanh().cos()
+
+
+SHARES = {
+    "rebinds_a_buffer": (rebinds_a_buffer, (256, 256, 256)),
+    "does_more_in_its_first_step": (lambda net, layer, h: layer(h).tanh() if net.calls == 1 else h, (256, 256, 256)),
+    "drops_layers": (drops_layers, (256, 256, 256)),
+    "starts_with_its_largest_batch": (lambda net, layer, h: h, (256, 128, 192)),
+    "reads_its_labels_at_the_peak": (lambda net, layer, h: h, (8192,) * 5),
+}
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_a_share_holds_for_a_model_that(name):
+    twist, rows = SHARES[name]
+    case = lambda: Net(twist), [batch for count in rows for batch in batches(1, count)]
+    none = train_fitted(*case, "none", optimizer=adamw)
+    for strategy, share in (("dtr", 0.8), ("dtr", 0.77), ("auto", 0.6)):
+        assert train_fitted(*case, strategy, share, optimizer=adamw).tensor_peak <= share * none.tensor_peak
+
+
+def test_a_read_in_another_thread_is_refused_with_a_strategy_that_works():
+    def in_a_thread(net, layer, h):
+        early = h.cos()
+        late = net.layers[0](net.layers[1](early))
+        with ThreadPoolExecutor(1) as pool:
+            return late + pool.submit(early.sin).result()
+
+    with pytest.raises(Unsupported, match="strategy=region"):
+        train_fitted(lambda: Net(in_a_thread), batches(), "checkpoint")
 
 
 def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting():

@@ -9,6 +9,7 @@ from torch import nn
 from training.toy_jobs import (
     SGD,
     Augmented,
+    Points,
     Streamed,
     assert_identical,
     memory,
@@ -22,6 +23,7 @@ from training.toy_jobs import (
     weights,
 )
 
+from tightfit.engine.errors import ConfigError
 from tightfit.engine.job import AdaScaleOptions
 from tightfit.engine.result import Result
 
@@ -188,3 +190,25 @@ def test_format_1_still_opens(tmp_path):
     expected = json.loads((FORMAT_1 / "continued.json").read_text())
     assert metric(tmp_path, "loss") == pytest.approx(expected["loss"], rel=1e-4)
     assert metric(tmp_path, "gain") == pytest.approx(expected["gain"], rel=1e-4)
+
+
+class Unreadable(Points):
+    def __getitem__(self, index):
+        raise ConfigError("The image cannot be read.")
+
+
+@pytest.mark.parametrize("length", [{"steps": 3}, {"steps": None, "epochs": 2}], ids=["final", "between_epochs"])
+def test_an_error_in_validation_loses_no_training(tmp_path, length):
+    result = run(toy(tmp_path / "failed", data=lambda: {"train": Points(), "validation": Unreadable()}, **length))
+    assert result.exit_code == 2 and "continue with resume=" in result.error
+    resumed = trained(toy(tmp_path / "resumed", resume=tmp_path / "failed", **length))
+    assert_identical(resumed, trained(toy(tmp_path / "whole", **length)))
+
+
+def test_a_model_with_lazy_layers_resumes(tmp_path):
+    def lazy():
+        return nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.LazyLinear(3))
+
+    trained(toy(tmp_path / "half", model=lazy, steps=2, save_every=2))
+    resumed = trained(toy(tmp_path / "resumed", model=lazy, resume=tmp_path / "half"))
+    assert_identical(resumed, trained(toy(tmp_path / "whole", model=lazy)))

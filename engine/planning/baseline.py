@@ -1,0 +1,34 @@
+"""What a share is a share of: the tensors' peak over the first steps of ordinary training, and never more than that."""
+
+from collections.abc import Sequence
+
+from .step import StepShape, deliveries, with_updates
+from .timeline import live_bytes
+from .trace import Kind, Trace
+
+# Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
+DRIFT = 0.02
+
+
+def ordinary_peak(traces: Sequence[Trace], shape: StepShape) -> int:
+    peaks = []
+    for trace in traces:
+        step = trace.number // shape.passes
+        earlier = [other for other in traces if other.number // shape.passes < step] or ([trace] if step else [])
+        peaks.append(_peak(trace, shape, {index for other in earlier for index in deliveries(other)}))
+    return max(peaks) if len(traces) == 1 else int(max(peaks) * (1 - DRIFT))
+
+
+def _peak(trace: Trace, shape: StepShape, stepped: set[int]) -> int:
+    """Only the parameters in ``stepped`` have optimizer state yet, and a step's first pass starts with no sums."""
+    step, delivered = with_updates(trace, shape, (), 1.0, idle_too=False), deliveries(trace)
+    memory = live_bytes(step, workspace=False)
+    updates = {operator.parameter: position for position, operator in enumerate(step.operators)}
+    for storage in step.storages[len(trace.storages) :]:
+        assert storage.owner is not None
+        if storage.kind is Kind.STATE and storage.owner not in stepped:
+            memory[: updates[storage.owner]] -= storage.nbytes
+        elif storage.kind is Kind.GRADIENT and trace.number % shape.passes == 0:
+            memory[: delivered[storage.owner][0] + 1] -= storage.nbytes
+    idle = [trace.parameters[index] for index in stepped - delivered.keys() if shape.updates]
+    return int(memory.max()) + sum(parameter.nbytes * parameter.states for parameter in idle)

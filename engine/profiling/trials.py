@@ -1,0 +1,37 @@
+"""Which of the coming passes to profile.
+
+The choice depends on neither the strategy nor the clock. State that profiling cannot put back is then at least the
+same under every strategy.
+"""
+
+from collections.abc import Sequence
+
+_MOST = 3
+
+
+class Trials:
+    """The first pass, and up to two of the largest after it, in their order. Passes are named by their place."""
+
+    def __init__(self, sizes: Sequence[int], per_step: int, done: int) -> None:
+        """``sizes`` ranks the passes' inputs. A step has ``per_step`` passes, and ``done`` have run before these."""
+        self._sizes, self._per_step, self._done = sizes, per_step, done
+        places = range(len(sizes))
+        self._fullest = max(filter(self._is_full, places), key=sizes.__getitem__, default=places[-1])
+        ranked = sorted(places[1:], key=lambda place: (place != self._fullest, -sizes[place]))
+        self.todo = [0, *sorted(ranked[: _MOST - 1])]
+
+    def skip_the_like_of(self, place: int, again: bool) -> None:
+        """The model does the same with any input of one size. ``again`` asks for one more pass all the same."""
+        size, fullest = self._sizes[place], self._sizes[self._fullest]
+        kept = self._fullest if again or size != fullest else None
+        self.todo = [later for later in self.todo if later == kept or self._sizes[later] > max(size, fullest)]
+
+    def number(self, place: int) -> int:
+        """From the start of the run, the pass that a trial stands for: a later one, if that is not profiled itself."""
+        is_alike = place <= self._fullest and self._sizes[place] == self._sizes[self._fullest]
+        return self._done + (2 * self._per_step - 1 if is_alike and self._fullest not in self.todo else place)
+
+    def _is_full(self, place: int) -> bool:
+        """Past the first step there is optimizer state, and past a step's first pass there are summed gradients."""
+        step, within = divmod(self._done + place, self._per_step)
+        return step > 0 and (within > 0 or self._per_step == 1)
