@@ -3,7 +3,6 @@
 import random
 import sys
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy
@@ -167,15 +166,13 @@ def test_a_share_holds_for_a_model_that(name):
         assert train_fitted(*case, strategy, share, optimizer=adamw).tensor_peak <= share * none.tensor_peak
 
 
-def test_a_read_in_another_thread_is_refused_with_a_strategy_that_works():
-    def in_a_thread(net, layer, h):
-        early = h.cos()
-        late = net.layers[0](net.layers[1](early))
-        with ThreadPoolExecutor(1) as pool:
-            return late + pool.submit(early.sin).result()
+def test_a_read_behind_the_dispatcher_is_refused_with_a_strategy_that_works():
+    def lists_an_element(net, layer, h):
+        element = h.detach()[0, 0]
+        return h.sin().sin().sin() * torch.tensor([element])
 
     with pytest.raises(Unsupported, match="strategy=region"):
-        train_fitted(lambda: Net(in_a_thread), batches(), "checkpoint")
+        train_fitted(lambda: Net(lists_an_element), batches(), "checkpoint")
 
 
 def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting():
@@ -200,12 +197,12 @@ def test_profiling_leaves_the_global_generators_alone():
 
 def test_a_weight_read_after_its_early_update_is_refused_with_the_fix():
     def build():
-        return Net(lambda net, layer, h: h @ net.layers[-1].weight.detach() if net.calls == 3 else h)
+        return Net(lambda net, layer, h: h @ net.layers[-1].weight.detach() if net.calls == 4 else h)
 
     with pytest.raises(Unsupported, match="step_in_backward=false"):
-        train_fitted(build, batches(), "offload")
-    fixed = train_fitted(build, batches(), "offload", step_in_backward=False)
-    assert_identical(fixed, train_plain(build, batches()))
+        train_fitted(build, batches(4), "offload")
+    fixed = train_fitted(build, batches(4), "offload", step_in_backward=False)
+    assert_identical(fixed, train_plain(build, batches(4)))
 
 
 def test_a_replay_chain_may_be_deeper_than_the_recursion_limit():
