@@ -18,6 +18,7 @@ from ..planning.trace import SMALLEST_MOVED
 from .estimates import Estimate, Estimates
 from .events import Event, Observer, Substitute
 from .follower import Follower
+from .half_products import is_emulated, stand_in
 from .operators import OperatorInfo, describe, is_plain, tensors_in
 from .replay import make_recipe
 from .storages import Storages, storage_of
@@ -209,6 +210,8 @@ class Interceptor(PlainMode):
         if self.substitute and (result := self.substitute(info, args, kwargs)) is not NotImplemented:
             return result
         device = self.storages.device
+        if self.observer and is_emulated(info, args, kwargs):
+            return stand_in(info, args, estimate, device)
         if not self.times_operators and (estimate.seconds is not None or device.asynchronous):
             return info.func(*args, **kwargs)
         timed = partial(device.timed, lambda: info.func(*args, **kwargs))
