@@ -6,6 +6,8 @@
 
 Each point is a fresh process, watched from outside; run it on an idle machine. A point is exact if its weights and
 buffers end bit-equal to its baseline's: a peer's to the plain loop's, a strategy's to those of strategy=none.
+A shared CPU's speed drifts by a quarter within seconds, so there each timed step takes turns with one of a plain
+loop, the other being paused, and the figure is the median ratio of those pairs.
 Runs are added to frontier.csv as they end, and those already there with the same settings are not made again.
 
 A point is a strategy (none, checkpoint, offload, region, dtr, auto) with an optional share in percent, as in dtr:50;
@@ -16,17 +18,21 @@ save_on_cpu, fsdp, fairscale.
 import argparse
 import csv
 import hashlib
+import itertools
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from statistics import median
 
 from frontier_report import NONE, PLAIN, Row, draw, summarize, table
-from frontier_watch import Meter, gpu_meter, resident_peak, watch
+from frontier_watch import Meter, Training, gpu_meter, resident_peak, watch
 from safetensors import safe_open
 
-WARM_UP, RATE = 3, 1e-4
+WARM_UP, RATE = 2, 1e-4
 # Optimizer, batch size, and the points that depend on whether weights or activations dominate.
 WORKLOADS = {
     "resnet50": ("sgd", 16, ("offload", "region:90", "dtr:60")),
@@ -50,7 +56,7 @@ LABELS = {
     "fsdp": "FSDP CPU offload",
     "fairscale": "fairscale OffloadModel",
 }
-COLUMNS = "settings workload point repeat label family status peak_mib step_seconds digest error".split()  # noqa: SIM905
+COLUMNS = "settings workload point repeat label family status peak_mib step_seconds ratio digest error".split()  # noqa: SIM905
 
 
 def describe(point: str) -> Row:
@@ -96,11 +102,27 @@ def saved_digest(run: Path) -> str:
     return total.hexdigest() if shards else ""
 
 
-def measure(workload: str, point: str, meter: Meter, args: argparse.Namespace) -> Row:
+@contextmanager
+def pacing(workload: str, args: argparse.Namespace) -> Iterator[Training | None]:
+    """A plain loop that waits to be advanced. On a GPU it would spoil the meter."""
+    if args.device != "cpu":
+        yield None
+        return
+    endless = argparse.Namespace(**vars(args) | {"steps": 10**6})
+    with (
+        tempfile.TemporaryDirectory(prefix="frontier-") as name,
+        closing(Training(command(workload, PLAIN, Path(name), endless), Path(name))) as pacer,
+    ):
+        pacer.advance(WARM_UP + 1)
+        yield pacer
+
+
+def measure(workload: str, point: str, meter: Meter, pacer: Training | None, args: argparse.Namespace) -> Row:
     limit = args.compile_timeout if point.startswith("compile") else args.timeout
     with tempfile.TemporaryDirectory(prefix="frontier-") as name:
         folder = Path(name)
-        seen = watch(command(workload, point, folder, args), folder, meter, limit)
+        with closing(Training(command(workload, point, folder, args), folder)) as job:
+            seen = watch(job, meter, range(WARM_UP + 1, args.steps + 1), limit, pacer)
         if seen.timed_out:
             return {"status": "timed out", "error": f"over {limit:g} s"}
         try:
@@ -110,10 +132,10 @@ def measure(workload: str, point: str, meter: Meter, args: argparse.Namespace) -
         if result["status"] != "ok":
             return {"status": result["status"], "error": " ".join(str(result["error"]).split())[:160]}
         digest = result.get("digest") or saved_digest(folder / "run")
-    seconds = seen.step_seconds(WARM_UP, args.steps)
-    if not seconds:
+    if not seen.seconds:
         return {"status": "failed", "error": "the steps were too quick to time; raise --steps"}
-    return {"status": "ok", "peak_mib": f"{seen.peak / 2**20:.1f}", "step_seconds": f"{seconds:.5f}", "digest": digest}
+    times = {"step_seconds": f"{median(seen.seconds):.5f}", "ratio": f"{median(seen.ratios):.3f}" if pacer else ""}
+    return {"status": "ok", "peak_mib": f"{seen.peak / 2**20:.1f}", **times, "digest": digest}
 
 
 def points_of(workload: str, args: argparse.Namespace) -> list[str]:
@@ -138,13 +160,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default, three that suit the device")
     parser.add_argument("--points", nargs="+", help="instead of the usual ones")
     parser.add_argument("--repeats", type=int, default=1, help="0 only reports the runs that are in the CSV")
-    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 5 on the CPU, 10 on a GPU")
+    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 7 on the CPU, 10 on a GPU")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--timeout", type=float, default=180, help="seconds for a point")
     parser.add_argument("--compile", action="store_true", help="add compile:0.5, which takes minutes")
     parser.add_argument("--compile-timeout", type=float, default=300, help="seconds for a torch.compile point")
     args = parser.parse_args()
-    args.steps = args.steps or (5 if args.device == "cpu" else 10)
+    args.steps = args.steps or (7 if args.device == "cpu" else 10)
     size = "" if args.device == "cpu" else "_large"
     args.workloads = args.workloads or [name + size for name in ("resnet50", "gpt", "wide")]
     if args.steps <= WARM_UP:
@@ -161,12 +183,14 @@ def main() -> None:
     file, settings = args.out / "frontier.csv", f"device={args.device} threads={args.threads} steps={args.steps}"
     done = {(row["repeat"], row["workload"], row["point"]) for row in read_rows(file, settings)}
     runs = [(str(n), w, p) for n in range(args.repeats) for w in args.workloads for p in points_of(w, args)]
-    for repeat, workload, point in (run for run in runs if run not in done):
-        found = measure(workload, point, meter, args)
-        row = {"settings": settings, "workload": workload, "point": point, "repeat": repeat, **describe(point)}
-        with file.open("a", newline="") as lines:
-            csv.DictWriter(lines, COLUMNS, lineterminator="\n").writerow(row | found)
-        print(workload, point, *(f"{k}={v}" for k, v in found.items() if k != "digest"), file=sys.stderr)
+    for workload, group in itertools.groupby((run for run in runs if run not in done), key=lambda run: run[1]):
+        with pacing(workload, args) as pacer:
+            for repeat, _, point in group:
+                found = measure(workload, point, meter, pacer, args)
+                row = {"settings": settings, "workload": workload, "point": point, "repeat": repeat, **describe(point)}
+                with file.open("a", newline="") as lines:
+                    csv.DictWriter(lines, COLUMNS, lineterminator="\n").writerow(row | found)
+                print(workload, point, *(f"{k}={v}" for k, v in found.items() if k != "digest"), file=sys.stderr)
     summaries = summarize(read_rows(file, settings))
     print(f"{settings}\n\n{table(summaries)}")
     draw(summaries, args.out / "frontier.png")

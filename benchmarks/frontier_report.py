@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 Row = dict[str, str]
 PLAIN, NONE = "plain", "none"
@@ -22,7 +23,7 @@ class Summary:
 
 
 def summarize(rows: list[Row]) -> list[Summary]:
-    """Of a point's repeats: the highest peak, and the lowest median, since noise only ever adds time."""
+    """Of a point's repeats: the highest peak, the lowest time, since noise only adds to it, and the median ratio."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["workload"], row["point"]), []).append(row)
@@ -30,7 +31,8 @@ def summarize(rows: list[Row]) -> list[Summary]:
     for summary in found.values():
         plain = found.get((summary.workload, PLAIN))
         if plain and not (plain.note or summary.note):
-            summary.memory_ratio, summary.time_ratio = summary.peak / plain.peak, summary.seconds / plain.seconds
+            summary.memory_ratio = summary.peak / plain.peak
+            summary.time_ratio = summary.time_ratio or summary.seconds / plain.seconds
     order = [row["workload"] for row in rows]
     return sorted(found.values(), key=lambda summary: order.index(summary.workload))
 
@@ -42,6 +44,7 @@ def _summary(runs: list[Row], groups: dict[tuple[str, str], list[Row]]) -> Summa
         return summary
     summary.peak = max(float(run["peak_mib"]) for run in runs)
     summary.seconds = min(float(run["step_seconds"]) for run in runs)
+    summary.time_ratio = median(float(run["ratio"]) for run in runs) if runs[0]["ratio"] else None
     baseline = PLAIN if summary.family == "peer" else NONE
     wanted = {run["digest"] for run in groups.get((summary.workload, baseline), []) if run["digest"]}
     if len(wanted) != 1:

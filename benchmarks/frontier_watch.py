@@ -3,29 +3,63 @@
 import contextlib
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 
 Meter = Callable[[int], int]  # from a process id to bytes
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 
 
 @dataclass
 class Watched:
     peak: int = 0
     timed_out: bool = False
-    ends: dict[int, float] = field(default_factory=dict)  # when each step that was seen ended
+    seconds: list[float] = field(default_factory=list)  # of each step after the warm-up
+    ratios: list[float] = field(default_factory=list)  # of each to the pacer's step just before it
 
-    def step_seconds(self, warm_up: int, steps: int) -> float | None:
-        marks = [(step, end) for step, end in self.ends.items() if warm_up <= step <= steps]
-        times = [(end - start) / (last - first) for (first, start), (last, end) in pairwise(marks)]
-        return statistics.median(times) if times else None
+
+class Training:
+    """The command adds a line to run/metrics.jsonl after each step; its output goes to console.txt."""
+
+    def __init__(self, command: list[str], folder: Path) -> None:
+        path = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]))
+        self._metrics = folder / "run" / "metrics.jsonl"
+        with (folder / "console.txt").open("w") as console:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
+            self.process = subprocess.Popen(command, cwd=folder, env={**os.environ, "PYTHONPATH": path}, **streams)
+
+    def progress(self) -> tuple[int, float]:
+        """The steps done, and when the last ended. The file's own time stamp is finer than the polling."""
+        with contextlib.suppress(FileNotFoundError):
+            while True:
+                text, stat = self._metrics.read_bytes(), self._metrics.stat()
+                if len(text) == stat.st_size:
+                    return text.count(b"\n"), stat.st_mtime
+        return 0, 0.0
+
+    def send(self, number: int) -> None:
+        for member in family(self.process.pid) if self.process.poll() is None else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(member, number)
+
+    def advance(self, steps: int = 1) -> float:
+        """Let it take some steps and pause it again. Returns the time that they took."""
+        goal, started = self.progress()[0] + steps, time.time()
+        self.send(signal.SIGCONT)
+        while self.progress()[0] < goal:
+            if self.process.poll() is not None:
+                sys.exit("error: the plain loop ended early. Run benchmarks/peers.py alone to see why.")
+            time.sleep(_POLL_SECONDS)
+        self.send(signal.SIGSTOP)
+        return self.progress()[1] - started
+
+    def close(self) -> None:
+        self.send(signal.SIGKILL)
+        self.process.wait()
 
 
 def family(pid: int) -> list[int]:
@@ -60,32 +94,27 @@ def gpu_meter(device: str) -> Meter:
     return lambda _: pynvml.nvmlDeviceGetMemoryInfo(handle).used - before
 
 
-def watch(command: list[str], folder: Path, meter: Meter, timeout: float) -> Watched:
-    """The command adds a line to run/metrics.jsonl after each step; its output goes to console.txt."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]))
-    metrics, seen, deadline = folder / "run" / "metrics.jsonl", Watched(), time.monotonic() + timeout
-    with (folder / "console.txt").open("w") as console:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
-        child = subprocess.Popen(command, cwd=folder, env={**os.environ, "PYTHONPATH": path}, **streams)
-    try:
-        while child.poll() is None and not seen.timed_out:
-            seen.peak = max(seen.peak, meter(child.pid))
-            _note_step(metrics, seen)
-            time.sleep(_POLL_SECONDS)
-            seen.timed_out = time.monotonic() > deadline
-    finally:
-        if child.poll() is None:
-            for member in family(child.pid):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(member, signal.SIGKILL)
-            child.wait()
-    _note_step(metrics, seen)
+def watch(job: Training, meter: Meter, timed: range, timeout: float, pacer: Training | None) -> Watched:
+    """Time the steps in ``timed``. Before each the job is paused, and the ``pacer`` takes a step of its own."""
+    seen, deadline = Watched(), time.monotonic() + timeout
+    done, started, pace = 0, 0.0, 0.0
+    while not seen.timed_out:
+        is_running = job.process.poll() is None
+        seen.peak = max(seen.peak, meter(job.process.pid))
+        steps, ended = job.progress()
+        if steps > done:
+            if done + 1 in timed:
+                seen.seconds.append((ended - started) / (steps - done))
+                seen.ratios += [seen.seconds[-1] / pace] if pace else []
+            done, started = steps, ended
+            if pacer and done + 1 in timed:
+                job.send(signal.SIGSTOP)
+                paused = time.time()
+                pace = pacer.advance()
+                started += time.time() - paused
+                job.send(signal.SIGCONT)
+        if not is_running:
+            break
+        time.sleep(_POLL_SECONDS)
+        seen.timed_out = time.monotonic() > deadline
     return seen
-
-
-def _note_step(metrics: Path, seen: Watched) -> None:
-    # The file's own time stamp is finer than the polling.
-    with contextlib.suppress(FileNotFoundError):
-        text, stat = metrics.read_bytes(), metrics.stat()
-        if len(text) == stat.st_size:
-            seen.ends.setdefault(text.count(b"\n"), stat.st_mtime)
