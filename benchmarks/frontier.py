@@ -32,7 +32,7 @@ from frontier_report import NONE, PLAIN, Row, draw, summarize, table
 from frontier_watch import Meter, Training, gpu_meter, resident_peak, watch
 from safetensors import safe_open
 
-WARM_UP, RATE = 2, 1e-4
+WARM_UP, RATE = 3, 1e-4
 # Optimizer, batch size, and the points that depend on whether weights or activations dominate.
 WORKLOADS = {
     "resnet50": ("sgd", 16, ("offload", "region:90", "dtr:60")),
@@ -160,13 +160,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default, three that suit the device")
     parser.add_argument("--points", nargs="+", help="instead of the usual ones")
     parser.add_argument("--repeats", type=int, default=1, help="0 only reports the runs that are in the CSV")
-    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 7 on the CPU, 10 on a GPU")
+    parser.add_argument("--steps", type=int, help=f"the first {WARM_UP} are not timed; 8 on the CPU, 10 on a GPU")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--timeout", type=float, default=180, help="seconds for a point")
     parser.add_argument("--compile", action="store_true", help="add compile:0.5, which takes minutes")
     parser.add_argument("--compile-timeout", type=float, default=300, help="seconds for a torch.compile point")
     args = parser.parse_args()
-    args.steps = args.steps or (7 if args.device == "cpu" else 10)
+    args.steps = args.steps or (8 if args.device == "cpu" else 10)
     size = "" if args.device == "cpu" else "_large"
     args.workloads = args.workloads or [name + size for name in ("resnet50", "gpt", "wide")]
     if args.steps <= WARM_UP:

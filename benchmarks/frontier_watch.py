@@ -100,7 +100,9 @@ def watch(job: Training, meter: Meter, timed: range, timeout: float, pacer: Trai
     done, started, pace = 0, 0.0, 0.0
     while not seen.timed_out:
         is_running = job.process.poll() is None
-        seen.peak = max(seen.peak, meter(job.process.pid))
+        # The meter would slow the job and not the pacer. On the CPU it is a high-water mark, which can wait.
+        if not (pacer and done + 1 in timed):
+            seen.peak = max(seen.peak, meter(job.process.pid))
         steps, ended = job.progress()
         if steps > done:
             if done + 1 in timed:
