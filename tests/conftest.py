@@ -1,6 +1,11 @@
 """What all the tests share."""
 
+import os
+
 import pytest
+
+# Test processes share the cores, and OpenMP threads that spin while they wait would starve each other's.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session", autouse=True)

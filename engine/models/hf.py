@@ -86,6 +86,8 @@ def _with_weights(builder: Any, name: str, settings: Any, new_head: bool) -> nn.
 
 def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:
     for key, value in overrides.items():
+        # Its constructor takes attn_implementation and the like, and keeps them under a private name.
+        key = f"_{key}" if key.endswith("_implementation") and hasattr(settings, f"_{key}") else key
         if not hasattr(settings, key):
             require_choice("model.config", key, sorted(settings.to_dict()))
         setattr(settings, key, value)
