@@ -90,7 +90,11 @@ def test_too_little_data_for_the_processes_is_named(tmp_path):
 def test_two_torchrun_agents_run_one_job(tmp_path):
     """Each agent stands for a machine, with a folder of its own."""
     script = tmp_path / "job.py"
-    script.write_text("import sys\nfrom training.toy_jobs import run, toy\nsys.exit(run(toy(sys.argv[1])).exit_code)\n")
+    # It leaves as a job's process does: gloo's threads can abort an interpreter that shuts down around them.
+    script.write_text(
+        "import sys\nfrom tightfit.launcher.jobs.worker import leave\nfrom training.toy_jobs import run, toy\n"
+        "leave(run(toy(sys.argv[1])).exit_code)\n"
+    )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
