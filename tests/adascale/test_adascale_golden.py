@@ -6,6 +6,7 @@ recorded from it.
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -224,6 +225,7 @@ def run_rank(rank, folder):
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that shuts down around them
 
 
 @pytest.fixture(scope="module")
