@@ -215,7 +215,9 @@ class Interceptor(PlainMode):
         if not self.times_operators and (estimate.seconds is not None or device.asynchronous):
             return info.func(*args, **kwargs)
         timed = partial(device.timed, lambda: info.func(*args, **kwargs))
-        if self.observer and estimate.seconds is None and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
+        # While finding a minimum the bound stands, since the next run has to make room for it before it can measure.
+        is_new = self.observer and estimate.seconds is None and not self.substitute
+        if is_new and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
             (result, seconds), hidden = device.probed(timed)
             estimate.workspace = estimate.workspace if hidden is None else hidden
         else:
