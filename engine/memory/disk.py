@@ -5,7 +5,6 @@ writes to it need no write-back, and code that reads it behind the runtime's bac
 Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
 """
 
-import ctypes
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from ..planning.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
-from .tier import CAN_SWAP, Extents, Slot, as_bytes, swap
+from .tier import CAN_SWAP, Extents, Slot, as_bytes, memory_at, swap
 
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
@@ -91,7 +90,7 @@ class _MappedSlot(_DiskSlot):
     def write(self, storage: UntypedStorage) -> None:
         self._unsynced = True
         if not self.addressable:
-            self._file.write(_memory(storage.data_ptr(), self._nbytes), self._offset)
+            self._file.write(memory_at(storage.data_ptr(), self._nbytes), self._offset)
 
     def vacate(self, storage: UntypedStorage) -> None:
         if not self.addressable:
@@ -153,7 +152,7 @@ class _CopiedSlot(_DiskSlot):
     def _write(self, source: Tensor, start: int) -> None:
         for offset in range(0, len(source), PIECE):
             host = source[offset : offset + PIECE].cpu()
-            self._file.write(_memory(host.data_ptr(), len(host)), self._offset + start + offset)
+            self._file.write(memory_at(host.data_ptr(), len(host)), self._offset + start + offset)
         self._unsynced = True
         self._settle(start, start + len(source))
 
@@ -161,12 +160,7 @@ class _CopiedSlot(_DiskSlot):
         for offset in range(0, len(target), PIECE):
             piece = target[offset : offset + PIECE]
             host = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
-            self._file.read(_memory(host.data_ptr(), len(host)), self._offset + start + offset)
+            self._file.read(memory_at(host.data_ptr(), len(host)), self._offset + start + offset)
             if host is not piece:
                 piece.copy_(host)
         self._settle(start, start + len(target))
-
-
-def _memory(address: int, nbytes: int) -> memoryview:
-    # Tensor.numpy() would mark the storage as fixed in size for good.
-    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")

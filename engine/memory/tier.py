@@ -1,5 +1,6 @@
 """What the runtime asks of a slow tier, and the storage operations that every tier shares."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
@@ -87,6 +88,11 @@ class Extents(Generic[Region]):
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """Host memory for other libraries. ``Tensor.numpy()`` would mark its storage as fixed in size for good."""
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
 
 
 def free(storage: UntypedStorage) -> None:

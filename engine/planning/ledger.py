@@ -118,8 +118,16 @@ class Ledger:
             if value.resident and value.queue is not None:
                 value.queue.move_to_end(value)
 
+    def touch(self, value: Value) -> None:
+        """Note the use of a resident value by an operator that needs no room."""
+        value.used = self.clock
+        if value.queue is not None:
+            value.queue.move_to_end(value)
+
     def make_room(self, nbytes: int, workspace: int = 0) -> None:
-        self._evict_to(self.limit - nbytes - (workspace if self.counts_workspace else 0))
+        target = self.limit - nbytes - (workspace if self.counts_workspace else 0)
+        if self.resident_bytes > target:
+            self._evict_to(target)
         self._relieve(nbytes + workspace)
 
     def admit(self, nbytes: int) -> None:

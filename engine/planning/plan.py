@@ -20,6 +20,7 @@ class Plan:
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
     heuristic: str | None = None  # picks what to drop on demand; None: spill instead
+    packs_masks: bool = False  # whether a recorded random mask is kept as bits, rather than drawn again
     max_recompute: float = float("inf")
     limit: float = float("inf")  # bytes of resident tensors
     counts_workspace: bool = False  # whether kernels' hidden buffers count against the limit
@@ -42,6 +43,7 @@ class Plan:
             "step_in_backward": self.step_in_backward,
             "tensor_limit_bytes": None if self.limit == float("inf") else int(self.limit),
             "heuristic": self.heuristic,
+            "packs_masks": self.packs_masks,
             "absent": sorted(self.absent),
             "actions": {position: self.actions[position] for position in sorted(self.actions)},
             "recorded": "all" if self.recorded is None else sorted(self.recorded),

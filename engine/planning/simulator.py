@@ -93,13 +93,22 @@ class _Simulation:
         for index in operator.makes:
             ledger.add(values[index], ledger.passing if self.trace.storages[index].movable else None)
         self.highest = max(self.highest, ledger.resident_bytes + operator.workspace)
-        recipe = None
-        if recorded and operator.needs is not None:
+        recipe = bits = None
+        if recorded and operator.packing and self.plan.packs_masks:
+            bits = Value(operator.packing.nbytes)
+            ledger.make_room(bits.nbytes)
+            ledger.add(bits, ledger.passing)
+            recipe = Recipe([bits])
+            recipe.seconds = operator.packing.seconds
+            self.now += recipe.seconds
+        elif recorded and operator.needs is not None:
             recipe = Recipe([values[index] for index in operator.needs], workspace=operator.workspace)
             recipe.seconds = operator.seconds
         written = [values[i] for i in operator.writes if i not in operator.side_effects and values[i].resident]
         ledger.finish(made, written, recipe)
         ledger.finish((), [values[index] for index in operator.side_effects], None)
+        if bits:
+            ledger.release(bits)
         ledger.clock += operator.seconds
         self.now += operator.seconds + self.costs.overhead
         ledger.unlock(reads)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 from .trace import DELIVER, PIECE, UPDATE, Kind, Operator, Storage, Trace
 
+# An update between two of backward's operators finds its code out of the caches, unlike one in a row of updates.
+_INTERRUPTION_SECONDS = 1.5e-4
+
 
 @dataclass(frozen=True)
 class StepShape:
@@ -49,6 +52,7 @@ def with_updates(
             step.operators[position].streams = sums[:1]
         if index in early and positions:
             update = step.operators[positions[0]]
+            update.seconds += _INTERRUPTION_SECONDS
         else:
             update = Operator(UPDATE, parameter=index, unit=-1, backward=True)
             step.operators.append(update)

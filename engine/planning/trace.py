@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 # Storages below this size never leave: a transfer moves whole pages.
 SMALLEST_MOVED = 4096
@@ -33,6 +34,13 @@ class Storage:
         return self.nbytes >= SMALLEST_MOVED and not self.pinned and self.kind is not Kind.INPUT
 
 
+class Packing(NamedTuple):
+    """A random mask can be kept as a bit per element, and replayed from those."""
+
+    nbytes: int
+    seconds: float  # each way
+
+
 @dataclass
 class Operator:
     """Storages are named by their index in the trace."""
@@ -45,6 +53,7 @@ class Operator:
     streams: tuple[int, ...] = ()  # read and written a piece at a time, so they need not be resident
     needs: tuple[int, ...] | None = None  # what a replay reads; None if the operator cannot be replayed
     side_effects: tuple[int, ...] = ()  # writes that a replay leaves out
+    packing: Packing | None = None
     seconds: float = 0.0
     workspace: int = 0
     unit: int = 0

@@ -59,6 +59,7 @@ class Recorder:
             side_effects=self._name(event.side_effects),
             makes=self._name(event.made),
             needs=self._name(event.recipe.inputs) if event.recipe else None,
+            packing=event.packing,
             unit=self._unit,
             backward=self.in_backward,
         )

@@ -38,8 +38,7 @@ def _share(interceptor: Interceptor, value: Value) -> None:
         interceptor.ledger.acquire([value])
         interceptor.lingering.append(value)
         interceptor.observer.before_write(value)
-    value.payload.escaped = True
-    interceptor.ledger.requeue(value, None)
+    interceptor.storages.pin(value)
 
 
 _GUARDS = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
+from .operators import SCALARS, OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
 from .workspace import workspace_bound
 
 # Data whose shapes keep changing would otherwise grow the table for ever.
@@ -22,6 +22,7 @@ class Estimate:
     workspace: int
     seconds: float | None = None
     inferred: int = 0
+    packing_seconds: float | None = None  # of a mask: to turn it into bits, and about the same back
 
 
 class Estimates:
@@ -52,14 +53,16 @@ class Estimates:
 def _signature(items: Iterable[Any]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for item in items:
-        if isinstance(item, Tensor):
-            parts += (item.shape, item.dtype, item.is_contiguous(), item.is_cpu) if is_plain(item) else (item.numel(),)
-        elif type(item) in (list, tuple):
+        kind = type(item)
+        if kind in SCALARS:
+            parts.append(float if kind is float and not item.is_integer() else item)
+        elif kind is list or kind is tuple:
             parts.append(_signature(item))
-        elif isinstance(item, int | str | torch.dtype | torch.device) or item is None:
-            parts.append(item)
-        elif type(item) is float:
-            parts.append(item if item.is_integer() else float)
+        elif isinstance(item, Tensor):
+            try:
+                parts += (item.shape, item.dtype, item.is_contiguous(), item.is_cpu, item.layout)
+            except RuntimeError:  # nested, or a compressed sparse layout
+                parts.append(item.numel())
     return tuple(parts)
 
 

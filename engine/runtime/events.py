@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from ..planning.graph import Recipe, Value
+from ..planning.trace import Packing
 from .estimates import Estimate
 from .operators import OperatorInfo
 
@@ -24,6 +25,7 @@ class Event:
     generator: torch.Generator | None = None  # that it draws from
     recipe: Recipe | None = None
     estimate: Estimate | None = None
+    packing: Packing | None = None
 
 
 class Observer(Protocol):

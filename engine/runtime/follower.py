@@ -11,11 +11,13 @@ from ..planning.trace import Trace
 class Follower:
     def __init__(self, ledger: Ledger, plan: Plan, trace: Trace, weights: Sequence[Value]) -> None:
         """``weights`` are the trace's first storages."""
-        self._plan, self._operators, self._weights = plan, trace.operators, weights
+        self.plan, self._operators, self._weights = plan, trace.operators, weights
         self._actions = {
             position: [(getattr(ledger, action), index) for action, index in actions]
             for position, actions in plan.actions.items()
         }
+        # By position, the operators that nothing is planned before.
+        self._uneventful = {p: op.name for p, op in enumerate(trace.operators) if p not in plan.actions}
         self._values: dict[int, Value] = {}
         self._position = -1
         self._on_plan = False
@@ -24,15 +26,23 @@ class Follower:
         self._values = dict(enumerate(self._weights))
         self._position, self._on_plan = -1, bool(self._actions)
 
+    def skips(self, name: str) -> bool:
+        """Move past the next operator if there is nothing to do for it. Otherwise ``advance`` must."""
+        if self._on_plan and self._uneventful.get(self._position + 1) != name:
+            return False
+        self._position += 1
+        return True
+
     def advance(self, name: str) -> bool:
         """Do what is planned before the next operator, and say whether to record it for replay."""
         self._position = position = self._position + 1
         if self._on_plan and (position >= len(self._operators) or self._operators[position].name != name):
             self._on_plan = False
         if not self._on_plan:
-            return self._plan.heuristic is not None
-        self._act(position)
-        return self._plan.recorded is None or position in self._plan.recorded
+            return self.plan.heuristic is not None
+        if position in self._actions:
+            self._act(position)
+        return self.plan.recorded is None or position in self.plan.recorded
 
     def bind(self, made: Sequence[Value]) -> None:
         if self._on_plan:

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import Unsupported
-from ..planning.graph import Value
+from ..planning.graph import Recipe, Value
 from ..planning.ledger import Queue
-from ..planning.trace import SMALLEST_MOVED
+from ..planning.trace import SMALLEST_MOVED, Packing
+from . import draws
 from .estimates import Estimate, Estimates
 from .events import Event, Observer, Substitute
 from .follower import Follower
 from .half_products import is_emulated, stand_in
-from .operators import OperatorInfo, describe, is_plain, tensors_in
+from .operators import SCALARS, OperatorInfo, describe, is_plain, tensors_in
 from .replay import make_recipe
 from .storages import Storages, storage_of
 
@@ -52,12 +54,8 @@ class Interceptor(PlainMode):
         self.times_operators = False
         self.operator_seconds = 0.0
         self.busy = False
-        self._process = os.getpid()
-
-    @property
-    def is_forked(self) -> bool:
-        """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
-        return os.getpid() != self._process
+        self.is_forked = False
+        _ALL.add(self)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -66,12 +64,15 @@ class Interceptor(PlainMode):
             return NotImplemented  # The subclass runs first, and the operators that it calls come here.
         if self.is_forked:
             return func(*args, **(kwargs or _NO_KWARGS))
+        info = describe(func)
+        if info.is_lone_view and not kwargs and self._needs_nothing(info, args[0]):
+            return info.call(*args)
         # A collection could free a storage between a decision about it and the act.
         collecting = gc.isenabled()
         gc.disable()
         self.busy = True
         try:
-            return self._dispatch(describe(func), args, kwargs or _NO_KWARGS)
+            return self._dispatch(info, args, kwargs or _NO_KWARGS)
         finally:
             self.busy = False
             if collecting:
@@ -101,6 +102,21 @@ class Interceptor(PlainMode):
         self.ledger.unlock(self.lingering)
         self.lingering.clear()
 
+    def _needs_nothing(self, info: OperatorInfo, viewed: Tensor) -> bool:
+        """The short way for a view of a resident storage, which is about every second operator."""
+        if self.observer or self.lingering:
+            return False
+        try:
+            value = self.storages.find(storage_of(viewed))
+        except (NotImplementedError, RuntimeError, TypeError):
+            return False
+        if value is None or not value.resident or value.pending or value in self.updated:
+            return False
+        if self.follower and not self.follower.skips(info.name):
+            return False
+        self.ledger.touch(value)
+        return True
+
     def _dispatch(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ledger = self.ledger
         if self.storages.dead:
@@ -115,7 +131,7 @@ class Interceptor(PlainMode):
         ledger.acquire(event.reads)
         try:
             if info.is_view:
-                event.result = info.func(*args, **kwargs)
+                event.result = info.call(*args, **kwargs)
             else:
                 self._run(event, record and is_simple and info.replayable)
         finally:
@@ -130,6 +146,8 @@ class Interceptor(PlainMode):
         """List the values among an operator's arguments, and say whether a replay could rebuild all of those."""
         is_simple = True
         for item in items:
+            if type(item) in SCALARS:
+                continue
             if isinstance(item, Tensor):
                 try:
                     storage = storage_of(item)
@@ -165,9 +183,8 @@ class Interceptor(PlainMode):
 
     def _run(self, event: Event, record: bool) -> None:
         info, args, kwargs, ledger = event.info, event.args, event.kwargs, self.ledger
-        in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
         if info.writes or info.statistics:
-            self._prepare_writes(event, keep_copy=not in_backward)
+            self._prepare_writes(event, keep_copy=not _in_backward())
         if info.is_random:
             given = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator))
             event.generator = next(given, None) or self.storages.device.generator()
@@ -176,7 +193,7 @@ class Interceptor(PlainMode):
         event.estimate = estimate = self.estimates.before(info, args, kwargs)
         ledger.make_room(estimate.nbytes, estimate.workspace)
         # Gradients are not replayed: they are used at once, and their recipes would pin the whole forward pass.
-        if record and not in_backward:
+        if record and not _in_backward():
             event.recipe = make_recipe(event, self.storages.value_of_argument)
         event.result = self._call(info, args, kwargs, estimate)
         ledger.clock += estimate.seconds or 0.0
@@ -186,9 +203,28 @@ class Interceptor(PlainMode):
             event.recipe.seconds, event.recipe.workspace = estimate.seconds or 0.0, estimate.workspace
         else:
             event.recipe = None
-        ledger.finish(event.made, event.written, None if self.observer else event.recipe)
+        if info.is_random and draws.is_mask(event):
+            self._pack(event, estimate)
+        if event.recipe or event.written:
+            ledger.finish(event.made, event.written, None if self.observer else event.recipe)
         for value in event.side_effects:
             ledger.wrote(value)
+
+    def _pack(self, event: Event, estimate: Estimate) -> None:
+        """Profiling only times this. A plan that asks for it gets a recipe that reads the bits."""
+        if self.substitute or not (self.observer or (self.follower and self.follower.plan.packs_masks)):
+            return
+        mask, storages = event.args[0], self.storages
+        self.ledger.make_room(draws.packed_bytes(mask))
+        bits, seconds = storages.device.timed(partial(draws.pack, mask))
+        if estimate.packing_seconds is None or (self.observer and seconds < estimate.packing_seconds):
+            estimate.packing_seconds = seconds
+        event.packing = Packing(bits.nbytes, estimate.packing_seconds)
+        if not self.observer:
+            value = storages.enter(storage_of(bits), self.ledger.passing)
+            storages.hold(value, True)
+            event.recipe = Recipe([value], draws.Unpacking(event.info, mask.dtype))
+            event.recipe.seconds = estimate.packing_seconds
 
     def _prepare_writes(self, event: Event, keep_copy: bool) -> None:
         info, args = event.info, event.args
@@ -213,8 +249,8 @@ class Interceptor(PlainMode):
         if self.observer and is_emulated(info, args, kwargs):
             return stand_in(info, args, estimate, device)
         if not self.times_operators and (estimate.seconds is not None or device.asynchronous):
-            return info.func(*args, **kwargs)
-        timed = partial(device.timed, lambda: info.func(*args, **kwargs))
+            return info.call(*args, **kwargs)
+        timed = partial(device.timed, lambda: info.call(*args, **kwargs))
         # While finding a minimum the bound stands, since the next run has to make room for it before it can measure.
         is_new = self.observer and estimate.seconds is None and not self.substitute
         if is_new and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
@@ -237,8 +273,7 @@ class Interceptor(PlainMode):
                 made.append(storages.enter(storage, self.ledger.passing))
                 nbytes += made[-1].nbytes
                 if event.info.base == "_cudnn_init_dropout_state":  # cuDNN writes to it unseen, and it outlives the job
-                    made[-1].payload.escaped = True
-                    self.ledger.requeue(made[-1], None)
+                    storages.pin(made[-1])
                 if event.recipe:
                     event.recipe.call.made.append(position)
         if event.info.resizes:
@@ -253,8 +288,7 @@ class Interceptor(PlainMode):
         """A sparse or nested result may hold its inputs' storages, where no later operator shows them."""
         event.recipe = None
         for value in event.reads:
-            value.payload.escaped = True
-            self.ledger.requeue(value, None)
+            self.storages.pin(value)
 
     def _refuse_stale_read(self, values: list[Value]) -> None:
         name = next(self.updated[value] for value in values if value in self.updated)
@@ -264,8 +298,25 @@ class Interceptor(PlainMode):
         )
 
 
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
 def _is_worth_recording(event: Event) -> bool:
-    outputs = (*event.made, *event.written)
-    is_elsewhere = any(value.payload.storage.nbytes() != value.nbytes for value in outputs)
+    is_large = False
+    for value in (*event.made, *event.written):
+        if value.payload.storage.nbytes() != value.nbytes:  # It is on another device.
+            return False
+        is_large |= value.nbytes >= SMALLEST_MOVED
     # A small result costs little to keep, and the loss's recipe would keep every other one alive.
-    return not is_elsewhere and any(value.nbytes >= SMALLEST_MOVED for value in outputs)
+    return is_large
+
+
+def _note_fork() -> None:
+    """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
+    for interceptor in _ALL:
+        interceptor.is_forked = True
+
+
+_ALL: WeakSet[Interceptor] = WeakSet()
+os.register_at_fork(after_in_child=_note_fork)

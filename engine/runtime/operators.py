@@ -26,6 +26,8 @@ _RESIZES = {"resize_", "resize_as_", "set_"}
 _UNFILLED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # They keep state of their own, such as cuDNN's dropout state.
 _STATEFUL = {"_cudnn_rnn", "_cudnn_init_dropout_state", "miopen_rnn"}
+# Ruling these out by type is several times faster than asking whether they are tensors.
+SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 
 
 class OperatorInfo:
@@ -33,6 +35,7 @@ class OperatorInfo:
         schema = func._schema
         namespace, _, base = schema.name.partition("::")
         self.func = func
+        self.call = func._op if type(func) is torch._ops.OpOverload else func  # one Python frame fewer
         self.name: str = str(func)
         self.base: str = base
         self.argument_names = [argument.name for argument in schema.arguments]
@@ -46,6 +49,9 @@ class OperatorInfo:
         self.statistics = _BATCH_NORMS.get(base, ())
         self.allocates = self.resizes or any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
         self.is_view = not (self.writes or self.allocates)
+        first, *others = [str(argument.type) for argument in schema.arguments] or [""]
+        # It makes and changes nothing, and its first argument is its only tensor.
+        self.is_lone_view = self.is_view and first == "Tensor" and not any("Tensor" in kind for kind in others)
         self.overwrites = base in _OVERWRITES
         self.is_random = torch.Tag.nondeterministic_seeded in func.tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in func.tags
@@ -84,7 +90,7 @@ def describe(func: Any) -> OperatorInfo:
 def tensors_in(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
-    elif isinstance(item, list | tuple):
+    elif isinstance(item, (list, tuple)):
         for part in item:
             yield from tensors_in(part)
 
@@ -103,7 +109,7 @@ def map_tensors(item: Any, convert: Any, kind: type = Tensor) -> Any:
     if isinstance(item, kind):
         return convert(item)
     if type(item) in (list, tuple):
-        return type(item)([map_tensors(part, convert, kind) for part in item])
+        return type(item)([part if type(part) in SCALARS else map_tensors(part, convert, kind) for part in item])
     if type(item) is dict:
         return {key: map_tensors(part, convert, kind) for key, part in item.items()}
     return item

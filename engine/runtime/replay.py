@@ -63,7 +63,7 @@ class Call:
         """Returns the storages that it made, then those that it wrote."""
         args, kwargs = map_tensors(self.arguments, lambda view: view.on(storages[view.place]), View)
         with torch._C._DisableAutocast(), self._same_settings(), self._same_draws():
-            results = list(tensors_in(self.info.func(*args, **kwargs)))
+            results = list(tensors_in(self.info.call(*args, **kwargs)))
         return [results[position].untyped_storage() for position in self.made] + [storages[i] for i in self.written]
 
     @contextmanager
@@ -105,14 +105,26 @@ def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | N
     info, args, kwargs = event.info, event.args, event.kwargs
     if statistics := info.updated_statistics(args):
         args = tuple(None if index in statistics else item for index, item in enumerate(args))
-    tensors = list(tensors_in((args, tuple(kwargs.values()))))
-    if any(tensor.is_conj() or tensor.is_neg() or not is_plain(tensor) for tensor in tensors):
+    for value in event.reads:
+        if value.payload.escaped:
+            return None
+    places: dict[Value, int] = {}
+
+    def view(tensor: Tensor) -> View:
+        if tensor.is_conj() or tensor.is_neg() or not is_plain(tensor):
+            raise _NotAView
+        return View.of(tensor, places.setdefault(value_of(tensor), len(places)))
+
+    # A storage that is replaced whole is no input, so it takes its place after those.
+    replaced = int(info.overwrites and args[0].is_contiguous() and args[0].nbytes == event.written[0].nbytes)
+    try:
+        rest, kwargs = map_tensors(args[replaced:], view), kwargs and map_tensors(kwargs, view)
+        inputs = list(places)
+        args = (view(args[0]), *rest) if replaced else rest
+    except _NotAView:
         return None
-    if any(value.payload.escaped for value in event.reads):
-        return None
-    is_replaced = info.overwrites and args[0].is_contiguous() and args[0].nbytes == event.written[0].nbytes
-    inputs = list(dict.fromkeys(map(value_of, tensors[1:] if is_replaced else tensors)))
-    places = {value: place for place, value in enumerate(dict.fromkeys((*inputs, *event.written)))}
-    arguments = map_tensors((args, kwargs), lambda tensor: View.of(tensor, places[value_of(tensor)]))
-    call = Call(info, arguments, [places[value] for value in event.written], event.generator)
-    return Recipe(inputs, call)
+    return Recipe(inputs, Call(info, (args, kwargs), [places[value] for value in event.written], event.generator))
+
+
+class _NotAView(Exception):
+    """A tensor is more than a strided view of its storage."""

@@ -105,6 +105,11 @@ class Storages:
         can_leave = value.nbytes >= SMALLEST_MOVED and not holding.escaped and storage is not None
         self.ledger.requeue(value, queue if can_leave and (holding.slot or storage.resizable()) else None)
 
+    def pin(self, value: Value) -> None:
+        """Something that the runtime cannot see may use its memory from now on, so it stays and no replay reads it."""
+        value.payload.escaped = True
+        self.ledger.requeue(value, None)
+
     def reclaim(self, value: Value) -> None:
         """Give a locked value ordinary memory again, and no slot."""
         holding = value.payload

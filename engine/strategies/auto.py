@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
 from ..budget import format_bytes
 from ..planning import joint
@@ -27,27 +28,27 @@ def plan(problem: Problem, room: Room) -> Plan:
 
 
 def leanest(problem: Problem) -> Plan:
-    return _joint(problem, Room(0, counts_workspace=True), recompute=False)
+    return _joint(problem, Room(0, counts_workspace=True), early=True, recompute=False)
 
 
 def _candidates(problem: Problem, room: Room) -> Iterator[Plan]:
-    yield _joint(problem, room, recompute=False)
-    yield _joint(problem, room, recompute=True)
+    for early, recompute in product(problem.timings, (False, True)):
+        yield _joint(problem, room, early, recompute)
     for plan in (checkpoint.leanest(problem), offload.leanest(problem), region.plan(problem, room)):
         if room.holds(problem.simulate(plan)):
             yield plan
-    yield dtr.within(problem, room)
+    yield from dtr.ways(problem, room)
 
 
-def _joint(problem: Problem, room: Room, recompute: bool) -> Plan:
-    result = problem.new_plan("auto")
-    joint.solve(problem.step, problem.costs, room.nbytes, room.counts_workspace, result, recompute)
+def _joint(problem: Problem, room: Room, early: bool, recompute: bool) -> Plan:
+    result = problem.new_plan("auto", early)
+    joint.solve(problem.trace_of(result), problem.costs, room.nbytes, room.counts_workspace, result, recompute)
     result.lines = _explain(problem, result)
     return result
 
 
 def _explain(problem: Problem, result: Plan) -> list[str]:
-    storages = problem.step.storages
+    storages = problem.trace_of(result).storages
     ways = {index: action for actions in result.actions.values() for action, index in actions if action != "fetch"}
     moved: Counter[tuple[str, str]] = Counter()
     for index, action in (ways | dict.fromkeys(result.absent, "spill")).items():

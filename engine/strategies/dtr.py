@@ -1,6 +1,8 @@
 """Dynamic tensor rematerialization: nothing is planned ahead, and a heuristic drops activations as room runs out."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from ..budget import format_bytes
 from ..planning.plan import Plan
@@ -16,9 +18,9 @@ _SPARE_RECOMPUTE, _SPARE_ROOM = 0.6, 1.06
 
 def plan(problem: Problem, room: Room) -> Plan:
     for share in _RETREATS:
-        result = within(problem, replace(room, nbytes=room.nbytes * share))
-        if _succeeds(problem.simulate(result), room):
-            return result
+        outcomes = [(problem.simulate(way), way) for way in ways(problem, replace(room, nbytes=room.nbytes * share))]
+        if working := [(outcome.seconds, way) for outcome, way in outcomes if _succeeds(outcome, room)]:
+            return min(working, key=lambda pair: pair[0])[1]
     return leanest(problem)
 
 
@@ -27,18 +29,28 @@ def leanest(problem: Problem) -> Plan:
     fails, works = sum(problem.step.storages[index].nbytes for index in problem.step.lasting), ample
     for _ in range(_BISECTIONS):
         room = Room((fails + works) // 2, counts_workspace=True)
-        trial = within(problem, room)
+        trial = _within(problem, room)
         trial.max_recompute *= _SPARE_RECOMPUTE
         fails, works = (
             (fails, int(room.nbytes)) if _succeeds(problem.simulate(trial), room) else (int(room.nbytes), works)
         )
-    result = within(problem, Room(works, counts_workspace=True))
+    result = _within(problem, Room(works, counts_workspace=True))
     result.spare_room = _SPARE_ROOM
     return result
 
 
-def within(problem: Problem, room: Room) -> Plan:
-    result = room.bound(problem.new_plan("dtr"))
+def ways(problem: Problem, room: Room) -> Iterator[Plan]:
+    """Masks that are kept as bits come back faster, and take a little of the room."""
+    has_masks = any(operator.packing for operator in problem.one_pass.operators)
+    for early, packs in product(problem.timings, (False, True) if has_masks else (False,)):
+        result = _within(problem, room, early)
+        result.packs_masks = packs
+        result.lines += ["Dropout masks are kept as one bit per element, and not drawn again."] * packs
+        yield result
+
+
+def _within(problem: Problem, room: Room, early: bool = True) -> Plan:
+    result = room.bound(problem.new_plan("dtr", early))
     result.recorded, result.heuristic = None, problem.options.heuristic
     result.max_recompute = problem.options.max_recompute
     result.lines = [f"Past {format_bytes(room.nbytes)} of tensors, {result.heuristic} picks activations to recompute."]

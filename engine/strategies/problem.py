@@ -52,8 +52,13 @@ class Problem:
     def ordinary(self) -> Outcome:
         return self.simulate(Plan("none"))
 
-    def new_plan(self, name: str) -> Plan:
-        return Plan(name, step_in_backward=bool(self.early))
+    @property
+    def timings(self) -> tuple[bool, ...]:
+        """Whether to step in backward, which saves memory, or after it, which is a little faster."""
+        return (True, False) if self.early else (False,)
+
+    def new_plan(self, name: str, step_in_backward: bool = True) -> Plan:
+        return Plan(name, step_in_backward=step_in_backward and bool(self.early))
 
     def trace_of(self, plan: Plan) -> Trace:
         return self.step if plan.step_in_backward else self.ordinary_step

@@ -1,6 +1,7 @@
 """Turn SIGINT, SIGTERM and SIGHUP into a request to stop, which the supervisor passes on to the job."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -13,6 +14,7 @@ from tightfit.engine.training.signals import ECHO_SECONDS
 
 @dataclass
 class Stop:
+    bell: tuple[int, int]  # a pipe that becomes readable on a signal, which ends a wait
     signal: int | None = None  # SIGINT or SIGTERM, once asked
     at_once: bool = False  # a second Ctrl-C: do not wait for the checkpoint
     _asked_at: float = 0.0
@@ -23,11 +25,14 @@ class Stop:
             self._asked_at = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > ECHO_SECONDS:
             self.at_once = True
+        with contextlib.suppress(BlockingIOError):
+            os.write(self.bell[1], b"!")
 
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[Stop]:
-    stop = Stop()
+    stop = Stop(os.pipe())
+    os.set_blocking(stop.bell[1], False)
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
@@ -38,3 +43,5 @@ def catching_signals() -> Iterator[Stop]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        for end in stop.bell:
+            os.close(end)

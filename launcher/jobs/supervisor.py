@@ -20,7 +20,8 @@ from .signals import Stop
 TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
 PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
 EXIT_GRACE = 30.0  # seconds for a job that is done to exit, which a thread of the user's may prevent
-_POLL_SECONDS = 0.02
+# Each look takes a core from the job, whose other threads then wait. So looks are rare until the job is ending.
+_CALM_SECONDS, _POLL_SECONDS = 0.5, 0.02
 
 
 @dataclass
@@ -63,8 +64,11 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
 def _wait(ranks: list[Rank], channels: list[Channel], timeout: float | None, stop: Stop) -> _Ending:
     ending, running, asked = _Ending(), list(ranks), False
     stop_at, kill_at = time.monotonic() + (timeout or math.inf), math.inf
+    outlets, alarms = [channel.outlet for channel in channels], [stop.bell[0], *(rank.report_pipe for rank in ranks)]
     while running and time.monotonic() < kill_at and not stop.at_once:
-        ready = select.select([channel.outlet for channel in channels], [], [], _POLL_SECONDS)[0]
+        ready = select.select(outlets + alarms, [], [], _CALM_SECONDS if alarms else _POLL_SECONDS)[0]
+        if set(ready) & set(alarms):  # A signal has come, or a rank has reported or died.
+            alarms = []
         for channel in channels:
             if channel.outlet in ready:
                 channel.copy()
