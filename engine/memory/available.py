@@ -1,4 +1,4 @@
-"""How much more RAM this process may take: the smaller of what is available and its cgroup's headroom."""
+"""What this process may take: RAM, as the smaller of what is available and its cgroup's headroom, and cores."""
 
 import os
 from collections.abc import Iterator
@@ -48,3 +48,7 @@ def _headroom(folder: Path, limit: str, usage: str, cache: tuple[str, ...]) -> i
     except OSError:
         return free
     return free + sum(int(line[1]) for line in lines if line and line[0] in cache)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,8 +15,9 @@ from .device import Device
 from .disk import DiskTier
 from .tier import Tier
 
-# Resident memory is read again after this many bytes of allocations, to notice what grows outside the tensors.
-_MOST_CREDIT = 32 * MIB
+# Resident memory is read again after this many bytes of allocations, to notice what grows outside the tensors;
+# or after this share of the way to the ceiling, if that is more.
+_MOST_CREDIT, _CREDIT_SHARE = 32 * MIB, 0.125
 _WORTH_TRIMMING = 8 * MIB
 
 
@@ -56,7 +57,7 @@ class Cpu(Device):
         kept = used - tensor_bytes - self._overhead
         if used + nbytes > self._ceiling or (used + nbytes > self._comfort and kept > _WORTH_TRIMMING):
             used = self._lower(nbytes, tensor_bytes)
-        self._credit = min(self._comfort - used - nbytes, _MOST_CREDIT)
+        self._credit = min(self._comfort - used - nbytes, max(_MOST_CREDIT, _CREDIT_SHARE * (self._ceiling - used)))
         return int(max(used + nbytes - self._ceiling, 0))
 
     def _lower(self, nbytes: int, tensor_bytes: int) -> int:

@@ -7,6 +7,7 @@ Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
 
 import mmap
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from ..planning.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
-from .tier import CAN_SWAP, Extents, Slot, as_bytes, memory_at, swap
+from .tier import CAN_SWAP, Extents, Slot, as_bytes, free, memory_at, swap
 
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
@@ -39,6 +40,7 @@ class DiskTier:
         self._slot_type = _MappedSlot if mapped and CAN_SWAP and device.type == "cpu" else _CopiedSlot
         self._file: SpillFile | None = None
         self._mapped_bytes = 0
+        self.writer = ThreadPoolExecutor(1, "tightfit-writer")  # Its thread starts with the first write.
         self._small = Extents(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
         self._large = Extents(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
 
@@ -49,6 +51,7 @@ class DiskTier:
         return self._slot_type(self, extents, *place, nbytes)
 
     def close(self) -> None:
+        self.writer.shutdown()
         if self._file:
             self._file.close()
 
@@ -69,6 +72,14 @@ class _DiskSlot(Slot):
         self._tier, self._extents, self._segment, self._start, self._nbytes = tier, extents, segment, start, nbytes
         self._file, self._offset = segment.file, segment.offset + start
         self._unsynced = False
+        self._writing: Future[None] | None = None
+
+    def write_behind(self, storage: UntypedStorage) -> None:
+        if self.addressable or self._tier.device.type != "cpu":
+            self.write(storage)
+            return
+        self._end_write()
+        self._writing = self._tier.writer.submit(self._write_from, storage.data_ptr(), storage)
 
     def write_zeros(self) -> None:
         self._file.write_zeros(self._nbytes, self._offset)
@@ -78,7 +89,26 @@ class _DiskSlot(Slot):
         self._file.read_ahead(self._offset, self._nbytes)
 
     def release(self) -> None:
+        self._end_write()
         self._extents.give_back(self._segment, self._start, self._nbytes)
+
+    def _write_from(self, address: int, owner: UntypedStorage) -> None:
+        """``owner`` is here to keep the memory alive."""
+        self._file.write(memory_at(address, self._nbytes), self._offset)
+        self._unsynced = True
+        self._settle(0, self._nbytes)
+
+    def _complete_write(self) -> None:
+        """Raises what the write raised, and again at each call, so that a bad copy never replaces the storage."""
+        if self._writing:
+            self._writing.result()
+            self._writing = None
+
+    def _end_write(self) -> None:
+        """For a write whose copy is no longer wanted."""
+        if self._writing and not self._writing.cancel():
+            wait([self._writing])
+        self._writing = None
 
     def _settle(self, start: int, stop: int) -> None:
         if not self._tier.cached:
@@ -88,11 +118,13 @@ class _DiskSlot(Slot):
 
 class _MappedSlot(_DiskSlot):
     def write(self, storage: UntypedStorage) -> None:
+        self._end_write()
         self._unsynced = True
         if not self.addressable:
-            self._file.write(memory_at(storage.data_ptr(), self._nbytes), self._offset)
+            self._write_from(storage.data_ptr(), storage)
 
     def vacate(self, storage: UntypedStorage) -> None:
+        self._complete_write()
         if not self.addressable:
             swap(storage, self._bytes(0, self._nbytes).untyped_storage())
             self.addressable = True
@@ -135,7 +167,12 @@ class _MappedSlot(_DiskSlot):
 
 class _CopiedSlot(_DiskSlot):
     def write(self, storage: UntypedStorage) -> None:
+        self._end_write()
         self._write(as_bytes(storage), 0)
+
+    def vacate(self, storage: UntypedStorage) -> None:
+        self._complete_write()
+        free(storage)
 
     def wait(self, storage: UntypedStorage) -> None:
         storage.resize_(self._nbytes)

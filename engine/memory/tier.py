@@ -24,6 +24,10 @@ class Slot(ABC):
     def write(self, storage: UntypedStorage) -> None:
         """Make the slot's copy current."""
 
+    def write_behind(self, storage: UntypedStorage) -> None:
+        """Like ``write``, beside the operators that follow if the tier can. One that changes the storage spoils it."""
+        self.write(storage)
+
     @abstractmethod
     def write_zeros(self) -> None: ...
 

@@ -16,6 +16,7 @@ class Costs:
     latency: float = 3e-5  # seconds per transfer
     overhead: float = 2e-5  # seconds per operator, outside its kernel
     overlaps: bool = False  # whether transfers run beside compute
+    spare_core: bool = False  # whether the operators leave a core free, for writing to the slow tier
 
     def upload_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.upload
@@ -24,7 +25,7 @@ class Costs:
         return self.latency + nbytes / self.download
 
     def stream_seconds(self, nbytes: int) -> float:
-        return self.latency + nbytes / self.stream
+        return 3 * self.latency + nbytes / self.stream  # It is asked for, brought and sent back.
 
     def operator_seconds(self, flops: float, nbytes: int) -> float:
         """For an operator that was not timed on this hardware."""

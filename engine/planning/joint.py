@@ -5,7 +5,8 @@ A gap is a stretch between two uses of a storage, which it can spend away from t
 1. Cover: while some operator is over the limit, vacate the gap around it that buys the most for its cost.
 2. Prune: give back the dearest gaps that later choices made needless.
 3. Recompute: turn a spill into a replay where that is cheaper and its inputs can be there in time.
-4. Prefetch: start each reload as early as its transfer needs and the limit allows.
+4. Write behind: keep a storage a little longer, where an idle core can write it out meanwhile.
+5. Prefetch: start each reload as early as its transfer needs and the limit allows.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +22,10 @@ from .trace import PIECE, SMALLEST_MOVED, Kind, Trace
 # The page cache may not hold what was spilled, so reloads start early enough for a disk of this speed.
 _SLOWEST_UPLOAD = 1e9
 _DEEPEST_REPLAY = 6
+# How long OpenMP's threads spin, when they have no work, before they give up their cores.
+_SPIN_SECONDS = 0.008
+# Handing a smaller write to a thread costs about what it saves.
+_WORTH_A_THREAD = 2**20
 
 
 @dataclass(eq=False)
@@ -34,6 +39,7 @@ class _Gap:
     is_home: bool = False  # whether it makes the slow tier the storage's home between steps
     replay: list[int] = field(default_factory=list)  # positions to record, if it is recomputed
     is_input: bool = False  # whether a replay counts on reloading it
+    save_at: int | None = None  # the position before which its write starts, if that is ahead of its leaving
 
 
 def solve(trace: Trace, costs: Costs, limit: float, workspace: bool, plan: Plan, recompute: bool) -> None:
@@ -43,6 +49,8 @@ def solve(trace: Trace, costs: Costs, limit: float, workspace: bool, plan: Plan,
     solver.prune()
     if recompute:
         solver.recompute()
+    if not costs.overlaps:
+        solver.write_behind()
     solver.write(plan)
 
 
@@ -174,13 +182,36 @@ class _Solver:
         for other in away:
             other.back, other.spans, other.is_input = back, [slice(other.spans[0].start, back)], True
 
+    def write_behind(self) -> None:
+        # Drawing a mask takes one core, however many threads there are.
+        idle = [
+            op.seconds if self.costs.spare_core else max(op.seconds - _SPIN_SECONDS, 0) * bool(op.packing)
+            for op in self.trace.operators
+        ]
+        before, taken = np.cumsum([0.0, *idle]), 0.0
+        for gap in sorted(self.chosen, key=lambda gap: gap.spans[0].start):
+            is_activation = self.trace.storages[gap.storage].kind is Kind.ACTIVATION
+            if gap.replay or gap.back is None or gap.nbytes < _WORTH_A_THREAD or not is_activation:
+                continue
+            first = gap.spans[0].start
+            begin = max(taken, before[first])
+            end = begin + self.costs.download_seconds(gap.nbytes)
+            leave = int(np.searchsorted(before, end))
+            if leave < gap.back and self._headroom(slice(first, leave)) >= gap.nbytes:
+                self.memory[first:leave] += gap.nbytes
+                gap.save_at = int(np.searchsorted(before, begin, side="right")) - 1
+                gap.spans, taken = [slice(leave, gap.back)], end
+
     def write(self, plan: Plan) -> None:
         elapsed = np.cumsum([0.0, *(operator.seconds for operator in self.trace.operators)])
         plan.recorded = {position for gap in self.chosen for position in gap.replay}
         for gap in sorted(self.chosen, key=lambda gap: gap.back or 0):
             if gap.is_home:
                 plan.absent.add(gap.storage)
-            if gap.left is not None:
+            if gap.save_at is not None:
+                plan.add(gap.save_at, "save", gap.storage)
+                plan.add(gap.spans[0].start, "spill", gap.storage)
+            elif gap.left is not None:
                 plan.add(gap.left + 1, "drop" if gap.replay else "spill", gap.storage)
             if gap.back is None or gap.replay:
                 continue

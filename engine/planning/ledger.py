@@ -28,6 +28,9 @@ class Backend(Protocol):
     def exhausted(self, nbytes: int) -> None:
         """Nothing more can leave, and ``nbytes`` still do not fit. Raise, or let the operator run."""
 
+    def save(self, value: Value) -> None:
+        """Start writing the value to the slow tier, and leave it resident."""
+
     def spill(self, value: Value) -> None:
         """Write the value to the slow tier unless it is ``saved``, and free it."""
 
@@ -184,6 +187,12 @@ class Ledger:
 
     # What a plan asks for
 
+    def save(self, value: Value) -> None:
+        """Start writing ahead of a spill."""
+        if value.resident and not (value.saved or value.locks) and value.queue is not None:
+            self.backend.save(value)
+            value.saved = True
+
     def spill(self, value: Value) -> None:
         if value.resident and not value.locks and value.queue is not None:
             self.backend.spill(value)
@@ -324,12 +333,12 @@ class Ledger:
             self.candidates.remove(value)
 
     def _discard(self, value: Value) -> None:
-        had_contents = not value.dropped
+        is_missed = value.consumers and not value.dropped
         self.backend.forget(value)
         value.saved = False
         if value.resident:
             self._leave(value)
-        if had_contents and value.consumers:
+        if is_missed:
             self._note_dropped(value)
 
     def _note_dropped(self, value: Value) -> None:

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
-from .trace import Kind, Operator, Storage, Trace
+from .trace import Kind, Operator, Packing, Storage, Trace
 
 Line = dict[str, Any]
 
 
 def write_log(trace: Trace, file: Path) -> None:
-    """A storage has one name for all its views. ``REPLAYABLE`` is ours: false for what the runtime never replays."""
+    """A storage has one name for all its views. Three fields are ours.
+
+    ``REPLAYABLE`` is false for what the runtime never replays, ``REPLAY_ARGS`` is what a replay reads where that is
+    less than ``ARGS``, and ``PACKING`` has the bytes and nanoseconds of keeping a mask as bits.
+    """
     file.write_text("".join(json.dumps(line) + "\n" for line in _lines(trace)), encoding="utf-8")
 
 
@@ -38,6 +42,10 @@ def _operator_lines(trace: Trace, operator: Operator) -> Iterator[Line]:
         "TIME": str(round(operator.seconds * 1e9)),
         "REPLAYABLE": operator.needs is not None,
     }
+    if operator.needs is not None and set(operator.needs) != set(operator.reads):
+        common["REPLAY_ARGS"] = [f"x{index}" for index in operator.needs]
+    if operator.packing:
+        common["PACKING"] = [str(operator.packing.nbytes), str(round(operator.packing.seconds * 1e9))]
     if operator.makes:
         yield {"INSTRUCTION": "CALL", **common, "RESULT": [f"x{index}" for index in operator.makes]}
         for index in operator.makes:
@@ -102,7 +110,10 @@ class _Reader:
         self._arguments = [self._names[name] for name in line["ARGS"]]
         reads = tuple(dict.fromkeys(self._arguments))
         operator = Operator(line["NAME"], reads, seconds=int(line["TIME"]) / 1e9, backward=self._backward)
-        operator.needs = reads if line.get("REPLAYABLE", True) else None
+        needs = tuple(self._names[name] for name in line["REPLAY_ARGS"]) if "REPLAY_ARGS" in line else reads
+        operator.needs = needs if line.get("REPLAYABLE", True) else None
+        if "PACKING" in line:
+            operator.packing = Packing(int(line["PACKING"][0]), int(line["PACKING"][1]) / 1e9)
         operator.writes = tuple(dict.fromkeys(self._arguments[int(place)] for place in line.get("MUTATE", ())))
         self.trace.operators.append(operator)
         operator.makes = tuple(self._new(name, Kind.ACTIVATION) for name in line.get("RESULT", ()))

@@ -7,7 +7,7 @@ enforced before each operator, also where the model's control flow has left the 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Action = Literal["spill", "drop", "fetch"]
+Action = Literal["save", "spill", "drop", "fetch"]
 
 
 @dataclass

@@ -134,12 +134,15 @@ class _Simulation:
     def shortfall(self, nbytes: int) -> int:
         return 0
 
+    def save(self, value: Value) -> None:
+        self.downloads_end = max(self.now, self.downloads_end) + self.costs.download_seconds(value.nbytes)
+        self.arrivals[value] = self.downloads_end
+
     def spill(self, value: Value) -> None:
         if not value.saved:
-            self.downloads_end = max(self.now, self.downloads_end) + self.costs.download_seconds(value.nbytes)
-            self.arrivals[value] = self.downloads_end
-            if not self.costs.overlaps:
-                self.now = self.downloads_end
+            self.save(value)
+        if not self.costs.overlaps:
+            self.now = max(self.now, self.arrivals.get(value, 0.0))
 
     def fetch(self, value: Value) -> None:
         start = max(self.now, self.uploads_end, self.arrivals.get(value, 0.0))

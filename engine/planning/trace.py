@@ -109,6 +109,11 @@ class Trace:
     def seconds(self) -> float:
         return sum(operator.seconds for operator in self.operators)
 
+    @property
+    def packings(self) -> tuple[bool, ...]:
+        """The values of a plan's ``packs_masks`` that differ here."""
+        return (False, True) if any(operator.packing for operator in self.operators) else (False,)
+
     def recipe(self, index: int, before: int) -> list[int] | None:
         """The operators that a replay of a storage's contents at a position runs, or None if it cannot be replayed."""
         positions = []

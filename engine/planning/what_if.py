@@ -5,7 +5,7 @@ python -m tightfit.engine.planning.what_if RUN/operators.jsonl
 
 import argparse
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..budget import format_bytes
@@ -33,13 +33,19 @@ class Replay:
 
 
 def replay(trace: Trace, heuristic: str, share: float, max_recompute: float = 1.0) -> Replay:
-    """``share`` is of the log's own peak."""
+    """``share`` is of the log's own peak. Masks are kept as bits where that is faster, as they are in training."""
     limit = share * simulate(trace, Plan("none"), _NO_TRANSFERS).peak
     plan = Plan("dtr", recorded=None, heuristic=heuristic, max_recompute=max_recompute, limit=limit)
+    replays = [_replay(trace, replace(plan, packs_masks=packs)) for packs in trace.packings]
+    return min(replays, key=lambda result: (result.status != "ok", result.overhead))
+
+
+def _replay(trace: Trace, plan: Plan) -> Replay:
     outcome = simulate(trace, plan, _NO_TRANSFERS)
-    status = "out of memory" if outcome.forced_bytes or outcome.peak > limit else "ok"
+    status = "out of memory" if outcome.forced_bytes or outcome.peak > plan.limit else "ok"
     status = "thrashing" if status == "ok" and not outcome.finished else status
-    return Replay(status, outcome.peak, 1 + outcome.recompute, outcome.evaluations)
+    packing = sum(op.packing.seconds for op in trace.operators if op.packing) / trace.seconds if plan.packs_masks else 0
+    return Replay(status, outcome.peak, 1 + outcome.recompute + packing, outcome.evaluations)
 
 
 def chain(layers: int) -> Trace:

@@ -12,6 +12,7 @@ from time import perf_counter
 import torch
 
 from ..errors import TightfitError
+from ..memory.available import usable_cores
 from ..memory.device import Device
 from ..memory.spill_file import cache_folder
 from ..memory.tier import Slot, Tier
@@ -32,6 +33,7 @@ _RATES = ("upload", "download", "stream", "update", "flops")
 def machine_costs(device: Device, options: MemoryOptions) -> Costs:
     """Figures given under ``hardware`` win over measured ones."""
     costs, given = _remembered(device, options), options.hardware
+    costs = replace(costs, spare_core=usable_cores() // options.local_processes > torch.get_num_threads())
     if given.upload_gbps is not None:
         costs = replace(costs, upload=given.upload_gbps * 1e9)
     if given.download_gbps is not None:

@@ -18,6 +18,8 @@ class Follower:
         }
         # By position, the operators that nothing is planned before.
         self._uneventful = {p: op.name for p, op in enumerate(trace.operators) if p not in plan.actions}
+        named = {index for actions in plan.actions.values() for _, index in actions}
+        self._makes = {p: op.makes for p, op in enumerate(trace.operators) if not named.isdisjoint(op.makes)}
         self._values: dict[int, Value] = {}
         self._position = -1
         self._on_plan = False
@@ -45,8 +47,8 @@ class Follower:
         return self.plan.recorded is None or position in self.plan.recorded
 
     def bind(self, made: Sequence[Value]) -> None:
-        if self._on_plan:
-            self._values.update(zip(self._operators[self._position].makes, made, strict=False))
+        if self._on_plan and self._position in self._makes:
+            self._values.update(zip(self._makes[self._position], made, strict=False))
 
     def end_pass(self) -> None:
         if self._on_plan:

@@ -114,13 +114,18 @@ class Gradients:
         if gradient.is_sparse and self.is_streamable:
             gradient = gradient.to_dense()
         interceptor = self._interceptor
+        is_only_kept = not (interceptor.observer or index in self._sums or index in self._early)
+        follower = interceptor.follower
+        if is_only_kept and index not in self.absent_sums and (follower is None or follower.skips(DELIVER)):
+            self._sums[index] = gradient
+            return
         with interceptor.paused():
             if interceptor.observer:
                 values = [] if gradient.is_sparse else [interceptor.storages.value_of(gradient)]
                 interceptor.observer.delivery(index, values)
                 return
-            if interceptor.follower:
-                interceptor.follower.advance(DELIVER)
+            if follower:
+                follower.advance(DELIVER)
             total = self._add(index, gradient, self._sums.pop(index, None))
             if index in self._early:
                 self._update_early(index, total)

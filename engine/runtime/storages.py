@@ -145,6 +145,12 @@ class Storages:
         if self.on_exhausted:
             self.on_exhausted(nbytes)
 
+    def save(self, value: Value) -> None:
+        holding = value.payload
+        if (storage := holding.storage) is not None:
+            holding.slot = holding.slot or self.tier.allocate(value.nbytes)
+            holding.slot.write_behind(storage)
+
     def spill(self, value: Value) -> None:
         holding = value.payload
         if (storage := holding.storage) is None:
@@ -194,9 +200,10 @@ class Storages:
         value.payload.strong = value.payload.storage if held else None
 
     def forget(self, value: Value) -> None:
-        if value.payload is not None:
-            value.payload.strong = None
-            self._release_slot(value.payload)
+        if (holding := value.payload) is not None:
+            holding.strong = None
+            if holding.slot is not None:
+                self._release_slot(holding)
 
     def _fill(self, value: Value, fresh: UntypedStorage, recipe: Recipe) -> None:
         if fresh.nbytes() != value.nbytes:

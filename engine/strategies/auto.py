@@ -11,6 +11,7 @@ from ..planning.trace import Kind
 from . import checkpoint, dtr, offload, region
 from .problem import Problem, Room
 
+_LEAVING = ("spill", "drop")
 _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: "gradients"}
 
 
@@ -49,7 +50,7 @@ def _joint(problem: Problem, room: Room, early: bool, recompute: bool) -> Plan:
 
 def _explain(problem: Problem, result: Plan) -> list[str]:
     storages = problem.trace_of(result).storages
-    ways = {index: action for actions in result.actions.values() for action, index in actions if action != "fetch"}
+    ways = {index: action for actions in result.actions.values() for action, index in actions if action in _LEAVING}
     moved: Counter[tuple[str, str]] = Counter()
     for index, action in (ways | dict.fromkeys(result.absent, "spill")).items():
         moved[_NAMES.get(storages[index].kind, "activations"), action] += storages[index].nbytes

@@ -41,8 +41,7 @@ def leanest(problem: Problem) -> Plan:
 
 def ways(problem: Problem, room: Room) -> Iterator[Plan]:
     """Masks that are kept as bits come back faster, and take a little of the room."""
-    has_masks = any(operator.packing for operator in problem.one_pass.operators)
-    for early, packs in product(problem.timings, (False, True) if has_masks else (False,)):
+    for early, packs in product(problem.timings, problem.one_pass.packings):
         result = _within(problem, room, early)
         result.packs_masks = packs
         result.lines += ["Dropout masks are kept as one bit per element, and not drawn again."] * packs
