@@ -14,12 +14,12 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
+from ..profiling.attributes import MODULE_INTERNALS
 from . import tape
 from .live import Numbering
 
 _IMMUTABLE = (int, float, complex, str, bytes, range, slice, type(None), enum.Enum, torch.dtype, torch.device)
 _FIXED = (Tensor, nn.Module, type, types.BuiltinFunctionType)
-_MODULE_INTERNALS = {*vars(nn.Module()), "forward"}
 _DEPTH = 6
 
 
@@ -56,7 +56,7 @@ class PurityCheck:
             _fingerprint(value, self._mutables, 2, strict=False)
             for module in self._module.modules()
             for name, value in vars(module).items()
-            if name not in _MODULE_INTERNALS
+            if name not in MODULE_INTERNALS
         ]
         return attributes, _fingerprint(self._arguments, self._mutables, _DEPTH), host_random_state()
 

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..profiling.attributes import Attributes, helpers_of
 from ..training.randomness import generator_state, restore_generators
 from .absent import Absent, refusal
 
 Slot = tuple[nn.Module, str]
+MayChange = Callable[[Slot | None, Tensor], bool]  # A tensor inside a helper object has no slot.
 
 
 def state_tensors(modules: Sequence[nn.Module]) -> dict[Slot, Tensor]:
@@ -31,15 +33,18 @@ def slot_names(model: nn.Module, slots: Sequence[Slot] | None = None) -> dict[Sl
 
 
 class Snapshot:
-    """The modules' attributes and buffers, and the random state, as they are now."""
+    """The modules' attributes, buffers and helper objects, and the random state, as they are now."""
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device, may_change: Callable[[Slot, Tensor], bool]):
-        self._device = device
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device, may_change: MayChange) -> None:
+        self._device, self._modules = device, modules
         self._random = generator_state(device)
         self._holders = [(holder, dict(holder)) for module in modules for holder in (module._buffers, vars(module))]
+        helpers = self._helpers()
+        self._attributes = Attributes(helpers)
+        self._inner = [item for item in helpers if isinstance(item, Tensor)]
         self._copies = {
             id(tensor): tensor.detach().clone()
-            for slot, tensor in state_tensors(modules).items()
+            for slot, tensor in [*state_tensors(modules).items(), *((None, tensor) for tensor in self._inner)]
             if not tensor.requires_grad and may_change(slot, tensor)
         }
 
@@ -51,6 +56,11 @@ class Snapshot:
         """
         random = generator_state(self._device)
         present = [(holder, dict(holder)) for holder, _ in self._holders]
+        attributes = Attributes([*self._helpers(), *self._inner])
+        self._attributes.restore()
+        for tensor in self._inner:
+            if id(tensor) in self._copies:
+                tensor.data = self._copies[id(tensor)]
         for holder, past in self._holders:
             _refill(holder, past)
             if self._copies:
@@ -61,7 +71,11 @@ class Snapshot:
         finally:
             for holder, items in present:
                 _refill(holder, items)
+            attributes.restore()
             restore_generators(random, self._device)
+
+    def _helpers(self) -> list[Any]:
+        return [item for item in helpers_of(self._modules) if not isinstance(item, nn.Parameter | Absent)]
 
 
 def _refill(holder: dict[str, Any], items: dict[str, Any]) -> None:

@@ -5,15 +5,17 @@ A unit's *segment* runs from its first call to the first call of another unit th
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..profiling.attributes import MODULE_INTERNALS
 from ..runtime.storages import storage_of
 from .absent import reads_values, refusal, tensors_in
 from .gates import Gates, Watcher
@@ -22,6 +24,7 @@ from .purity import PurityCheck, host_random_state
 from .state import Slot, forgetting_activations, state_tensors
 
 START = -1  # the segment before any unit
+_COUNTER_DEPTH, _MOST_PARTS = 2, 256
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
@@ -127,7 +130,23 @@ class _SurveyPass(Watcher):
         self._state, self._counters = state, counters
 
     def _read_counters(self) -> dict[Slot, int]:
-        return {(m, name): value for m in self._parents for name, value in vars(m).items() if type(value) is int}
+        own = ((m, name, value) for m in self._parents for name, value in vars(m).items())
+        return {
+            (module, path): count
+            for module, name, value in own
+            if name not in MODULE_INTERNALS
+            for path, count in _counters_in(value, name, _COUNTER_DEPTH)
+        }
+
+
+def _counters_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, int]]:
+    """The integers in an attribute, also inside a small dictionary or helper object."""
+    if type(value) is int:
+        yield path, value
+    elif depth and not isinstance(value, Tensor | nn.Module | type | ModuleType):
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        for key, part in parts.items() if len(parts) <= _MOST_PARTS else ():
+            yield from _counters_in(part, f"{path}.{key}", depth - 1)
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:

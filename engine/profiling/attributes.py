@@ -4,7 +4,7 @@ import random
 import sys
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,20 +19,21 @@ from ..runtime.storages import storage_of
 # A model may hold a whole vocabulary or dataset. What is nearest to its modules comes first.
 _MOST_OBJECTS = 200_000
 _MOST_ARRAY_BYTES = 16 * 2**20
+MODULE_INTERNALS = {*vars(nn.Module()), "forward"}
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
 _ATOMS = (type(None), bool, int, float, str, bytes, type)
 
 
 class Attributes:
-    """A record of all that can be reached from a model. Use it with the runtime paused."""
+    """A record of the objects' state, and of Python's and NumPy's generators. Use it with the runtime paused."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, items: Iterable[Any]) -> None:
         # Each is a way to read a piece of state, to write it, and what it was.
         self._records: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
         self._array_bytes = 0
         self._keep(random.getstate, random.setstate)
         self._keep(numpy.random.get_state, numpy.random.set_state)
-        for item in _reachable(model):
+        for item in items:
             self._keep_item(item)
 
     def have_changed(self) -> bool:
@@ -56,6 +57,8 @@ class Attributes:
             if self._array_bytes + item.nbytes <= _MOST_ARRAY_BYTES:
                 self._array_bytes += item.nbytes
                 self._keep(item.copy, partial(numpy.copyto, item))
+        elif isinstance(item, torch.Generator):
+            self._keep(item.clone_state, lambda earlier: item.set_state(earlier.get_state()))
         elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
             self._keep(item.getstate, item.setstate)
         elif isinstance(item, numpy.random.RandomState):
@@ -68,7 +71,7 @@ class Attributes:
 
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
-    return [item for item in _reachable(model) if isinstance(item, Tensor) and _has_storage(item)]
+    return [item for item in reachable(model) if isinstance(item, Tensor) and _has_storage(item)]
 
 
 class _Data:
@@ -78,10 +81,21 @@ class _Data:
         self.tensor = tensor
 
 
-def _reachable(model: nn.Module) -> Iterator[Any]:
+def reachable(model: nn.Module) -> Iterator[Any]:
     own = [*model.parameters(), *model.buffers(), *model.modules()]
-    queue, seen = deque(own), {id(item): item for item in own}
-    most = _MOST_OBJECTS + 32 * len(own)
+    return _walk(own, own)
+
+
+def helpers_of(modules: Sequence[nn.Module]) -> Iterator[Any]:
+    """What the modules' own attributes lead to, such as queues and generators, short of other modules."""
+    values = (value for module in modules for name, value in vars(module).items() if name not in MODULE_INTERNALS)
+    roots = {id(value): value for value in values if not isinstance(value, (*_ATOMS, Tensor, nn.Module))}
+    return _walk(list(roots.values()), [*roots.values(), *modules])
+
+
+def _walk(roots: list[Any], known: list[Any]) -> Iterator[Any]:
+    queue, seen = deque(roots), {id(item): item for item in known}
+    most = _MOST_OBJECTS + 32 * len(known)
     while queue:
         yield (item := queue.popleft())
         for part in _parts(item):
@@ -141,6 +155,8 @@ def _same(now: Any, earlier: Any) -> bool:
         return len(now) == len(earlier) and all(a is b for a, b in zip(now, earlier, strict=True))
     if isinstance(now, _Data):
         return storage_of(now.tensor) is storage_of(earlier.tensor)
+    if isinstance(now, torch.Generator):
+        return torch.equal(now.get_state(), earlier.get_state())
     if isinstance(now, numpy.ndarray):
         return bool(now.tobytes() == earlier.tobytes())
     if isinstance(now, dict):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..planning.graph import Value
 from ..runtime.runtime import Runtime
-from .attributes import Attributes
+from .attributes import Attributes, reachable
 
 
 class Undo:
@@ -36,7 +36,7 @@ class Undo:
         self.keep_generator(torch.default_generator)
         self.keep_generator(self._runtime.device.generator())
         with paused():
-            attributes = Attributes(model)
+            attributes = Attributes(reachable(model))
         try:
             yield attributes
         finally:

@@ -7,8 +7,10 @@ every gradient and buffer can be compared.
 import copy
 import pickle
 import random
+from collections import deque
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import hard_models
 import pytest
@@ -282,6 +284,44 @@ def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
     model.calls = 1
     with pytest.raises(Unsupported, match="calls changes, and is used on both sides"):
         Pipeline(model, flat_pieces())
+
+
+def test_a_counter_inside_a_helper_object_is_refused_too():
+    def run(net, x, a, b, c, d):
+        x = d(c(b(a(x * min(1.0, 100 / net.progress.counts["calls"])))))
+        net.progress.counts["calls"] += 1
+        return x
+
+    model = Net(run)
+    model.progress = SimpleNamespace(counts={"calls": 1})
+    with pytest.raises(Unsupported, match=r"progress\.counts\.calls changes"):
+        Pipeline(model, flat_pieces())
+
+
+class Remembering(nn.Linear):
+    """All its state lies below its own attributes."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.recent, self.noise = deque([0.0], maxlen=5), torch.Generator().manual_seed(2)
+        self.helper = SimpleNamespace(mean=torch.zeros(4), chance=random.Random(2))
+
+    def forward(self, x):
+        out = super().forward(x) * (1 + sum(self.recent)) + self.helper.mean + torch.rand(4, generator=self.noise)
+        self.recent.append(self.helper.chance.random())
+        self.helper.mean.add_(x.detach().mean(0))
+        return out
+
+
+@pytest.mark.parametrize("checkpoint", ["never", "always"])
+def test_extra_passes_leave_no_mark_in_queues_generators_and_helper_objects(checkpoint):
+    model = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), Remembering)
+    surveyed, gates = gated(model)
+    Cutter(surveyed, find_units(surveyed), gates, partial(loss_of, surveyed), flat_pieces(), CPU)
+    data = flat_pieces()[0].data
+    assert loss_of(surveyed, data) == loss_of(copy.deepcopy(model), data)
+    pipeline = assert_trains_as_uncut(model, flat_pieces(), checkpoint=checkpoint)
+    assert len(pipeline.models[0].layers[0].recent) == 3
 
 
 def test_a_weight_that_only_a_later_batch_needs_is_refused_and_not_read_as_zeros():
