@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
+CAN_BAR = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 Region = TypeVar("Region")
 
 
@@ -104,6 +105,14 @@ def free(storage: UntypedStorage) -> None:
         storage.resize_(0)
     else:
         swap(storage, UntypedStorage(0, device=storage.device))
+
+
+def bar_access(storage: UntypedStorage, error: str | None) -> None:
+    """Have a read of a freed storage raise this error, where it would follow a null pointer; None lifts the bar."""
+    if CAN_BAR and error:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, error)
+    elif CAN_BAR:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined, unused-ignore]
 
 
 def refill(storage: UntypedStorage, source: UntypedStorage) -> None:

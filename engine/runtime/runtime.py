@@ -21,7 +21,7 @@ from .idle import idle
 from .interceptor import Interceptor
 from .operators import is_plain
 from .replay import View
-from .storages import Storages
+from .storages import DROPPED, Storages
 
 _COPIED_BETWEEN_SHEDS = 16 * 2**20
 _UNSEEN_READ = (
@@ -130,7 +130,7 @@ class Runtime:
                 self.interceptor.follower = None
                 loss = loss.detach()
             except RuntimeError as error:
-                if "data is not allocated yet" in str(error):
+                if DROPPED in str(error) or "data is not allocated yet" in str(error):
                     raise Unsupported(_UNSEEN_READ) from error
                 raise
             finally:

@@ -9,13 +9,14 @@ from torch import Tensor, UntypedStorage
 
 from ..errors import Unsupported
 from ..memory.device import Device
-from ..memory.tier import Slot, Tier, free, refill, swap
+from ..memory.tier import Slot, Tier, bar_access, free, refill, swap
 from ..planning.graph import Recipe, Value
 from ..planning.ledger import Ledger, Queue
 from ..planning.trace import PIECE, SMALLEST_MOVED
 
 # Taken from the base class, since Tensor's own is wrapped while the runtime is on.
 storage_of = torch._C.TensorBase.untyped_storage
+DROPPED = "This tensor was dropped from memory, to be recomputed at its next use by an operator."
 
 
 class _Reference(weakref.ref[UntypedStorage]):
@@ -172,6 +173,7 @@ class Storages:
             value.payload.strong = None
         elif (storage := value.payload.storage) is not None:
             free(storage)
+            bar_access(storage, DROPPED)
         self._release_slot(value.payload)
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
@@ -215,6 +217,7 @@ class Storages:
             value.payload = value.payload or Holding()
             value.payload.strong = fresh
         elif (storage := value.payload.storage) is not None:
+            bar_access(storage, None)
             refill(storage, fresh)
 
     @staticmethod

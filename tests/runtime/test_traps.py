@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tightfit.engine import Unsupported
+from tightfit.engine.memory.tier import CAN_BAR
 
 WIDTH = 48
 WAYS = [("offload", "auto"), ("dtr", "70%"), ("auto", "50%")]
@@ -203,6 +205,24 @@ def test_a_weight_read_after_its_early_update_is_refused_with_the_fix():
         train_fitted(build, batches(4), "offload")
     fixed = train_fitted(build, batches(4), "offload", step_in_backward=False)
     assert_identical(fixed, train_plain(build, batches(4)))
+
+
+@pytest.mark.skipif(not CAN_BAR, reason="this PyTorch cannot bar a storage for a while")
+def test_a_dropped_tensor_that_another_thread_reads_is_an_error_and_no_crash():
+    kept = []
+
+    def peek(net, layer, h):
+        kept.append(h.detach())
+        if net.calls == 4 and layer is net.layers[-1]:
+            with ThreadPoolExecutor(1) as pool:
+                for earlier in kept:
+                    pool.submit(earlier.neg).result()
+        if layer is net.layers[-1]:
+            kept.clear()
+        return h
+
+    with pytest.raises(Unsupported, match="in another thread"):
+        train_fitted(lambda: Net(peek), batches(4), "dtr", "70%")
 
 
 def test_a_replay_chain_may_be_deeper_than_the_recursion_limit():
