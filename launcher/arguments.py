@@ -1,13 +1,13 @@
 """Split the command line into a command, a job file, flags and overrides, given in any order."""
 
 import argparse
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.paths import user_path
 
 from .config.settings import suggest
 
@@ -59,7 +59,7 @@ def parse(argv: list[str]) -> Arguments:
         path=paths[0] if paths else None,
         overrides=[word for word in words if word not in paths],
         multirun=flags.multirun,
-        config_dirs=[Path(os.path.expanduser(folder)) for folder in flags.config_dir],
+        config_dirs=[user_path(folder) for folder in flags.config_dir],
         cfg=flags.cfg,
         package=flags.package,
         info=flags.info,

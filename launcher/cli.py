@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tightfit.engine.errors import ConfigError, TightfitError
+from tightfit.engine.paths import user_path
 from tightfit.engine.result import Result
 
 from .arguments import Arguments, parse
@@ -77,7 +78,7 @@ def _report(folder: str | None) -> int:
 
     if folder is None:
         raise ConfigError("launch report needs the folder of a sweep, as in launch report outputs/DAY/NAME.")
-    report(Path(os.path.expanduser(folder)))
+    report(user_path(folder))
     return 0
 
 
@@ -129,7 +130,7 @@ def _record_refusal(arguments: Arguments, catalog: Catalog, error: ConfigError) 
 def _typed_path(arguments: Arguments, catalog: Catalog, key: str) -> Path | None:
     axes = read_overrides([word for word in arguments.overrides if _sets(word, key)], catalog.loader)
     value = axes[0][0].value if axes and len(axes[0]) == 1 else None
-    return None if value in (None, "") or "${" in str(value) else Path(os.path.expanduser(str(value))).absolute()
+    return None if value in (None, "") or "${" in str(value) else user_path(value).absolute()
 
 
 def _sets(word: str, key: str) -> bool:

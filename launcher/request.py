@@ -1,7 +1,6 @@
 """From the arguments to the jobs that they ask for, every one checked before the first starts."""
 
 import copy
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.paths import user_path
 
 from .arguments import Arguments
 from .config.catalog import Catalog
@@ -92,6 +92,6 @@ def _folder(job: Composed, key: str) -> Path:
     whole = OmegaConf.create({**job.config, "hydra": OmegaConf.to_container(job.hydra.hydra)})
     try:
         HydraConfig.instance().set_config(copy.deepcopy(job.hydra))
-        return Path(os.path.expanduser(str(OmegaConf.select(whole, key)))).absolute()
+        return user_path(OmegaConf.select(whole, key)).absolute()
     except OmegaConfBaseException as error:
         raise ConfigError(f"{key}: {str(error).splitlines()[0]}.") from None

@@ -1,11 +1,11 @@
 """Checks on the settings of model and data options, whose messages name the key as the user types it."""
 
-import os
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 
 from ..errors import ConfigError
+from ..paths import user_path
 
 
 def require_counts(group: str, *, least: int = 1, **values: object) -> None:
@@ -38,7 +38,7 @@ def require_path(key: str, value: object, wanted: str) -> Path:
     """The absolute form of a path that exists. ``wanted`` says what belongs there."""
     if value is None:
         raise ConfigError(f"{key} is not set. Add {key}=PATH, the path of {wanted}.")
-    path = Path(os.path.expanduser(str(value))).absolute()
+    path = user_path(value).absolute()
     if not path.exists():
         raise ConfigError(f"{key}: {path} does not exist. Set {key} to {wanted}.")
     return path

@@ -1,7 +1,6 @@
 """Reach the optional transformers package and the model hub, turning their failures into one clear message."""
 
 import errno
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from types import ModuleType
 
 from ..errors import ConfigError, TightfitError
 from ..memory.process import shed_library_pages
+from ..paths import user_path
 
 
 def import_transformers() -> ModuleType:
@@ -29,7 +29,7 @@ def source(key: str, name: object) -> str:
     if not name:
         raise ConfigError(f"{key} is not set. Add {key}=NAME, a name on the Hugging Face hub or a saved folder.")
     text = str(name)
-    path = Path(os.path.expanduser(text))
+    path = user_path(text)
     if path.is_dir():
         return str(path)
     if path.exists() or text.startswith((".", "/", "~")) or text.count("/") > 1:

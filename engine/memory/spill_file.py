@@ -9,18 +9,15 @@ from pathlib import Path
 
 from ..budget import format_bytes
 from ..errors import ConfigError, TightfitError
+from ..paths import cache_folder, user_path
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tightfit"
 
 
 def choose_spill_dir(given: str | None) -> Path:
     """The user's folder, or else the first usual place that is writable and on a disk."""
     if given is not None:
-        return _checked(Path(os.path.expanduser(given)))
+        return _checked(user_path(given))
     for folder in (cache_folder(), Path("/var/tmp"), Path(tempfile.gettempdir()), Path.cwd()):
         try:
             return _checked(folder)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
 from ..profiling.units import find_units
@@ -38,7 +37,6 @@ class PipelineRunner:
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective, self._ranks = job, fitter, objective, ranks
         self.deal = Deal(job.accumulate)
-        _check_processes(job, ranks)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         job, fitter, ranks = self._job, self._fitter, self._ranks
@@ -162,17 +160,6 @@ class PipelineRunner:
     def _gather_plan(self) -> dict[str, Any]:
         weight_bytes = sum(weight.nbytes for weight in self._held.parameters())
         return gather_plan(self._job, self._layout, self._ranks, self._fitter.usage(), weight_bytes)
-
-
-def _check_processes(job: Job, ranks: Ranks) -> None:
-    stages = job.memory.strategy.stages
-    if job.nproc > 1:
-        raise ConfigError(f"nproc={job.nproc} does not combine with strategy=gpipe. Use stages or accumulate instead.")
-    if stages is not None and stages != ranks.size:
-        raise ConfigError(
-            f"stages={stages} needs one process per stage, and {ranks.size} were started. "
-            f"Give torchrun --nproc-per-node={stages}, or set stages={ranks.size}."
-        )
 
 
 def _copies_per_weight(job: Job, device: torch.device) -> float:

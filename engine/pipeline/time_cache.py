@@ -10,6 +10,8 @@ import json
 import os
 from pathlib import Path
 
+from ..paths import cache_folder
+
 
 def recall(identity: object, count: int) -> list[float] | None:
     """The ``count`` times stored for ``identity``, if there are any."""
@@ -31,5 +33,4 @@ def remember(identity: object, seconds: list[float]) -> None:
 
 
 def _path(identity: object) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "tightfit", "balance", hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + ".json")
+    return cache_folder() / "balance" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"

@@ -14,9 +14,9 @@ import torch
 from ..errors import TightfitError
 from ..memory.available import usable_cores
 from ..memory.device import Device
-from ..memory.spill_file import cache_folder
 from ..memory.tier import Slot, Tier
 from ..options import MemoryOptions
+from ..paths import cache_folder
 from ..planning.costs import Costs
 from ..planning.trace import PIECE
 

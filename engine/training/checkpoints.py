@@ -8,7 +8,6 @@ Invariant: an older checkpoint is deleted only after two newer ones are whole on
 
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
@@ -19,14 +18,13 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ConfigError
+from ..paths import MANIFEST, checkpoint_path, checkpoint_step, checkpoints_of, checkpoints_to_resume
 from .ranks import Ranks
 from .staging import staged, writing
 from .tensor_file import Managed, Stored, file_checksum, stored_tensors, write_tensors
 
 FORMAT = 1
 KEPT = 2
-MANIFEST = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def write_checkpoint(
     folder: Path, step: int, run: dict, own: dict, tensors: Mapping[str, Tensor], managed: Managed, ranks: Ranks
 ) -> Path:
     """Save the shared values, and every process's own values and tensors, under the run's folder."""
-    target = folder / "checkpoints" / f"step-{step:08}"
+    target = checkpoint_path(folder, step)
     with staged(target, ranks) as partial:
         files = {}
         with ranks.together(), writing(target):
@@ -63,7 +61,7 @@ def write_checkpoint(
             if ranks.first:
                 _write_manifest(partial / MANIFEST, content)
     if ranks.first:
-        for old in [path for path in _newest_first(target.parent) if _step(path) <= step][KEPT:]:
+        for old in [path for path in checkpoints_of(folder) if checkpoint_step(path) <= step][KEPT:]:
             shutil.rmtree(old, ignore_errors=True)
     return target
 
@@ -81,16 +79,8 @@ def _checksum(content: dict[str, Any]) -> int:
 
 def find_checkpoint(resume: Path, warn: Callable[[str], None]) -> Checkpoint:
     """The newest good checkpoint of a run's folder, or the one checkpoint that ``resume`` names."""
-    if not resume.is_dir():
-        raise ConfigError(f"resume={resume} is not a folder. Name the folder of the run to continue.")
-    named = (resume / MANIFEST).exists() or _NAME.fullmatch(resume.name)
-    candidates = [resume] if named else _newest_first(resume / "checkpoints") or _newest_first(resume)
-    if not candidates:
-        raise ConfigError(
-            f"resume={resume} holds no checkpoint. A run leaves one when it is interrupted, or with save_every=N."
-        )
     faults: list[str] = []
-    for folder in candidates:
+    for folder in checkpoints_to_resume(resume):
         try:
             checkpoint = open_checkpoint(folder)
         except Unreadable as fault:
@@ -131,11 +121,3 @@ def _check_file(path: Path, expected: dict[str, int]) -> None:
             raise Unreadable(f"is torn: {path.name} does not match its checksum")
     except OSError as error:
         raise Unreadable(f"is torn: {path.name} cannot be read ({error.strerror})") from error
-
-
-def _newest_first(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)), key=_step, reverse=True)
-
-
-def _step(folder: Path) -> int:
-    return int(folder.name.partition("-")[2])

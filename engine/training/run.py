@@ -15,7 +15,6 @@ from .console import Console
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
 from .loop import train
 from .ranks import Ranks
-from .replicas import connect
 from .session import Session, for_this_process
 from .signals import Signals
 from .summary import hardware, memory_summary, training_summary, versions
@@ -74,8 +73,6 @@ class _Run:
             cleanup.callback(self._fitter.close)
         if self._fitter.device.type == "cuda":
             torch.cuda.set_device(self._fitter.device)
-            if ranks.size > 1 and job.memory.strategy.name != "gpipe":
-                connect(self._fitter.device)
         self.result.hardware = hardware(self._fitter.device, ranks.size)
         COMMANDS[job.command](Session(job, self._fitter, ranks, self._console, self.signals, cleanup), self.result)
         self.signals.deferred = True

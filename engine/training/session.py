@@ -44,8 +44,8 @@ class Session:
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
                 criterion.to(fitter.device)  # it may hold class weights
-            self.runner = choose_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
-            _check_job(job, self.runner.deal)
+        self.runner = choose_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
+        with ranks.together():
             seed_all(job.seed)  # for a data target that splits at random
             train, val = split_data(job.data())
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
@@ -122,19 +122,6 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
             "Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
-
-
-def _check_job(job: Job, deal: Deal) -> None:
-    if job.microbatches > job.batch_size:
-        raise ConfigError(
-            f"microbatches={job.microbatches} is more than batch_size={job.batch_size}. Lower microbatches."
-        )
-    if job.adascale is not None and deal.width < 2:
-        raise ConfigError(
-            "AdaScale compares several gradients per step, and this job has one. Set accumulate or nproc to 2 or more."
-        )
-    if job.invariant_steps is not None and job.adascale is None:
-        raise ConfigError("invariant_steps counts AdaScale's steps. Use optimizer=adascale_sgd, or set steps instead.")
 
 
 def _too_little_data(job: Job, deal: Deal) -> str:

@@ -15,6 +15,7 @@ from .feed import Deal
 from .objective import Objective, Score
 from .randomness import seed_all
 from .ranks import Ranks
+from .replicas import connect
 
 
 def build_model(job: Job, fitter: Fitter) -> nn.Module:
@@ -41,6 +42,8 @@ class WholeModelRunner:
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective = job, fitter, objective
         self.deal = Deal(job.accumulate, ranks.rank, ranks.size)
+        if ranks.size > 1 and fitter.device.type == "cuda":
+            connect(fitter.device)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         self.model = build_model(self._job, self._fitter)

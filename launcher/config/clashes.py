@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.paths import checkpoints_to_resume
 
 from .compose import Composed
 from .schema import BENCH_KEYS
@@ -35,17 +36,7 @@ def settle(job: Composed, command: str) -> None:
             "be empty. Lower microbatches or raise batch_size."
         )
     if config["resume"] is not None:
-        _check_resume(Path(config["resume"]))
-
-
-def _check_resume(folder: Path) -> None:
-    if not folder.is_dir():
-        raise ConfigError(f"resume={folder} is not a folder. Give the folder of the run to continue.")
-    patterns = ("checkpoints/step-*", "step-*", "checkpoint.json")
-    if not (folder.name.startswith("step-") or any(any(folder.glob(pattern)) for pattern in patterns)):
-        raise ConfigError(
-            f"resume={folder} holds no checkpoint. A run leaves one when it is interrupted, or with save_every=N."
-        )
+        checkpoints_to_resume(Path(config["resume"]))
 
 
 def _fit_to_command(job: Composed, command: str) -> None:

@@ -1,11 +1,11 @@
 """Turn a job file into the settings that the command line would give."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.paths import user_path
 
 from .settings import GROUPS, Setting, fold, suggest
 from .yaml_file import Document, read_yaml
@@ -16,7 +16,7 @@ _PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.na
 
 def find_job_file(name: str, config_dirs: list[Path]) -> Path:
     """The file of that name, or else one in a user's config folder or in any ``job`` folder."""
-    path = Path(os.path.expanduser(name))
+    path = user_path(name)
     if path.exists():
         return path
     shipped = {file.name: file for folder in reversed(config_dirs) for file in folder.glob("job/*.yaml")}

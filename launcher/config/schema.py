@@ -1,15 +1,14 @@
 """The type and range of every key. A check takes a key and a value as typed, and returns the value as it is used."""
 
 import math
-import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tightfit.engine.budget import parse_budget, parse_size
 from tightfit.engine.errors import ConfigError
 from tightfit.engine.options import HEURISTICS, SOLVERS, STRATEGIES
+from tightfit.engine.paths import user_path
 
 from .settings import match, show, suggest
 from .yaml_file import read_scalar
@@ -77,7 +76,7 @@ def flag(key: str, value: Any) -> bool:
 def path(key: str, value: Any) -> str:
     if isinstance(value, bool | list | dict) or "\0" in str(value):
         raise _wrong(key, value, "a path")
-    return str(Path(os.path.expanduser(str(value))).absolute())
+    return str(user_path(value).absolute())
 
 
 def budget(key: str, value: Any) -> str:

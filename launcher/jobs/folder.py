@@ -120,10 +120,6 @@ def _keep_record(folder: Path, resume: Path) -> None:
             later.rename(earlier / "checkpoints" / later.name)
 
 
-def has_checkpoint(folder: Path) -> bool:
-    return any((folder / "checkpoints").glob("step-*"))
-
-
 def to_yaml(value: Any) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
 

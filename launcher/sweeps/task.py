@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from tightfit.engine.paths import checkpoints_of
 from tightfit.engine.result import Result
 
 from ..jobs.baseline import measure_baseline
-from ..jobs.folder import has_checkpoint
 from ..jobs.order import Order
 from ..jobs.run import run_order
 from ..jobs.signals import Stop
@@ -24,5 +24,5 @@ class Task:
     def run(self, stop: Stop) -> Result:
         if self.baseline:
             return measure_baseline(self.order, stop)
-        continues = self.order.command == "train" and has_checkpoint(self.order.folder)
+        continues = self.order.command == "train" and bool(checkpoints_of(self.order.folder))
         return run_order(replace(self.order, continues=continues), stop)

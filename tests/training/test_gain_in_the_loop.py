@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional as F
-from training.toy_jobs import SGD, Points, assert_close, assert_identical, memory, metric, mlp, run, toy, trained
+from training.toy_jobs import SGD, Points, assert_close, assert_identical, memory, metric, mlp, toy, trained
 
 from tightfit.engine.job import AdaScaleOptions
 from tightfit.engine.training import schedules
@@ -59,8 +59,3 @@ def test_the_loss_scale_does_not_reach_the_gain_and_a_skipped_step_does_not_coun
     skipped = metric(tmp_path / "half", "skipped").index(False)
     assert skipped > 0 and metric(tmp_path / "half", "invariant_step")[skipped - 1] == 0
     assert metric(tmp_path / "half", "gain")[-1] == pytest.approx(metric(tmp_path / "full", "gain")[-1], rel=1e-2)
-
-
-def test_one_gradient_per_step_is_refused(tmp_path):
-    result = run(scaled(tmp_path, accumulate=1))
-    assert result.exit_code == 2 and "accumulate" in result.error and "nproc" in result.error

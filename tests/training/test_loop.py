@@ -216,8 +216,6 @@ def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monke
         ({"model": lambda: "text"}, "nn.Module"),
         ({"model": lambda: mlp().requires_grad_(False)}, "nothing to train"),
         ({"loss": partial(nn.CrossEntropyLoss, reduction="none")}, "one number per batch"),
-        ({"microbatches": 5}, "batch_size=4"),
-        ({"invariant_steps": 5}, "adascale_sgd"),
         ({"scheduler": partial(schedules.step, 0)}, "scheduler.every"),
     ],
 )
