@@ -10,29 +10,43 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..memory.tier import memory_at
-from ..planning.trace import SMALLEST_MOVED
+from ..planning.graph import Recipe
+from ..planning.trace import SMALLEST_MOVED, Packing
+from .estimates import Estimate
 from .events import Event
 from .operators import OperatorInfo
-from .storages import storage_of
+from .storages import Storages, storage_of
 
 # Elements at a time, so that the bytes between a mask and its bits stay in the cache and out of the budget.
 _CHUNK = 2**20
 
 
-def is_mask(event: Event) -> bool:
-    """For a recorded operator. One with no inputs has replaced the whole of a contiguous storage."""
+def keep_as_bits(event: Event, estimate: Estimate, storages: Storages, is_trial: bool) -> None:
+    """If a recorded operator has just drawn a large mask, give it a recipe that reads bits. A trial only times that."""
+    # A recipe with no inputs has replaced the whole of a contiguous storage.
     if event.info.base != "bernoulli_" or event.recipe is None or event.recipe.inputs:
-        return False
+        return
     mask = event.args[0]
-    return mask.is_cpu and packed_bytes(mask) >= SMALLEST_MOVED
+    if not mask.is_cpu or _packed_bytes(mask) < SMALLEST_MOVED:
+        return
+    storages.ledger.make_room(_packed_bytes(mask))
+    bits, seconds = storages.device.timed(lambda: pack(mask))
+    if estimate.packing_seconds is None or (is_trial and seconds < estimate.packing_seconds):
+        estimate.packing_seconds = seconds
+    event.packing = Packing(bits.nbytes, estimate.packing_seconds)
+    if not is_trial:
+        value = storages.enter(storage_of(bits), storages.ledger.passing)
+        storages.hold(value, True)
+        event.recipe = Recipe([value], Unpacking(event.info, mask.dtype))
+        event.recipe.seconds = estimate.packing_seconds
 
 
-def packed_bytes(mask: Tensor) -> int:
+def _packed_bytes(mask: Tensor) -> int:
     return -(-mask.numel() // 8)
 
 
 def pack(mask: Tensor) -> Tensor:
-    bits = torch.empty(packed_bytes(mask), dtype=torch.uint8, device="cpu")
+    bits = torch.empty(_packed_bytes(mask), dtype=torch.uint8, device="cpu")
     source, target = _array(storage_of(mask), mask.element_size()), _array(storage_of(bits), 1)
     for start in range(0, len(source), _CHUNK):
         target[start // 8 : (start + _CHUNK) // 8] = np.packbits(source[start : start + _CHUNK] != 0)

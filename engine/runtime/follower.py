@@ -11,7 +11,8 @@ from ..planning.trace import Trace
 class Follower:
     def __init__(self, ledger: Ledger, plan: Plan, trace: Trace, weights: Sequence[Value]) -> None:
         """``weights`` are the trace's first storages."""
-        self.plan, self._operators, self._weights = plan, trace.operators, weights
+        self._plan, self._operators, self._weights = plan, trace.operators, weights
+        self.packs_masks = plan.packs_masks
         self._actions = {
             position: [(getattr(ledger, action), index) for action, index in actions]
             for position, actions in plan.actions.items()
@@ -41,10 +42,10 @@ class Follower:
         if self._on_plan and (position >= len(self._operators) or self._operators[position].name != name):
             self._on_plan = False
         if not self._on_plan:
-            return self.plan.heuristic is not None
+            return self._plan.heuristic is not None
         if position in self._actions:
             self._act(position)
-        return self.plan.recorded is None or position in self.plan.recorded
+        return self._plan.recorded is None or position in self._plan.recorded
 
     def bind(self, made: Sequence[Value]) -> None:
         if self._on_plan and self._position in self._makes:

@@ -13,10 +13,10 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import Unsupported
-from ..planning.graph import Recipe, Value
+from ..planning.graph import Value
 from ..planning.ledger import Queue
-from ..planning.trace import SMALLEST_MOVED, Packing
-from . import draws
+from ..planning.trace import SMALLEST_MOVED
+from .draws import keep_as_bits
 from .estimates import Estimate, Estimates
 from .events import Event, Observer, Substitute
 from .follower import Follower
@@ -203,28 +203,12 @@ class Interceptor(PlainMode):
             event.recipe.seconds, event.recipe.workspace = estimate.seconds or 0.0, estimate.workspace
         else:
             event.recipe = None
-        if info.is_random and draws.is_mask(event):
-            self._pack(event, estimate)
+        if info.is_random and not self.substitute and (self.observer or (self.follower and self.follower.packs_masks)):
+            keep_as_bits(event, estimate, self.storages, is_trial=self.observer is not None)
         if event.recipe or event.written:
             ledger.finish(event.made, event.written, None if self.observer else event.recipe)
         for value in event.side_effects:
             ledger.wrote(value)
-
-    def _pack(self, event: Event, estimate: Estimate) -> None:
-        """Profiling only times this. A plan that asks for it gets a recipe that reads the bits."""
-        if self.substitute or not (self.observer or (self.follower and self.follower.plan.packs_masks)):
-            return
-        mask, storages = event.args[0], self.storages
-        self.ledger.make_room(draws.packed_bytes(mask))
-        bits, seconds = storages.device.timed(partial(draws.pack, mask))
-        if estimate.packing_seconds is None or (self.observer and seconds < estimate.packing_seconds):
-            estimate.packing_seconds = seconds
-        event.packing = Packing(bits.nbytes, estimate.packing_seconds)
-        if not self.observer:
-            value = storages.enter(storage_of(bits), self.ledger.passing)
-            storages.hold(value, True)
-            event.recipe = Recipe([value], draws.Unpacking(event.info, mask.dtype))
-            event.recipe.seconds = estimate.packing_seconds
 
     def _prepare_writes(self, event: Event, keep_copy: bool) -> None:
         info, args = event.info, event.args
