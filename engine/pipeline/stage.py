@@ -14,7 +14,7 @@ from .batch_norm import DeferredBatchNorm
 from .cut import Gradients, Handover, Route, StagePass, backward_from
 from .gates import Gates
 from .layout import Layout
-from .state import Snapshot, forgetting_activations, slot_names
+from .state import Snapshot, cudnn_dropouts, forgetting_activations, slot_names
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
 _SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
@@ -53,6 +53,7 @@ class Stage:
             if index not in layout.holders[name]:
                 release(tensor, f"this batch uses {name} in stage {index}, and those planned for did not")
         self.batch_norm = DeferredBatchNorm(self._modules if strategy.deferred_batch_norm else [], gates)
+        self._reseeds = bool(cudnn_dropouts(self._modules, device))
         self._in_flight: dict[int, _Kept | _Dropped] = {}
 
     def alternates(self, microbatches: int) -> bool:
@@ -78,6 +79,8 @@ class Stage:
         self, piece: int, forward: Forward, data: Callable[[], Any], received: Handover, *, recompute: bool
     ) -> Handover | Tensor:
         """The Handover for the next stage, or the loss, detached. ``data`` gives a fresh copy of the micro-batch."""
+        if self._reseeds:  # A recomputation sets the generator's state, so the first pass has to as well.
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state(self._route.device), self._route.device)
         if recompute:
             before = self.snapshot()
             # On copies, since a layer may overwrite its input.

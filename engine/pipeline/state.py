@@ -83,6 +83,11 @@ def _refill(holder: dict[str, Any], items: dict[str, Any]) -> None:
     holder.update(items)
 
 
+def cudnn_dropouts(modules: Sequence[nn.Module], device: torch.device) -> list[nn.RNNBase]:
+    """The layers whose dropout has a state of cuDNN's, which is seeded anew whenever the generator's state is set."""
+    return [m for m in modules if device.type == "cuda" and isinstance(m, nn.RNNBase) and m.dropout]
+
+
 def forgetting_activations(note: Callable[[Tensor], None] = lambda tensor: None) -> contextlib.AbstractContextManager:
     """For a forward that no backward follows. Unlike `no_grad`, it picks the kernels and branches of training."""
     return torch.autograd.graph.saved_tensors_hooks(note, _forgotten)

@@ -14,7 +14,7 @@ from ..training.batch import Batch
 from ..training.randomness import generator_state, restore_generators
 from .absent import refusal
 from .cut import Handover, Route, StagePass, backward_from
-from .state import Snapshot, forgetting_activations
+from .state import Snapshot, cudnn_dropouts, forgetting_activations
 
 _SWEEPS = 3
 _PATIENCE = 5.0  # seconds, after which no further sweep starts
@@ -61,6 +61,8 @@ class Trial:
     def _loss(self, cuts: Sequence[int], seconds: list[float], *, backward: bool = False) -> Tensor:
         result: Any = Handover()
         with Snapshot(self._modules, self._route.device, lambda *_: True).visited():
+            for layer in cudnn_dropouts(self._modules, self._route.device):
+                layer.dropout = 0.0  # Its masks would depend on where the cuts are.
             for start, stop in pairwise([0, *cuts, len(self._route.positions)]):
                 data = self._piece.to(self._route.device).clone().data if start == 0 else None
                 with self._as_in_its_own_process():

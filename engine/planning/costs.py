@@ -17,6 +17,7 @@ class Costs:
     overhead: float = 2e-5  # seconds per operator, outside its kernel
     overlaps: bool = False  # whether transfers run beside compute
     spare_core: bool = False  # whether the operators leave a core free, for writing to the slow tier
+    copies_replays: bool = False  # whether a replay's result is copied into place, and so is there twice
 
     def upload_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.upload

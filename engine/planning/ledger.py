@@ -65,6 +65,7 @@ class Ledger:
         self.candidates: Candidates | None = None
         self.limit = float("inf")
         self.counts_workspace = False
+        self.copies_replays = False  # whether the backend copies a replay's result into a live value
         self.replay_allowance = float("inf")  # seconds of replay in a pass, past which room is made by spilling
         self.resident_bytes = self.peak_bytes = self.forced_bytes = 0
         self.clock = self.replay_seconds = self.search_seconds = 0.0
@@ -141,6 +142,10 @@ class Ledger:
         """Make room for bytes that are gone again before the next operator, and count them in the peak."""
         self.make_room(nbytes, workspace)
         self.peak_bytes = max(self.peak_bytes, self.resident_bytes + nbytes)
+
+    def replay_workspace(self, recipe: Recipe) -> int:
+        copied = sum(value.nbytes for value in recipe.outputs if value.live) if self.copies_replays else 0
+        return max(recipe.workspace, copied)
 
     def finish(self, made: Sequence[Value], written: Sequence[Value], recipe: Recipe | None) -> None:
         """Note what an operator did, and keep its recipe if a replay would give the same bytes."""
@@ -293,7 +298,7 @@ class Ledger:
             overwritten = [inputs[place] for place in recipe.overwrites.values()]
             consumed = [value for value in overwritten if value.wanted == 1 and value.locks == 1 and not value.saved]
             nbytes = sum(value.nbytes for value in recipe.outputs) - sum(value.nbytes for value in consumed)
-            self.borrow(nbytes, recipe.workspace)
+            self.borrow(nbytes, self.replay_workspace(recipe))
             missing = [value for value in recipe.outputs if value.dropped and (value.live or value.wanted)]
             self.backend.replay(recipe, missing, consumed)
             self.clock += recipe.seconds

@@ -36,6 +36,7 @@ class _Simulation:
     def __init__(self, trace: Trace, plan: Plan, costs: Costs) -> None:
         self.trace, self.plan, self.costs = trace, plan, costs
         self.ledger = Ledger(self)
+        self.ledger.copies_replays = costs.copies_replays
         self.now = self.uploads_end = self.downloads_end = 0.0
         self.highest = 0
         self.arrivals: dict[Value, float] = {}
@@ -155,7 +156,7 @@ class _Simulation:
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
         made = sum(value.nbytes for value in recipe.outputs) - sum(value.nbytes for value in consumed)
-        self.highest = max(self.highest, self.ledger.resident_bytes + made + recipe.workspace)
+        self.highest = max(self.highest, self.ledger.resident_bytes + made + self.ledger.replay_workspace(recipe))
         self.now += recipe.seconds + 3 * self.costs.overhead
 
     def _free_of_charge(self, *args: object) -> None:

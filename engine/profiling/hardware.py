@@ -14,7 +14,7 @@ import torch
 from ..errors import TightfitError
 from ..memory.available import usable_cores
 from ..memory.device import Device
-from ..memory.tier import Slot, Tier
+from ..memory.tier import CAN_SWAP, Slot, Tier
 from ..options import MemoryOptions
 from ..paths import cache_folder
 from ..planning.costs import Costs
@@ -34,6 +34,7 @@ def machine_costs(device: Device, options: MemoryOptions) -> Costs:
     """Figures given under ``hardware`` win over measured ones."""
     costs, given = _remembered(device, options), options.hardware
     costs = replace(costs, spare_core=usable_cores() // options.local_processes > torch.get_num_threads())
+    costs = replace(costs, copies_replays=not CAN_SWAP)
     if given.upload_gbps is not None:
         costs = replace(costs, upload=given.upload_gbps * 1e9)
     if given.download_gbps is not None:

@@ -48,7 +48,8 @@ class Profiler:
                 recorder = Recorder(weights, [unit.name for unit in self._units], parameters, undo, self._seconds)
                 trace = self._trace(forwards[place], recorder, held)
                 repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
-                traces[len(traces) - repeats :] = [trace]
+                is_better = bool(traces) and _seeds_cudnn(traces[-1]) and (not sizes or sizes[place] >= sizes[0])
+                traces[len(traces) - (repeats or is_better) :] = [trace]
                 with runtime.interceptor.paused():
                     may_differ = not sizes or attributes.have_changed() or (recorder.reads_data and not repeats)
                 if runtime.interceptor.substitute:
@@ -124,6 +125,11 @@ def initialize_lazy_modules(runtime: Runtime, model: nn.Module, forward: Forward
 
 def _outline(trace: Trace) -> tuple[list[str], list[int]]:
     return [operator.name for operator in trace.operators], [storage.nbytes for storage in trace.storages]
+
+
+def _seeds_cudnn(trace: Trace) -> bool:
+    """Only a first pass does, so no later one would follow its plan."""
+    return any("_cudnn_init_dropout_state" in operator.name for operator in trace.operators)
 
 
 def _bytes(trace: Trace) -> int:

@@ -289,7 +289,9 @@ def _in_backward() -> bool:
 def _is_worth_recording(event: Event) -> bool:
     is_large = False
     for value in (*event.made, *event.written):
-        if value.payload.storage.nbytes() != value.nbytes:  # It is on another device.
+        nbytes = value.payload.storage.nbytes()
+        # It is on another device. A GPU's attention returns its seed on the host, which costs nothing to make again.
+        if nbytes != value.nbytes and (nbytes >= SMALLEST_MOVED or value in event.written):
             return False
         is_large |= value.nbytes >= SMALLEST_MOVED
     # A small result costs little to keep, and the loss's recipe would keep every other one alive.

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from ..errors import Unsupported
 from ..memory.device import Device
-from ..memory.tier import Slot, Tier, bar_access, free, refill, swap
+from ..memory.tier import CAN_SWAP, Slot, Tier, bar_access, free, refill, swap
 from ..planning.graph import Recipe, Value
 from ..planning.ledger import Ledger, Queue
 from ..planning.trace import PIECE, SMALLEST_MOVED
@@ -47,6 +47,7 @@ class Storages:
     def __init__(self, device: Device, tier: Tier) -> None:
         self.device, self.tier = device, tier
         self.ledger = Ledger(self)
+        self.ledger.copies_replays = not CAN_SWAP
         self.on_death: Callable[[Value], None] | None = None
         self.on_exhausted: Callable[[int], None] | None = None
         self.times_replays, self.replay_seconds = False, 0.0
@@ -208,7 +209,7 @@ class Storages:
                 self._release_slot(holding)
 
     def _fill(self, value: Value, fresh: UntypedStorage, recipe: Recipe) -> None:
-        if fresh.nbytes() != value.nbytes:
+        if fresh.nbytes() != value.nbytes and fresh.device == self._where:
             raise Unsupported(
                 f"{recipe.call.info.name} gave another size when it was run again, so recomputing it is not exact. "
                 "Use strategy=region, or strategy=offload with strategy.checkpoint_activation=false."

@@ -5,6 +5,14 @@ import torch
 from harness import adamw, train_fitted, train_plain
 from torch import nn
 
+from tightfit.engine.options import MemoryOptions, Strategy
+from tightfit.engine.pipeline.cut import Handover
+from tightfit.engine.pipeline.cutter import Cutter
+from tightfit.engine.pipeline.gates import Gates
+from tightfit.engine.pipeline.stage import Stage
+from tightfit.engine.profiling.units import find_units
+from tightfit.engine.training.batch import Batch
+
 pytestmark = pytest.mark.gpu
 
 
@@ -55,6 +63,42 @@ def test_a_replay_draws_the_same_dropout_masks(strategy, budget):
 def test_a_replay_leaves_the_dropout_of_cudnn_alone(strategy):
     data = batches(32, 24, 128)
     assert_agrees(train_fitted(Recurrent, data, strategy, device="cuda"), train_plain(Recurrent, data, device="cuda"))
+
+
+def stage_gradients(checkpoint, device):
+    torch.manual_seed(0)
+    model, pieces = Recurrent().to(device), [Batch(list(batch), 4).to(device) for batch in batches(4, 6, 128, steps=3)]
+    units, strategy = find_units(model), Strategy("gpipe", balance="size", checkpoint=checkpoint)
+    gates = Gates([unit.modules for unit in units])
+
+    def loss(data):
+        return nn.functional.cross_entropy(model(data[0]), data[1])
+
+    layout = Cutter(model, units, gates, loss, pieces, device).layout(MemoryOptions(strategy), 1, 3, 2.0, False)
+    stage = Stage(model, gates, layout, 0, strategy, device)
+    for index, piece in enumerate(pieces):
+        stage.forward(index, loss, lambda piece=piece: piece.data, Handover(), recompute=stage.recomputes(index, 3))
+    for index in stage.backward_order(3):
+        stage.backward(index, {})
+    return [weight.grad for weight in model.parameters()]
+
+
+def test_a_stage_recomputes_with_the_same_dropout_of_cudnn():
+    gpu = torch.device("cuda", 0)
+    torch.testing.assert_close(stage_gradients("always", gpu), stage_gradients("never", gpu))
+
+
+def test_attention_can_be_recomputed():
+    def build():
+        layers = [nn.TransformerEncoderLayer(128, 4, 256, batch_first=True) for _ in range(4)]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 128, 10))
+
+    data = batches(32, 64, 128, steps=3)
+    run = train_fitted(build, data, "checkpoint", device="cuda")
+    assert run.losses == pytest.approx(train_plain(build, data, device="cuda").losses, rel=1e-4)
+    operators = run.fitter._decision.problem.one_pass.operators
+    attention = [op for op in operators if "_scaled_dot_product" in op.name and not op.backward]
+    assert attention and all(op.needs is not None for op in attention)
 
 
 @pytest.mark.parametrize("host_budget", [0, 4 * 2**20, 2**30])
