@@ -79,7 +79,12 @@ class _DiskSlot(Slot):
             self.write(storage)
             return
         self._end_write()
-        self._writing = self._tier.writer.submit(self._write_from, storage.data_ptr(), storage)
+        # Only the address goes along: a storage must not die on another thread. If it dies meanwhile, the kernel
+        # copies stale bytes or fails, and nobody asks for either.
+        try:
+            self._writing = self._tier.writer.submit(self._write_from, storage.data_ptr())
+        except RuntimeError:  # No thread starts once the main thread has returned.
+            self.write(storage)
 
     def write_zeros(self) -> None:
         self._file.write_zeros(self._nbytes, self._offset)
@@ -92,8 +97,7 @@ class _DiskSlot(Slot):
         self._end_write()
         self._extents.give_back(self._segment, self._start, self._nbytes)
 
-    def _write_from(self, address: int, owner: UntypedStorage) -> None:
-        """``owner`` is here to keep the memory alive."""
+    def _write_from(self, address: int) -> None:
         self._file.write(memory_at(address, self._nbytes), self._offset)
         self._unsynced = True
         self._settle(0, self._nbytes)
@@ -121,7 +125,7 @@ class _MappedSlot(_DiskSlot):
         self._end_write()
         self._unsynced = True
         if not self.addressable:
-            self._write_from(storage.data_ptr(), storage)
+            self._write_from(storage.data_ptr())
 
     def vacate(self, storage: UntypedStorage) -> None:
         self._complete_write()

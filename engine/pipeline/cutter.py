@@ -53,7 +53,7 @@ class Cutter:
         self._route = Route(
             gates, self._positions, self._survey.pure - self._survey.impure, device, self._survey.draws_on_host
         )
-        self._trial = Trial(model, self._route, forward, pieces[0])
+        self._trial = Trial(model, self._route, forward, pieces[0], list(self._survey.helpers))
         candidates = [position for position in self._entries[1:] if position not in self._barred]
         self.cuts = self._trial.sound_cuts(candidates, is_hollow)
 
@@ -69,14 +69,14 @@ class Cutter:
             sizes = self._sizes(param_scale, in_flight if strategy.checkpoint == "never" else 1)
             balance = self._balanced(seconds if seconds and strategy.balance == "time" else sizes, stages)
         modules = {module: name for name, module in self._model.named_modules()}
-        slots = slot_names(self._model)
+        slots = slot_names(self._model, [*self._survey.overwritten, *self._survey.helpers])
         return Layout(
             self._order,
             self._names,
             balance,
             self._holders(balance),
             [modules[module] for module in self._route.skippable],
-            [name for slot, name in slots.items() if slot in self._survey.overwritten],
+            sorted(slots.values()),
             self._survey.draws_on_host,
             seconds,
             self._ordinary_peak(param_scale, microbatches > 1),
@@ -90,7 +90,7 @@ class Cutter:
             data = piece.to(self._device).clone().data
             survey.watch(model, gates, lambda: forward(data))
 
-        with Snapshot(list(model.modules()), self._device, lambda *_: True).visited():
+        with Snapshot(list(model.modules()), self._device).visited():
             # At least two, so that state carried from one pass to the next shows.
             for piece in pieces[:_PIECES] if len(pieces) > 1 else [*pieces, *pieces]:
                 watch(piece)
@@ -135,7 +135,8 @@ class Cutter:
             most = len(self.cuts) + 1
             return ConfigError(f"stages={stages} is more than the {most} that this model can be cut into. Lower it.")
         if self._barred:
-            return refusal(f"{next(iter(self._barred.values()))} changes, and is used on both sides of any cut")
+            name = next(iter(self._barred.values()))
+            return refusal(f"{name} changes in its forward, and may be used on both sides of any cut")
         return refusal("it does not call two modules with weights one after the other")
 
     def _checked(self, balance: list[int], stages: int) -> list[int]:

@@ -11,7 +11,7 @@ class Layout:
     balance: list[int]
     holders: dict[str, list[int]]  # for each parameter and buffer, its stages; the first of them owns it
     skippable: list[str]
-    mutable: list[str]  # buffers and tensor attributes that a forward writes to
+    mutable: list[str]  # buffers, tensor attributes and helper objects that a forward writes to
     draws_on_host: bool
     seconds: list[float] | None  # per unit, for one micro-batch
     ordinary_peak: int  # of the tensors under strategy=none, which is what a share of the budget is a share of

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..options import Strategy
+from ..runtime.operators import is_plain
 from .absent import refusal, release
 from .batch_norm import DeferredBatchNorm
 from .cut import Gradients, Handover, Route, StagePass, backward_from
 from .gates import Gates
 from .layout import Layout
-from .state import Snapshot, cudnn_dropouts, forgetting_activations, slot_names
+from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
 _SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
@@ -48,7 +49,8 @@ class Stage:
         positions = {unit: position for position, unit in enumerate(layout.order)}
         skippable = {model.get_submodule(name) for name in layout.skippable}
         self._route = Route(gates, positions, skippable, device, layout.draws_on_host)
-        self._mutable = {slot for slot, name in slot_names(model).items() if name in layout.mutable}
+        paths = (name.rpartition(".") for name in layout.mutable)
+        self._mutable = {(model.get_submodule(path), name) for path, _, name in paths}
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if index not in layout.holders[name]:
                 release(tensor, f"this batch uses {name} in stage {index}, and those planned for did not")
@@ -82,7 +84,7 @@ class Stage:
         if self._reseeds:  # A recomputation sets the generator's state, so the first pass has to as well.
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(self._route.device), self._route.device)
         if recompute:
-            before = self.snapshot()
+            before = self.snapshot(list(self._mutable))
             # On copies, since a layer may overwrite its input.
             with forgetting_activations():
                 result, _ = self._run(forward, data, received.detached(copy=True))
@@ -99,14 +101,18 @@ class Stage:
         if isinstance(flight, _Kept):
             return _backward(flight, gradients)
         # The replay must see the buffers and draw the dropout masks of the first pass, and must not update either.
-        with flight.before.visited(), torch.enable_grad():
+        with flight.before.visited() as return_objects, torch.enable_grad():
             kept = _Kept(*self._run(flight.forward, flight.data, flight.received))
             if isinstance(kept.result, Handover) and not flight.numbers <= kept.result.values.keys():
                 raise refusal("recomputing a micro-batch took another path; strategy.checkpoint=never avoids that")
+            return_objects()  # What a backward hook notes in them is real.
             return _backward(kept, gradients)
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self._modules, self._route.device, lambda slot, t: slot in self._mutable or t.nbytes <= _SMALL)
+    def snapshot(self, helpers: list[Slot] | None = None) -> Snapshot:
+        def may_change(slot: Slot, tensor: Tensor) -> bool:
+            return slot in self._mutable or (is_plain(tensor) and tensor.nbytes <= _SMALL)
+
+        return Snapshot(self._modules, self._route.device, may_change, helpers)
 
     def abandon(self) -> None:
         self._in_flight.clear()

@@ -7,7 +7,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..profiling.attributes import MODULE_INTERNALS
+from ..profiling.attributes import MODULE_INTERNALS, Attributes
 from ..runtime.storages import storage_of
 from .absent import reads_values, refusal, tensors_in
 from .gates import Gates, Watcher
 from .live import Numbering
 from .purity import PurityCheck, host_random_state
-from .state import Slot, forgetting_activations, state_tensors
+from .state import Slot, forgetting_activations, helper_slots, inside, state_tensors
 
 START = -1  # the segment before any unit
 _COUNTER_DEPTH, _MOST_PARTS = 2, 256
@@ -35,6 +35,7 @@ class Survey:
     orders: list[list[int]] = field(default_factory=list)
     users: dict[Tensor | Slot, set[int]] = field(default_factory=lambda: defaultdict(set))  # parameter or slot
     overwritten: set[Slot] = field(default_factory=set)
+    helpers: set[Slot] = field(default_factory=set)  # objects inside which something changed
     replaced: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))
     counted: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))  # integer attributes
     activation_bytes: dict[int, int] = field(default_factory=dict)
@@ -65,6 +66,10 @@ class _SurveyPass(Watcher):
         self._parents = [module for module in self._modules if module not in survey.inside_units]
         self._counters = self._read_counters()
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
+        self._inside = {slot: inside([slot], self._modules) for slot in helper_slots(self._modules)}
+        self._objects = Attributes({id(o): o for objects, _ in self._inside.values() for o in objects}.values())
+        inner = {tensor for _, tensors in self._inside.values() for tensor in tensors}
+        self._inner = {tensor: tensor.detach().clone() for tensor in inner}
         self._slots: dict[Tensor, list[Slot]] = defaultdict(list)
         for slot, tensor in self._state.items():
             self._slots[tensor].append(slot)
@@ -107,6 +112,8 @@ class _SurveyPass(Watcher):
         self._note_replacements()
         survey.orders.append(self._order)
         survey.overwritten |= {slot for slot, (tensor, before) in self._initial.items() if _differs(tensor, before)}
+        changed = {*self._objects.changed(), *(id(now) for now, before in self._inner.items() if _differs(now, before))}
+        survey.helpers |= {slot for slot, parts in self._inside.items() if changed & set(map(id, chain(*parts)))}
         for segment, sizes in self._saved.items():
             survey.activation_bytes[segment] = max(survey.activation_bytes.get(segment, 0), sum(sizes.values()))
         for weight, (name, version) in self._weights.items():
@@ -125,8 +132,9 @@ class _SurveyPass(Watcher):
                 self._survey.replaced[slot].add(self._segment)
         counters = self._read_counters()
         if self._survey.orders:  # the first pass may only be filling in what the constructor did not know
-            for slot, _ in counters.items() - self._counters.items():
-                self._survey.counted[slot].add(self._segment)
+            for slot, count in counters.items():
+                if self._counters.get(slot, count) != count:
+                    self._survey.counted[slot].add(self._segment)
         self._state, self._counters = state, counters
 
     def _read_counters(self) -> dict[Slot, int]:
@@ -140,12 +148,13 @@ class _SurveyPass(Watcher):
 
 
 def _counters_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, int]]:
-    """The integers in an attribute, also inside a small dictionary or helper object."""
+    """The integers in an attribute, also inside a small list, dictionary or helper object."""
     if type(value) is int:
         yield path, value
     elif depth and not isinstance(value, Tensor | nn.Module | type | ModuleType):
-        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for key, part in parts.items() if len(parts) <= _MOST_PARTS else ():
+        parts = value if isinstance(value, dict | list) else getattr(value, "__dict__", {})
+        pairs = enumerate(parts) if isinstance(parts, list) else parts.items()
+        for key, part in pairs if len(parts) <= _MOST_PARTS else ():
             yield from _counters_in(part, f"{path}.{key}", depth - 1)
 
 

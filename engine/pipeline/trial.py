@@ -14,7 +14,7 @@ from ..training.batch import Batch
 from ..training.randomness import generator_state, restore_generators
 from .absent import refusal
 from .cut import Handover, Route, StagePass, backward_from
-from .state import Snapshot, cudnn_dropouts, forgetting_activations
+from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations
 
 _SWEEPS = 3
 _PATIENCE = 5.0  # seconds, after which no further sweep starts
@@ -23,7 +23,11 @@ _PATIENCE = 5.0  # seconds, after which no further sweep starts
 class Trial:
     """Only one stretch between two cuts holds activations and gradients at a time, and no state is left changed."""
 
-    def __init__(self, model: nn.Module, route: Route, forward: Callable[[Any], Tensor], piece: Batch) -> None:
+    def __init__(
+        self, model: nn.Module, route: Route, forward: Callable[[Any], Tensor], piece: Batch, helpers: Sequence[Slot]
+    ) -> None:
+        """``helpers`` are the attributes inside which a forward changes something."""
+        self._helpers = helpers
         self._model, self._route, self._forward, self._piece = model, route, forward, piece
         self._modules = list(model.modules())
         self._started = 0.0
@@ -60,7 +64,7 @@ class Trial:
 
     def _loss(self, cuts: Sequence[int], seconds: list[float], *, backward: bool = False) -> Tensor:
         result: Any = Handover()
-        with Snapshot(self._modules, self._route.device, lambda *_: True).visited():
+        with Snapshot(self._modules, self._route.device).visited():
             for layer in cudnn_dropouts(self._modules, self._route.device):
                 layer.dropout = 0.0  # Its masks would depend on where the cuts are.
             for start, stop in pairwise([0, *cuts, len(self._route.positions)]):
@@ -80,7 +84,7 @@ class Trial:
     def _as_in_its_own_process(self) -> Iterator[None]:
         """Hide the attributes that earlier stretches set, but let the random stream run on."""
         device = self._route.device
-        with Snapshot(self._modules, device, lambda *_: False).visited():
+        with Snapshot(self._modules, device, lambda *_: False, self._helpers).visited():
             yield
             random = generator_state(device)
         restore_generators(random, device)

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,53 +26,51 @@ _ATOMS = (type(None), bool, int, float, str, bytes, type)
 
 
 class Attributes:
-    """A record of the objects' state, and of Python's and NumPy's generators. Use it with the runtime paused."""
+    """A record of the objects' state. Use it with the runtime paused."""
 
     def __init__(self, items: Iterable[Any]) -> None:
-        # Each is a way to read a piece of state, to write it, and what it was.
-        self._records: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
+        # By the id of each object: ways to read a piece of its state and to write it, and what that was.
+        self._records: list[tuple[int, Callable[[], Any], Callable[[Any], Any], Any]] = []
         self._array_bytes = 0
-        self._keep(random.getstate, random.setstate)
-        self._keep(numpy.random.get_state, numpy.random.set_state)
         for item in items:
-            self._keep_item(item)
+            self._records += [(id(item), read, write, read()) for read, write in self._accessors(item)]
 
-    def have_changed(self) -> bool:
-        return not all(_same(read(), earlier) for read, _, earlier in self._records)
+    def changed(self) -> Iterator[int]:
+        """The ids of the objects that are no longer as they were."""
+        return (key for key, read, _, earlier in self._records if not _same(read(), earlier))
 
     def restore(self) -> None:
-        for read, write, earlier in self._records:
+        for _, read, write, earlier in self._records:
             if not _same(read(), earlier):
                 write(earlier)
 
-    def _keep(self, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
-        self._records.append((read, write, read()))
-
-    def _keep_item(self, item: Any) -> None:
-        if isinstance(item, _CONTAINERS):
-            self._keep(partial(_contents, item), partial(_refill, item))
-        elif isinstance(item, Tensor) and _has_storage(item):
-            self._keep(lambda: _Data(item.data), lambda earlier: setattr(item, "data", earlier.tensor))
-            self._keep(lambda: _contents(item._backward_hooks or {}), lambda kept: _refill(item._backward_hooks, kept))
+    def _accessors(self, item: Any) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+        if item is random or item is numpy.random:
+            yield (item.getstate, item.setstate) if item is random else (item.get_state, item.set_state)
+        elif isinstance(item, _CONTAINERS):
+            yield partial(_contents, item), partial(_refill, item)
+        elif isinstance(item, Tensor) and has_storage(item):
+            yield lambda: _Data(item.data), lambda earlier: setattr(item, "data", earlier.tensor)
+            yield lambda: _contents(item._backward_hooks or {}), lambda kept: _refill(item._backward_hooks, kept)
         elif isinstance(item, numpy.ndarray) and item.flags.writeable and not item.dtype.hasobject:
             if self._array_bytes + item.nbytes <= _MOST_ARRAY_BYTES:
                 self._array_bytes += item.nbytes
-                self._keep(item.copy, partial(numpy.copyto, item))
+                yield item.copy, partial(numpy.copyto, item)
         elif isinstance(item, torch.Generator):
-            self._keep(item.clone_state, lambda earlier: item.set_state(earlier.get_state()))
+            yield item.clone_state, lambda earlier: item.set_state(earlier.get_state())
         elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            self._keep(item.getstate, item.setstate)
+            yield item.getstate, item.setstate
         elif isinstance(item, numpy.random.RandomState):
-            self._keep(item.get_state, item.set_state)
+            yield item.get_state, item.set_state
         elif isinstance(item, numpy.random.Generator):
-            self._keep(lambda: item.bit_generator.state, partial(setattr, item.bit_generator, "state"))
+            yield lambda: item.bit_generator.state, partial(setattr, item.bit_generator, "state")
         elif isinstance(item, torch.jit.RecursiveScriptModule):
             for name in _script_attributes(item):
-                self._keep(partial(item._c.getattr, name), partial(item._c.setattr, name))
+                yield partial(item._c.getattr, name), partial(item._c.setattr, name)
 
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
-    return [item for item in reachable(model) if isinstance(item, Tensor) and _has_storage(item)]
+    return [item for item in reachable(model) if isinstance(item, Tensor) and has_storage(item)]
 
 
 class _Data:
@@ -82,15 +81,24 @@ class _Data:
 
 
 def reachable(model: nn.Module) -> Iterator[Any]:
+    """With the modules that hold Python's and NumPy's global generators."""
     own = [*model.parameters(), *model.buffers(), *model.modules()]
-    return _walk(own, own)
+    return chain((random, numpy.random), _walk(own, own))
 
 
-def helpers_of(modules: Sequence[nn.Module]) -> Iterator[Any]:
-    """What the modules' own attributes lead to, such as queues and generators, short of other modules."""
-    values = (value for module in modules for name, value in vars(module).items() if name not in MODULE_INTERNALS)
-    roots = {id(value): value for value in values if not isinstance(value, (*_ATOMS, Tensor, nn.Module))}
-    return _walk(list(roots.values()), [*roots.values(), *modules])
+def reachable_from(roots: Iterable[Any], modules: Sequence[nn.Module]) -> Iterator[Any]:
+    """What some of the modules' attributes lead to, short of the modules themselves."""
+    distinct = list({id(root): root for root in roots}.values())
+    return _walk(distinct, [*distinct, *modules])
+
+
+def is_helper(name: str, value: Any) -> bool:
+    """Whether a module's attribute can have state inside it, as a queue or a generator does."""
+    return name not in MODULE_INTERNALS and not isinstance(value, (*_ATOMS, Tensor, nn.Module)) and not _is_flat(value)
+
+
+def _is_flat(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(part, _ATOMS) for part in value)
 
 
 def _walk(roots: list[Any], known: list[Any]) -> Iterator[Any]:
@@ -115,7 +123,7 @@ def _parts(item: Any) -> Iterable[Any]:
         yield getattr(item, "__dict__", None)
 
 
-def _has_storage(tensor: Tensor) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
     return is_ordinary and is_plain(tensor) and torch._C._has_storage(tensor)
 

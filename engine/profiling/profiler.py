@@ -51,7 +51,7 @@ class Profiler:
                 is_better = bool(traces) and _seeds_cudnn(traces[-1]) and (not sizes or sizes[place] >= sizes[0])
                 traces[len(traces) - (repeats or is_better) :] = [trace]
                 with runtime.interceptor.paused():
-                    may_differ = not sizes or attributes.have_changed() or (recorder.reads_data and not repeats)
+                    may_differ = not sizes or any(attributes.changed()) or (recorder.reads_data and not repeats)
                 if runtime.interceptor.substitute:
                     trials.todo.clear()
                 elif not may_differ:

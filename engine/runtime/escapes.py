@@ -45,6 +45,7 @@ _GUARDS = {
     "tolist": _read,
     "__repr__": _read,
     "data_ptr": _address,
+    **({"const_data_ptr": _address} if hasattr(Tensor, "const_data_ptr") else {}),
     "untyped_storage": _address,
     "numpy": _share,
     "__dlpack__": _share,

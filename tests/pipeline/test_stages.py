@@ -282,7 +282,7 @@ def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
 
     model = Net(run)
     model.calls = 1
-    with pytest.raises(Unsupported, match="calls changes, and is used on both sides"):
+    with pytest.raises(Unsupported, match="calls changes in its forward, and may be used on both sides"):
         Pipeline(model, flat_pieces())
 
 
@@ -322,6 +322,44 @@ def test_extra_passes_leave_no_mark_in_queues_generators_and_helper_objects(chec
     assert loss_of(surveyed, data) == loss_of(copy.deepcopy(model), data)
     pipeline = assert_trains_as_uncut(model, flat_pieces(), checkpoint=checkpoint)
     assert len(pipeline.models[0].layers[0].recent) == 3
+
+
+def large_bank(helper, y):
+    y = y * (1 + helper.bank[:4].clone())
+    helper.bank.add_(0.5)
+    return y
+
+
+def shared_memory(helper, y):
+    helper.bank[:8].copy_(y.detach().sum())
+    return y * helper.head.clone()
+
+
+def noted_in_backward(helper, y):
+    helper.notes.append("forward")
+    if y.requires_grad:
+        y.register_hook(lambda gradient: helper.notes.append("backward"))
+    return torch.sparse.mm(helper.graph, y.T).T
+
+
+@pytest.mark.parametrize("twist", [large_bank, shared_memory, noted_in_backward])
+def test_recomputation_sees_a_helper_as_the_first_pass_did_and_changes_it_once(twist):
+    class Helped(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            bank = torch.zeros(20000)
+            self.helper = SimpleNamespace(bank=bank, head=bank[:4], notes=[], graph=torch.eye(4).to_sparse())
+            self.table = {"constant": torch.ones(4)}
+
+        def forward(self, x):
+            return twist(self.helper, super().forward(x))
+
+    pipeline = assert_trains_as_uncut(
+        Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), Helped), flat_pieces(), checkpoint="always"
+    )
+    assert pipeline.layout.mutable == [f"layers.{number}.helper" for number in range(4)]
+    if twist is noted_in_backward:
+        assert pipeline.models[0].layers[0].helper.notes == ["forward"] * 2 + ["backward"] * 2
 
 
 def test_a_weight_that_only_a_later_batch_needs_is_refused_and_not_read_as_zeros():
