@@ -14,7 +14,6 @@ def rehearse(stage: Stage, count: int, forward: Forward, data: Callable[[], Any]
     """Hold what ``count`` micro-batches like ``sample`` would. Returns a loss whose backward has nothing left to do."""
     sent: dict[int, Handover | Tensor] = {}
     sent_back: list[Gradients] = []
-    ahead = stage.count - stage.index if stage.alternates(count) else count
     backwards = iter(stage.backward_order(count))
 
     def backward(piece: int) -> None:
@@ -28,7 +27,7 @@ def rehearse(stage: Stage, count: int, forward: Forward, data: Callable[[], Any]
             for piece in range(count):
                 recompute = stage.recomputes(piece, count)
                 sent[piece] = stage.forward(piece, forward, data, sample.detached(copy=True), recompute=recompute)
-                if len(sent) == ahead:
+                if len(sent) == stage.ahead(count):
                     backward(next(backwards))
             for piece in backwards:
                 backward(piece)

@@ -2,7 +2,7 @@
 
 Those schedules move tensors of one fixed shape, and what crosses our cuts has none: micro-batches are uneven, lengths
 vary, and a gradient may be missing. So the activation that they move is a *ticket*, one number that gives the size of
-a message waiting on a Link, and the ticket's gradient is the ticket of the message that goes back.
+a message waiting on the Links, and the ticket's gradient is the ticket of the message that goes back.
 
     stage 0   F0 F1 F2          B2 B1 B0        F: receive, forward, send
     stage 1      F0 F1 F2 B2 B1 B0              B: receive, backward, send
@@ -20,7 +20,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from ..training.ranks import PATIENCE, Ranks
 from .cut import Gradients, Handover
-from .links import Link
+from .links import DOWN, UP, Links
 from .stage import Stage
 
 Work = Callable[[int, Handover], Any]  # a micro-batch's index and what was received -> what to send, or the result
@@ -29,7 +29,7 @@ Work = Callable[[int, Handover], Any]  # a micro-batch's index and what was rece
 class Schedule:
     def __init__(self, stage: Stage, ranks: Ranks, device: torch.device) -> None:
         self._stage = stage
-        self._links = Link(ranks, 1, device), Link(ranks, -1, device)
+        self._links = Links(ranks, device)
         self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         self._tickets = _Tickets()
         self._schedules: dict[tuple[int, bool], Any] = {}
@@ -39,11 +39,10 @@ class Schedule:
         if (count, backward) not in self._schedules:
             with torch._C._DisableTorchDispatch():  # none of the job's tensors take part
                 self._schedules[count, backward] = self._new_schedule(count, backward)
-        batch = self._tickets.batch = _Batch(self._stage, self._links, count, work)
+        batch = self._tickets.batch = _Batch(self._stage, self._links, count, work, backward)
         try:
             self._step(self._schedules[count, backward], count, backward)
-            for link in self._links:
-                link.finish()
+            self._links.finish_all()
         finally:
             self._tickets.batch = None
             self._stage.abandon()
@@ -89,23 +88,23 @@ class LoneSchedule:
 class _Batch:
     """The schedule asks only for the next forward or the next backward; this knows which micro-batch that is."""
 
-    def __init__(self, stage: Stage, links: tuple[Link, Link], count: int, work: Work) -> None:
+    def __init__(self, stage: Stage, links: Links, count: int, work: Work, backward: bool) -> None:
         self.results: list[Any] = []
         self.error: Exception | None = None
-        self._stage, self._work = stage, work
-        self._down, self._up = links
+        self._stage, self._links, self._count, self._work = stage, links, count, work
+        self._alternates, self._ahead = stage.alternates(count) and backward, stage.ahead(count)
         self._forwards, self._backwards = iter(range(count)), iter(stage.backward_order(count))
         self._broken = False
 
     def forward(self, ticket: int) -> int:
         piece = next(self._forwards)
-        received = Handover() if self._stage.first else self._down.receive(ticket) if ticket else None
+        received = Handover() if self._stage.first else self._links.receive(UP, ticket)
         return self._attempt(self._forward, piece, received)
 
     def backward(self, ticket: int) -> int:
         piece = next(self._backwards)
-        received = {} if self._stage.last else self._up.receive(ticket) if ticket else None
-        self._down.finish(piece)
+        received = {} if self._stage.last else self._links.receive(DOWN, ticket)
+        self._links.finish(DOWN, piece)
         return self._attempt(self._backward, piece, received)
 
     def _forward(self, piece: int, received: Handover) -> int:
@@ -113,11 +112,15 @@ class _Batch:
         if self._stage.last:
             self.results.append(result)
             return 0
-        return self._down.send(piece, result)
+        backward_is_next = self._alternates and piece + 1 >= self._ahead
+        return self._links.send(DOWN, piece, result, crossing=backward_is_next)
 
     def _backward(self, piece: int, received: Gradients) -> int:
         gradients = self._stage.backward(piece, received)
-        return 0 if self._stage.first else self._up.send(piece, gradients)
+        if self._stage.first:
+            return 0
+        forward_is_next = self._alternates and piece + self._ahead < self._count
+        return self._links.send(UP, piece, gradients, crossing=forward_is_next)
 
     def _attempt(self, action: Callable[[int, Any], int], piece: int, received: Any) -> int:
         self._broken |= received is None

@@ -62,6 +62,10 @@ class Stage:
         """Whether the schedule is 1F1B, which needs a micro-batch for each stage."""
         return self._strategy.schedule == "1f1b" and microbatches >= self.count
 
+    def ahead(self, microbatches: int) -> int:
+        """How many forwards come before the first backward."""
+        return self.count - self.index if self.alternates(microbatches) else microbatches
+
     def backward_order(self, microbatches: int) -> list[int]:
         return list(range(microbatches) if self.alternates(microbatches) else reversed(range(microbatches)))
 

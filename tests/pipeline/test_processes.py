@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tightfit.engine.job import AdaScaleOptions, Job
 from tightfit.engine.options import MemoryOptions, Strategy
+from tightfit.engine.pipeline import links
 from tightfit.engine.training import schedules
 from tightfit.engine.training.run import run_job
 
@@ -70,6 +72,7 @@ def frozen_start():
     return model
 
 
+STRAYING = partial(Tagger, lambda model, x: x + model.embedding.weight.mean())
 JOBS = {
     "gpipe": {"save_every": 2},
     "1f1b, adascale": {
@@ -89,7 +92,8 @@ JOBS = {
 OTHER_JOBS = {
     "resumed": {"strategy": {"balance": (1, 1, 4)}},
     "plan": {"command": "plan"},
-    "refused late": {"model": partial(Tagger, lambda model, x: x + model.embedding.weight.mean())},
+    "refused late in 1f1b": {"model": STRAYING, "strategy": {"schedule": "1f1b"}},
+    "refused late": {"model": STRAYING},
 }
 
 
@@ -173,13 +177,54 @@ def test_the_plan_shows_each_stage_and_the_idle_share(runs):
     assert "strategy.balance=[2,2,2], idle share 33%" in (runs / "output.txt").read_text()
 
 
-def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs):
-    result = json.loads((runs / "refused late" / "result.json").read_text())
+@pytest.mark.parametrize("name", ["refused late", "refused late in 1f1b"])
+def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs, name):
+    result = json.loads((runs / name / "result.json").read_text())
     assert (result["status"], result["exit_code"], result["steps"]) == ("unsupported", 3, 1)
     assert "embedding.weight in stage 1" in result["error"]
 
 
+def test_the_tensors_would_all_arrive_under_the_rules_of_nccl(runs):
+    """Gloo lets any transfer pass another. NCCL ends a rank's batch, on both sides, before it begins the next."""
+    queues = [deque(json.loads((runs / f"batches{rank}.json").read_text())) for rank in range(STAGES)]
+    assert any({"isend", "irecv"} <= {way for way, _, _ in batch} for batch in list(queues[1])[1:])
+
+    def match_one():
+        for rank, queue in enumerate(queues):
+            for way, peer, size in queue[0] if queue else ():
+                if way == "isend" and queues[peer] and ["irecv", rank, size] in queues[peer][0]:
+                    queue[0].remove([way, peer, size])
+                    queues[peer][0].remove(["irecv", rank, size])
+                    return True
+        return False
+
+    while match_one():
+        for queue in queues:
+            if queue and not queue[0]:
+                queue.popleft()
+    assert not any(queues)
+
+
+def record_batches(batches):
+    """All but the envelopes, which never travel on NCCL."""
+    start, from_buffer, envelopes = links._start, torch.frombuffer, {}
+
+    def marked(buffer, **options):
+        tensor = from_buffer(buffer, **options)
+        envelopes[tensor.data_ptr()] = buffer
+        return tensor
+
+    def recorded(transfers):
+        batch = [[t.op.__name__, t.peer, len(t.tensor)] for t in transfers if t.tensor.data_ptr() not in envelopes]
+        batches.extend([batch] if batch else [])
+        return start(transfers)
+
+    links._start, torch.frombuffer = recorded, marked
+
+
 if __name__ == "__main__":
+    record_batches(seen := [])
     for number, job_name in enumerate(JOBS | OTHER_JOBS):
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(number)  # keeps the jobs apart in the one store
         run_job(make_job(Path(sys.argv[1]), job_name, "gpipe"))
+    Path(sys.argv[1], f"batches{os.environ['RANK']}.json").write_text(json.dumps(seen))
