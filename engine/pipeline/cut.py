@@ -206,10 +206,15 @@ class StagePass(Watcher):
             if tensor.layout == torch.strided:
                 by_storage.setdefault(storage_of(tensor)._cdata, []).append(number)
         groups = [*by_storage.values(), *([n for n in group if n in values] for group in self._aliases)]
-        differentiable = {number for number, tensor in values.items() if tensor.requires_grad}
+        differentiable = {number for number, tensor in values.items() if _takes_gradient(tensor)}
         # A copy of the events: leaving the model's `with` blocks on the way out adds more.
         self._handover = Handover(list(self._events), values, differentiable, [g for g in groups if len(g) > 1])
         raise _Stop
+
+
+def _takes_gradient(tensor: Tensor) -> bool:
+    """On torch 2.11 a checkpoint keeps its inputs in the history of an empty tensor, which each stage makes anew."""
+    return tensor.requires_grad and not hasattr(tensor.grad_fn, "get_args")
 
 
 def _diverged() -> Exception:

@@ -59,7 +59,7 @@ class Snapshot:
         helpers: Sequence[Slot] | None = None,
     ) -> None:
         """By default every buffer is copied, and every helper object is looked into."""
-        self._device, self._modules = device, modules
+        self._device = device
         self._random = generator_state(device)
         self._holders = [(holder, dict(holder)) for module in modules for holder in (module._buffers, vars(module))]
         objects, self._inner = inside(helper_slots(modules) if helpers is None else helpers, modules)

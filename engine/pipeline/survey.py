@@ -66,7 +66,10 @@ class _SurveyPass(Watcher):
         self._parents = [module for module in self._modules if module not in survey.inside_units]
         self._counters = self._read_counters()
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
-        self._inside = {slot: inside([slot], self._modules) for slot in helper_slots(self._modules)}
+        helpers = {slot: id(vars(slot[0])[slot[1]]) for slot in helper_slots(self._modules)}
+        # Many modules may hold one helper, as with a Hugging Face config.
+        walks = {key: inside([slot], self._modules) for key, slot in {k: s for s, k in helpers.items()}.items()}
+        self._inside = {slot: walks[key] for slot, key in helpers.items()}
         self._objects = Attributes({id(o): o for objects, _ in self._inside.values() for o in objects}.values())
         inner = {tensor for _, tensors in self._inside.values() for tensor in tensors}
         self._inner = {tensor: tensor.detach().clone() for tensor in inner}
@@ -133,7 +136,8 @@ class _SurveyPass(Watcher):
         counters = self._read_counters()
         if self._survey.orders:  # the first pass may only be filling in what the constructor did not know
             for slot, count in counters.items():
-                if self._counters.get(slot, count) != count:
+                # A new entry inside a helper is a cache being filled. A new attribute is a count that has begun.
+                if self._counters.get(slot, count if "." in slot[1] else None) != count:
                     self._survey.counted[slot].add(self._segment)
         self._state, self._counters = state, counters
 

@@ -8,7 +8,7 @@ import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .live import Numbering
 
 # An event is a call's name, one of these kinds, and the kind's own data.
 Event = tuple[str, int, Any]
-_TENSOR, _ARGUMENT, _SCALAR, _PICKLED, _RAISED, _LOCAL, _HANDLE = range(7)
+_TENSOR, _ARGUMENT, _SCALAR, _PICKLED, _RAISED, _LOCAL, _HANDLE, _HISTORY = range(8)
 _SCALARS = (int, bool, float, str, torch.Size, torch.dtype)
 
 
@@ -37,6 +37,8 @@ def record(name: str, result: Any, args: tuple, numbering: Numbering, *, torch_f
         return name, _SCALAR, result
     if isinstance(result, RemovableHandle):
         return name, _HANDLE, None
+    if isinstance(result, torch.autograd.graph.Node):
+        return name, _HISTORY, None
     try:
         return name, _PICKLED, dumps(result, lambda tensor: _reference(tensor, numbering))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -60,9 +62,18 @@ def replay(event: Event, call: Callable[[], Any], args: tuple, tensor: Callable[
         return call()
     if kind == _HANDLE:
         return RemovableHandle(OrderedDict())
+    if kind == _HISTORY:
+        return _History()
     if kind == _RAISED:
         raise data
     return loads(data, lambda reference: tensor(*reference))
+
+
+class _History:
+    """A ``grad_fn`` that lives in an earlier stage. All that can be learnt from it is that it is not None."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise refusal(f"it uses `grad_fn.{name}` of a tensor from before a cut")
 
 
 def _reference(tensor: Tensor, numbering: Numbering) -> tuple[int, bool]:

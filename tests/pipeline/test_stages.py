@@ -223,6 +223,7 @@ FORWARDS = {
     "a reversed gradient": lambda net, x, a, b, c, d: d(c(Reversed.apply(b(Reversed.apply(a(x), True)), True))),
     "a function that returns its input": lambda net, x, a, b, c, d: d(c(b(Reversed.apply(a(x), False)))),
     "a branch on a value": lambda net, x, a, b, c, d: d((b if len(x) == 3 else c)(a(x) * x.sum().item())),
+    "a history asked for": lambda net, x, a, b, c, d: d(c(b(y * 2 if (y := a(x)).grad_fn is not None else y))),
     "a frozen start": frozen_start,
     "a tensor hook": hooked,
     "a write through a view": stale_view,
@@ -284,6 +285,27 @@ def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
     model.calls = 1
     with pytest.raises(Unsupported, match="calls changes in its forward, and may be used on both sides"):
         Pipeline(model, flat_pieces())
+
+
+def test_a_counter_that_begins_after_the_first_pass_is_refused():
+    def run(net, x, a, b, c, d):
+        x = d(c(b(a(x * min(1.0, 100 / getattr(net, "short_batches", 1))))))
+        if len(x) == 2:
+            net.short_batches = getattr(net, "short_batches", 0) + 1
+        return x
+
+    with pytest.raises(Unsupported, match="short_batches changes in its forward"):
+        Pipeline(Net(run), flat_pieces())
+
+
+def test_no_stage_uses_the_history_of_a_tensor_from_an_earlier_one():
+    def run(net, x, a, b, c, d):
+        x = c(b(a(x)))
+        x.grad_fn.register_prehook(lambda gradients: tuple(3 * gradient for gradient in gradients))
+        return d(x)
+
+    assert cutter_for(Net(run), flat_pieces()).cuts == [1, 2]
+    assert_every_cut_is_exact(Net(run), flat_pieces())
 
 
 def test_a_counter_inside_a_helper_object_is_refused_too():
