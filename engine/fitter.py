@@ -218,6 +218,10 @@ class Fitter:
             runtime.interceptor.operator_seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring
         )
 
+    def timed(self, call: Callable[[], float]) -> tuple[float, float]:
+        """A call's result, and the seconds that the device spent on it."""
+        return self._device.timed(call)
+
     def synchronize(self) -> None:
         self._device.synchronize()
 

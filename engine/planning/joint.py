@@ -183,9 +183,8 @@ class _Solver:
             other.back, other.spans, other.is_input = back, [slice(other.spans[0].start, back)], True
 
     def write_behind(self) -> None:
-        # Drawing a mask takes one core, however many threads there are.
         idle = [
-            op.seconds if self.costs.spare_core else max(op.seconds - _SPIN_SECONDS, 0) * bool(op.packing)
+            op.seconds if self.costs.spare_core else max(op.seconds - _SPIN_SECONDS, 0) * op.takes_one_core
             for op in self.trace.operators
         ]
         before, taken = np.cumsum([0.0, *idle]), 0.0

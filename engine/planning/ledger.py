@@ -22,6 +22,8 @@ Queue = OrderedDict[Value, None]
 class Backend(Protocol):
     """What the ledger's decisions do to the bytes."""
 
+    copies_replays: bool  # whether a replay's result is copied into a live value, and so is there twice
+
     def shortfall(self, nbytes: int) -> int:
         """How much must leave before the process as a whole can take ``nbytes`` more."""
 
@@ -65,7 +67,6 @@ class Ledger:
         self.candidates: Candidates | None = None
         self.limit = float("inf")
         self.counts_workspace = False
-        self.copies_replays = False  # whether the backend copies a replay's result into a live value
         self.replay_allowance = float("inf")  # seconds of replay in a pass, past which room is made by spilling
         self.resident_bytes = self.peak_bytes = self.forced_bytes = 0
         self.clock = self.replay_seconds = self.search_seconds = 0.0
@@ -144,7 +145,7 @@ class Ledger:
         self.peak_bytes = max(self.peak_bytes, self.resident_bytes + nbytes)
 
     def replay_workspace(self, recipe: Recipe) -> int:
-        copied = sum(value.nbytes for value in recipe.outputs if value.live) if self.copies_replays else 0
+        copied = sum(value.nbytes for value in recipe.outputs if value.live) if self.backend.copies_replays else 0
         return max(recipe.workspace, copied)
 
     def finish(self, made: Sequence[Value], written: Sequence[Value], recipe: Recipe | None) -> None:

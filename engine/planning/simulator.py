@@ -36,7 +36,7 @@ class _Simulation:
     def __init__(self, trace: Trace, plan: Plan, costs: Costs) -> None:
         self.trace, self.plan, self.costs = trace, plan, costs
         self.ledger = Ledger(self)
-        self.ledger.copies_replays = costs.copies_replays
+        self.copies_replays = costs.copies_replays
         self.now = self.uploads_end = self.downloads_end = 0.0
         self.highest = 0
         self.arrivals: dict[Value, float] = {}

@@ -60,6 +60,11 @@ class Operator:
     backward: bool = False
     parameter: int | None = None  # of DELIVER and UPDATE
 
+    @property
+    def takes_one_core(self) -> bool:
+        """However many threads there are, as when a random mask is drawn."""
+        return self.packing is not None
+
 
 @dataclass(frozen=True)
 class Parameter:

@@ -44,10 +44,11 @@ class Holding:
 class Storages:
     """The ledger's backend. Storages on other devices are followed too, as values of no size."""
 
+    copies_replays = not CAN_SWAP
+
     def __init__(self, device: Device, tier: Tier) -> None:
         self.device, self.tier = device, tier
         self.ledger = Ledger(self)
-        self.ledger.copies_replays = not CAN_SWAP
         self.on_death: Callable[[Value], None] | None = None
         self.on_exhausted: Callable[[int], None] | None = None
         self.times_replays, self.replay_seconds = False, 0.0
@@ -131,8 +132,7 @@ class Storages:
         value = self.enter(storage, self.ledger.streamed)
         if value.queue is None:
             return tensor.zero_()
-        value.payload.slot = self.tier.allocate(value.nbytes)
-        value.payload.slot.write_zeros()
+        self._slot_of(value).write_zeros()
         value.saved = True
         self.ledger.spill(value)
         self.ledger.peak_bytes = peak  # Its memory was never touched.
@@ -148,19 +148,16 @@ class Storages:
             self.on_exhausted(nbytes)
 
     def save(self, value: Value) -> None:
-        holding = value.payload
-        if (storage := holding.storage) is not None:
-            holding.slot = holding.slot or self.tier.allocate(value.nbytes)
-            holding.slot.write_behind(storage)
+        if (storage := value.payload.storage) is not None:
+            self._slot_of(value).write_behind(storage)
 
     def spill(self, value: Value) -> None:
-        holding = value.payload
-        if (storage := holding.storage) is None:
+        if (storage := value.payload.storage) is None:
             return
-        holding.slot = holding.slot or self.tier.allocate(value.nbytes)
+        slot = self._slot_of(value)
         if not value.saved:
-            holding.slot.write(storage)
-        holding.slot.vacate(storage)
+            slot.write(storage)
+        slot.vacate(storage)
 
     def fetch(self, value: Value) -> None:
         if (storage := value.payload.storage) is not None:
@@ -220,6 +217,10 @@ class Storages:
         elif (storage := value.payload.storage) is not None:
             bar_access(storage, None)
             refill(storage, fresh)
+
+    def _slot_of(self, value: Value) -> Slot:
+        slot = value.payload.slot = value.payload.slot or self.tier.allocate(value.nbytes)
+        return slot
 
     @staticmethod
     def _release_slot(holding: Holding) -> None:

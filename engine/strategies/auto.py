@@ -18,12 +18,10 @@ _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: 
 def plan(problem: Problem, room: Room) -> Plan:
     if room.holds(problem.ordinary):
         return Plan("auto", lines=["Everything fits, so nothing leaves the device."])
-    outcomes = [(problem.simulate(room.bound(plan)), plan) for plan in _candidates(problem, room)]
-    fitting = [(outcome.seconds, plan) for outcome, plan in outcomes if room.holds(outcome)]
-    if not fitting:
-        return leanest(problem)
-    best = min(fitting, key=lambda pair: pair[0])[1]
-    if best.strategy != "auto":
+    best = problem.fastest(map(room.bound, _candidates(problem, room)), room.holds) or leanest(problem)
+    if best.strategy == "auto":
+        best.lines = _explain(problem, best)
+    else:
         best.lines = [f"The plan of strategy={best.strategy} is the fastest here."]
     return best
 
@@ -44,7 +42,6 @@ def _candidates(problem: Problem, room: Room) -> Iterator[Plan]:
 def _joint(problem: Problem, room: Room, early: bool, recompute: bool) -> Plan:
     result = problem.new_plan("auto", early)
     joint.solve(problem.trace_of(result), problem.costs, room.nbytes, room.counts_workspace, result, recompute)
-    result.lines = _explain(problem, result)
     return result
 
 

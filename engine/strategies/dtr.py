@@ -18,9 +18,9 @@ _SPARE_RECOMPUTE, _SPARE_ROOM = 0.6, 1.06
 
 def plan(problem: Problem, room: Room) -> Plan:
     for share in _RETREATS:
-        outcomes = [(problem.simulate(way), way) for way in ways(problem, replace(room, nbytes=room.nbytes * share))]
-        if working := [(outcome.seconds, way) for outcome, way in outcomes if _succeeds(outcome, room)]:
-            return min(working, key=lambda pair: pair[0])[1]
+        lower = replace(room, nbytes=room.nbytes * share)
+        if best := problem.fastest(ways(problem, lower), lambda outcome: _succeeds(outcome, room)):
+            return best
     return leanest(problem)
 
 

@@ -1,6 +1,6 @@
 """What every strategy is given."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,6 +62,12 @@ class Problem:
 
     def trace_of(self, plan: Plan) -> Trace:
         return self.step if plan.step_in_backward else self.ordinary_step
+
+    def fastest(self, plans: Iterable[Plan], is_good: Callable[[Outcome], bool]) -> Plan | None:
+        """Of the plans whose outcome is good, the first that takes the least time."""
+        outcomes = ((self.simulate(plan), plan) for plan in plans)
+        good = [(outcome.seconds, plan) for outcome, plan in outcomes if is_good(outcome)]
+        return min(good, key=lambda pair: pair[0])[1] if good else None
 
     def simulate(self, plan: Plan, explain: bool = False) -> Outcome:
         return simulate(self.trace_of(plan), plan, self.costs, explain)

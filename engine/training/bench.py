@@ -81,21 +81,19 @@ def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, flo
 
 
 def _timed(work: Callable[[], object], fitter: Fitter) -> dict[str, float]:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if fitter.device.type == "cuda" else []
+    def issue() -> float:
+        work()
+        return time.perf_counter()
+
     fitter.synchronize()
     started = time.perf_counter()
-    if events:
-        events[0].record()
-    work()
-    if events:
-        events[1].record()
-    issued = time.perf_counter()
+    issued, on_device = fitter.timed(issue)
     fitter.synchronize()
     ended = time.perf_counter()
     return {
         "time": (ended - started) * 1000,
         "sync_time": (ended - issued) * 1000,
-        "gpu_time": events[0].elapsed_time(events[1]) if events else (issued - started) * 1000,
+        "gpu_time": on_device * 1000,
     }
 
 

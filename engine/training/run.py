@@ -71,8 +71,6 @@ class _Run:
             job = for_this_process(job, ranks)
             self._fitter = Fitter(job.memory, measure=job.command == "bench", plan_only=job.command == "plan")
             cleanup.callback(self._fitter.close)
-        if self._fitter.device.type == "cuda":
-            torch.cuda.set_device(self._fitter.device)
         self.result.hardware = hardware(self._fitter.device, ranks.size)
         COMMANDS[job.command](Session(job, self._fitter, ranks, self._console, self.signals, cleanup), self.result)
         self.signals.deferred = True
