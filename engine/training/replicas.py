@@ -101,7 +101,7 @@ def connect(device: torch.device) -> None:
 
 
 def _from_first(bucket: Tensor) -> None:
-    dist.broadcast(bucket, 0)
+    dist.broadcast(bucket.view(torch.uint8), 0)  # NCCL knows only some types
 
 
 def _through_bucket(parts: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
