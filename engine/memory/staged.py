@@ -20,7 +20,8 @@ _POOL = 256 * 2**20
 class Lanes(Protocol):
     """Queues of work that run in order, each at its own pace: CUDA's streams."""
 
-    def pinned(self, nbytes: int) -> Tensor: ...
+    def pinned(self, nbytes: int) -> Tensor | None:
+        """Host memory that copies can use while the host goes on, or None if no more can be had."""
 
     def mark(self, lane: Lane) -> object:
         """An event that comes when the lane has done all that it has been given so far."""
@@ -48,6 +49,7 @@ class StagedTier:
         return self._overflow.allocate(nbytes) if place is None else _PinnedSlot(self, *place, nbytes)
 
     def close(self) -> None:
+        self.extents.clear()  # Or the pools would stay pinned until the garbage collector came by.
         self._overflow.close()
 
     def _grow(self, size: int) -> tuple[Tensor, int] | None:
@@ -56,8 +58,10 @@ class StagedTier:
         if needed > self._unclaimed:
             return None
         length = max(needed, min(_POOL, 1 << (self._unclaimed.bit_length() - 1)))
-        self._unclaimed -= length
-        return self.lanes.pinned(length), length
+        with torch.inference_mode(False):  # A pool that validation opens is written to in training too.
+            pool = self.lanes.pinned(length)
+        self._unclaimed = 0 if pool is None else self._unclaimed - length
+        return None if pool is None else (pool, length)
 
 
 class _PinnedSlot(Slot):

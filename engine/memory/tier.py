@@ -67,24 +67,28 @@ class Extents(Generic[Region]):
     def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int] | None]) -> None:
         self._alignment, self._grow = alignment, grow
         self._spare: defaultdict[int, list[tuple[Region, int]]] = defaultdict(list)
-        self._open: tuple[Region, int] | None = None
-        self._used = 0
+        self._tails: list[tuple[Region, int, int]] = []  # a region, and where its uncarved end starts and stops
 
     def take(self, nbytes: int) -> tuple[Region, int] | None:
         """A region and an offset in it, or None if no region can be added."""
         size = self._class(nbytes)
         if self._spare[size]:
             return self._spare[size].pop()
-        if self._open is None or self._used + size > self._open[1]:
-            grown = self._grow(size)
-            if grown is None:
-                return None
-            self._open, self._used = grown, 0
-        self._used += size
-        return self._open[0], self._used - size
+        for place, (region, start, stop) in enumerate(self._tails):
+            if start + size <= stop:
+                self._tails[place] = region, start + size, stop
+                return region, start
+        if (grown := self._grow(size)) is None:
+            return None
+        self._tails.append((grown[0], size, grown[1]))
+        return grown[0], 0
 
     def give_back(self, region: Region, offset: int, nbytes: int) -> None:
         self._spare[self._class(nbytes)].append((region, offset))
+
+    def clear(self) -> None:
+        self._spare.clear()
+        self._tails.clear()
 
     def _class(self, nbytes: int) -> int:
         step = max(self._alignment, 1 << max(nbytes.bit_length() - 4, 0))

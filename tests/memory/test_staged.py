@@ -1,0 +1,115 @@
+"""The pinned tier: its pools, and the order of its copies."""
+
+import gc
+import traceback
+import weakref
+from contextlib import closing
+
+import pytest
+import torch
+from late_device import LateLanes
+
+from tightfit.engine.memory import staged
+from tightfit.engine.memory.disk import DiskTier
+
+CPU, MIB = torch.device("cpu"), 2**20
+
+
+def open_tier(lanes, host_budget=MIB):
+    return closing(staged.StagedTier(CPU, lanes, host_budget, DiskTier(CPU, None, mapped=False)))
+
+
+class Forgetful(LateLanes):
+    """Leaves out the ordering call at one place in the tier's code, and notes all such places."""
+
+    def __init__(self, forgotten=None):
+        super().__init__()
+        self.forgotten, self.places = forgotten, set()
+
+    def wait(self, lane, event):
+        if self._is_kept(lane):
+            super().wait(lane, event)
+
+    def wait_on_host(self, event):
+        if self._is_kept(event[0]):
+            super().wait_on_host(event)
+
+    def lend(self, lane, tensor):
+        if self._is_kept(lane):
+            super().lend(lane, tensor)
+
+    def _is_kept(self, lane):
+        lines = [frame.lineno for frame in traceback.extract_stack() if frame.filename == staged.__file__]
+        place = lane, *(lines if lane == "compute" else lines[-1:])  # Kernels wait through one line, by two ways.
+        self.places.add(place)
+        return place != self.forgotten
+
+
+def exercise(lanes):
+    def spilled(number):
+        tensor, slot = torch.full((256,), number, dtype=torch.uint8), tier.allocate(256)
+        slot.write(tensor.untyped_storage())
+        slot.vacate(tensor.untyped_storage())
+        return tensor, tensor.untyped_storage(), slot
+
+    with open_tier(lanes) as tier:
+        tensor, storage, slot = spilled(1)
+        slot.fetch(storage)
+        slot.wait(storage)
+        assert tensor.eq(1).all()
+
+        tensor, storage, slot = spilled(2)
+        with slot.window(0, 256, write=True) as piece:
+            piece.add_(1)
+        with slot.window(0, 256, write=False, on_host=True) as piece:
+            assert piece.eq(3).all()
+
+        slot.fetch(storage)  # The host writes while an upload is queued.
+        with slot.window(0, 256, write=True, on_host=True) as piece:
+            piece.add_(1)
+        slot.wait(storage)
+        assert tensor.eq(3).all()
+
+        tensor, storage, slot = spilled(5)  # It is fetched ahead, and leaves again before its use.
+        slot.fetch(storage)
+        slot.vacate(storage)
+        slot.wait(storage)
+
+
+def test_every_wait_and_every_loan_of_memory_is_needed():
+    lanes = Forgetful()
+    exercise(lanes)
+    assert len(lanes.places) == 9
+    for place in lanes.places:
+        with pytest.raises(AssertionError):
+            exercise(Forgetful(place))
+
+
+def test_the_end_of_an_earlier_pool_is_used_before_the_disk(monkeypatch):
+    monkeypatch.setattr(staged, "_POOL", 4 * MIB)
+    with open_tier(LateLanes(), 8 * MIB) as tier:
+        for size in (3, 3, 1, 1):
+            tier.allocate(size * MIB)
+        assert tier._overflow._mapped_bytes == 0
+        tier.allocate(MIB)
+        assert tier._overflow._mapped_bytes > 0
+
+
+def test_a_closed_tier_lets_its_pools_go_at_once():
+    gc.disable()
+    try:
+        with open_tier(LateLanes()) as tier:
+            pool = weakref.ref(tier.allocate(512)._pool)
+        assert pool() is None
+    finally:
+        gc.enable()
+
+
+def test_a_pool_that_was_opened_in_inference_mode_serves_training():
+    lanes = LateLanes()
+    with open_tier(lanes) as tier:
+        with torch.inference_mode():
+            slot = tier.allocate(512)
+        slot.write(torch.ones(128).untyped_storage())
+        with slot.window(0, 512, write=False) as piece:
+            assert piece.view(torch.float32).eq(1).all()
