@@ -1,6 +1,7 @@
 """An NVIDIA GPU as the compute device, with pinned RAM and then the disk behind it."""
 
-import os
+import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +11,19 @@ from torch import Tensor
 from ..budget import MIB
 from ..options import MemoryOptions
 from .available import available_ram
+from .cuda_allocator import PAGE, Allocator
 from .device import Device
 from .disk import DiskTier
 from .nvml import GpuMeter
 from .staged import Lane, StagedTier
 from .tier import Tier
 
+log = logging.getLogger(__name__)
+
 # Without a per-process figure, the context is taken as all that the GPU holds beyond our allocator, up to this.
 _LARGEST_CONTEXT = 2048 * MIB
-# The allocator checks its cap against a request, and then maps whole pages of this size.
-_PAGE = 20 * MIB
 # The allocator's figures are read again after this many bytes of allocations.
 _MOST_CREDIT = 64 * MIB
-_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 class Cuda(Device):
@@ -31,15 +32,11 @@ class Cuda(Device):
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         torch.cuda.set_device(device)
-        if not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
-            # In fixed segments, one tensor that stays keeps the memory of all its evicted neighbours.
-            apply = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
-            apply("expandable_segments:True")
-        torch.zeros(1, device=device)  # The context exists from the first kernel on.
         properties = torch.cuda.get_device_properties(device)
         self.name = properties.name
+        self._shares_ram = bool(properties.is_integrated)
+        self._allocator = Allocator(device, properties.total_memory)
         self._meter = GpuMeter(str(properties.uuid))
-        self._total = torch.cuda.mem_get_info(device)[1]
         self._streams = _Streams(device)
         self._context = self._peak = self._most_reserved = self._last_free = 0
         self._comfort = self._ceiling = float("inf")
@@ -47,11 +44,11 @@ class Cuda(Device):
         self.used_bytes()
 
     def used_bytes(self) -> int:
-        reserved = torch.cuda.memory_stats_as_nested_dict(self.torch_device)["reserved_bytes"]["all"]
-        used = self._meter.process_bytes()
+        reserved = self._allocator.stats()["reserved"]
+        used = self._meter.process_bytes(at_least=reserved["current"])
         if used is None:
-            on_gpu = self._total - torch.cuda.mem_get_info(self.torch_device)[0]
-            used = reserved["current"] + min(max(on_gpu - reserved["current"], 0), _LARGEST_CONTEXT)
+            free, total = torch.cuda.mem_get_info(self.torch_device)
+            used = reserved["current"] + min(max(total - free - reserved["current"], 0), _LARGEST_CONTEXT)
         # The context grows as kernels and libraries load, and the allocator's share must shrink to match.
         if used - reserved["current"] > self._context:
             self._context = used - reserved["current"]
@@ -68,8 +65,11 @@ class Cuda(Device):
         return self._peak
 
     def free_bytes(self) -> int:
-        free = self._meter.free_bytes()
-        return torch.cuda.mem_get_info(self.torch_device)[0] if free is None else free
+        # An integrated GPU takes its memory from the RAM, where the page cache gives way.
+        free = available_ram() if self._shares_ram else torch.cuda.mem_get_info(self.torch_device)[0]
+        allowed = max(self._allocator.own_cap - self._allocator.stats()["reserved"]["current"], 0)
+        # Under MIG, NVML may answer for the whole GPU.
+        return int(min(free, allowed, self._meter.free_bytes() or free))
 
     def trim(self, thorough: bool = False) -> None:
         torch.cuda.empty_cache()
@@ -78,44 +78,30 @@ class Cuda(Device):
         self._comfort, self._ceiling = min(comfort, ceiling), ceiling
         self._cap_allocator()
 
-    @property
-    def _cap(self) -> float:
-        return max(self._ceiling - self._context - _PAGE, 0)
-
     def _cap_allocator(self) -> None:
-        # At its cap the allocator waits for lent blocks and frees its cache before it gives up.
-        torch.cuda.set_per_process_memory_fraction(min(self._cap / self._total, 1.0), self.torch_device)
+        self._allocator.confine(self._ceiling - self._context)
         self._credit = 0.0
 
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
         self._credit -= nbytes
         if self._credit >= 0:
             return 0
-        stats = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
-        allocated, active, reserved = (
-            stats[f"{kind}_bytes"]["all"]["current"] for kind in ("allocated", "active", "reserved")
-        )
+        allocator, cap = self._allocator, self._allocator.cap
+        allocated, active, reserved = (figures["current"] for figures in allocator.stats().values())
         # What is freed while a copy is queued stays taken, so a host that ran ahead would fill the GPU.
         if active - allocated > _MOST_CREDIT and self._context + active + nbytes > self._comfort:
             self._streams.drain()
-        spare = self._cap - _PAGE - reserved - nbytes
+        reserved = allocator.shed(reserved)
+        spare = cap - PAGE - reserved - nbytes
         self._credit = min(max(spare, 0), _MOST_CREDIT)
-        if allocated + nbytes > self._cap:
-            return int(allocated + nbytes - self._cap)
-        return 0 if spare >= 0 or self._can_allocate(nbytes) else _PAGE
-
-    def _can_allocate(self, nbytes: int) -> bool:
-        """No figure shows whether the gaps between tensors will do. The block stays cached for the real request."""
-        try:
-            torch.UntypedStorage(nbytes, device=self.torch_device)
-        except torch.OutOfMemoryError:
-            return False
-        return True
+        if (excess := max(allocated + nbytes - cap, reserved - PAGE - cap)) > 0:
+            return math.ceil(excess)
+        return 0 if spare >= 0 or allocator.can_allocate(nbytes) else PAGE
 
     def open_tier(self, options: MemoryOptions) -> Tier:
         host_budget = options.host_budget
         if host_budget is None:
-            host_budget = available_ram() // (2 * options.local_processes)
+            host_budget = 0 if self._shares_ram else available_ram() // (2 * options.local_processes)
         disk = DiskTier(self.torch_device, options.spill_dir, options.spill_cache)
         return StagedTier(self.torch_device, self._streams, host_budget, disk)
 
@@ -134,12 +120,22 @@ class Cuda(Device):
             self.used_bytes()
         return result, start.elapsed_time(end) / 1000
 
+    def probed(self, call: Callable[[], Any]) -> tuple[Any, int | None]:
+        if torch.backends.cudnn.benchmark:  # A first convolution then tries its algorithms in all that is free.
+            return call(), None
+        before = self._allocator.stats()["allocated"]
+        result = call()
+        after = self._allocator.stats()["allocated"]
+        # Either is an upper bound. Resetting the peak would give the exact figure, and spoil the user's own.
+        return result, min(after["freed"] - before["freed"], after["peak"] - after["current"])
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
     def close(self) -> None:
         self.synchronize()
         self.confine(float("inf"), float("inf"))
+        self._allocator.close()
 
 
 class _Streams:
@@ -147,8 +143,14 @@ class _Streams:
         self._device = device
         self._copying = {"upload": torch.cuda.Stream(device), "download": torch.cuda.Stream(device)}
 
-    def pinned(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    def pinned(self, nbytes: int) -> Tensor | None:
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+        log.warning("The driver pins no more RAM, so the disk takes the rest of host_budget.")
+        return None
 
     def mark(self, lane: Lane) -> object:
         return self._stream(lane).record_event()

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 class GpuMeter:
-    """Each figure is None where NVML cannot give it; the caller then falls back, and this says so once."""
+    """Each figure is None where NVML cannot give it; the caller then falls back. For the process's, this says so."""
 
     def __init__(self, uuid: str) -> None:
         self._warned = False
@@ -28,11 +28,11 @@ class GpuMeter:
             return None
         try:
             return int(self._nvml.nvmlDeviceGetMemoryInfo(self._handle).free)
-        except self._nvml.NVMLError as error:
-            self._fall_back(f"NVML does not report this GPU's memory ({error})")
+        except self._nvml.NVMLError:  # MIG without privileges, or a GPU that shares the RAM
             return None
 
-    def process_bytes(self) -> int | None:
+    def process_bytes(self, at_least: int) -> int | None:
+        """NVML may list the ids of a container's host, so a figure that is too small is another process's."""
         if self._handle is None:
             return None
         try:
@@ -40,9 +40,9 @@ class GpuMeter:
         except self._nvml.NVMLError:
             processes = []
         for process in processes:
-            if process.pid == os.getpid() and process.usedGpuMemory is not None:
+            if process.pid == os.getpid() and (process.usedGpuMemory or 0) >= max(at_least, 1):
                 return int(process.usedGpuMemory)
-        self._fall_back("NVML shows no figure for this process, as in a container with its own process ids")
+        self._fall_back("NVML shows no figure for this process, as in many containers and under WSL")
         return None
 
     def _find(self, uuid: str) -> Any:

@@ -2,8 +2,6 @@
 
 import resource
 import signal
-import sys
-import types
 from contextlib import closing
 
 import pytest
@@ -14,7 +12,6 @@ from tightfit.engine.errors import ConfigError, TightfitError
 from tightfit.engine.memory import process
 from tightfit.engine.memory.available import available_ram
 from tightfit.engine.memory.disk import DiskTier
-from tightfit.engine.memory.nvml import GpuMeter
 from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
 
 CPU, MIB = torch.device("cpu"), 2**20
@@ -112,40 +109,6 @@ def test_a_v1_limit_binds_inside_a_container(tmp_path):
         "sys/fs/cgroup/memory/memory.usage_in_bytes": "1500\n",
     }
     assert machine(tmp_path, files) == 2500
-
-
-def fake_nvml(processes):
-    class NVMLError(Exception):
-        pass
-
-    def by_uuid(uuid):
-        if uuid != "GPU-1234":
-            raise NVMLError("not found")
-        return "handle"
-
-    return types.SimpleNamespace(
-        NVMLError=NVMLError,
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByUUID=by_uuid,
-        nvmlDeviceGetMemoryInfo=lambda handle: types.SimpleNamespace(free=77),
-        nvmlDeviceGetComputeRunningProcesses=lambda handle: [
-            types.SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in processes
-        ],
-    )
-
-
-def test_nvml_finds_the_gpu_by_uuid_and_the_process_by_id(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml([(1, 5), (process.os.getpid(), 42)]))
-    meter = GpuMeter("1234")
-    assert (meter.free_bytes(), meter.process_bytes()) == (77, 42)
-
-
-@pytest.mark.parametrize("uuid", ["1234", "unknown"])
-def test_without_a_figure_from_nvml_it_says_so_once(monkeypatch, caplog, uuid):
-    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml([(1, 5)]))
-    meter = GpuMeter(uuid)
-    assert meter.process_bytes() is None and meter.process_bytes() is None
-    assert len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(

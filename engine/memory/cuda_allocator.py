@@ -1,0 +1,99 @@
+"""PyTorch's caching allocator on one GPU: its settings, its figures and its cap."""
+
+import logging
+import os
+
+import torch
+
+from ..budget import MIB
+from ..errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+# The allocator checks its cap against a request, and then maps whole pages of this size.
+PAGE = 20 * MIB
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
+# The user's own caps on the GPUs that are under ours now, so that one job does not take another's for the user's.
+_own_fractions: dict[torch.device, float] = {}
+
+
+class Allocator:
+    def __init__(self, device: torch.device, total: int) -> None:
+        self._device, self._total = device, total
+        # The cap of cudaMallocAsync leaves out what its pool keeps, and a plugged-in allocator need have none.
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise ConfigError(
+                f"A budget needs PyTorch's native CUDA allocator, and this process uses {backend}. "
+                f"Take the backend out of {' or '.join(_VARIABLES)}, and plug in no other allocator."
+            )
+        self._expand_segments()
+        first = torch.zeros(1, device=device)  # The context exists from the first kernel on.
+        if self.stats()["allocated"]["current"] < first.nbytes:
+            raise ConfigError("A budget needs PyTorch's caching allocator. Unset PYTORCH_NO_CUDA_MEMORY_CACHING.")
+        self._own_fraction = _own_fractions.setdefault(device, torch.cuda.get_per_process_memory_fraction(device))
+        self.cap = self.own_cap = self._own_fraction * total
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Bytes that are allocated, active (allocated, or freed with a copy queued) and reserved (active or cached)."""
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        return {kind: stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "active", "reserved")}
+
+    def confine(self, nbytes: float) -> None:
+        """At its cap the allocator waits for lent blocks and frees its cache before it gives up."""
+        self.cap = min(max(nbytes - PAGE, 0), self.own_cap)
+        fraction = self.cap / self._total if self.cap < self.own_cap else self._own_fraction
+        torch.cuda.set_per_process_memory_fraction(fraction, self._device)
+        self.shed(self.stats()["reserved"]["current"])
+
+    def shed(self, reserved: int) -> int:
+        """Return what stays reserved. The cap only stops growth: a cache that is past it is kept, and used."""
+        if reserved <= self.cap + PAGE:
+            return reserved
+        torch.cuda.empty_cache()
+        return self.stats()["reserved"]["current"]
+
+    def can_allocate(self, nbytes: int) -> bool:
+        """No figure shows whether the gaps between tensors will do. The block stays cached for the real request."""
+        try:
+            torch.UntypedStorage(nbytes, device=self._device)
+        except RuntimeError as error:
+            if is_out_of_gpu_memory(error):
+                return False
+            raise
+        return True
+
+    def close(self) -> None:
+        _own_fractions.pop(self._device, None)
+
+    def _expand_segments(self) -> None:
+        """In fixed segments, one tensor that stays keeps the memory of all its evicted neighbours."""
+        own = _settings()
+        if "expandable_segments" in own:
+            return
+        torch.cuda.empty_cache()
+        stats = self.stats()
+        _set_expandable(own, True)
+        try:  # More than is cached, so that a page is mapped: some drivers cannot, as under WSL.
+            torch.UntypedStorage(stats["reserved"]["current"] - stats["allocated"]["current"] + 1, device=self._device)
+        except RuntimeError as error:
+            _set_expandable(own, False)
+            cause = str(error).partition("\n")[0]
+            log.warning("Expandable segments are off (%s), so a tight budget may run out of memory.", cause)
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """PyTorch 2.11 asks NVML for its message, and fails an assertion instead where NVML refuses, as under MIG."""
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError) or ("NVML_SUCCESS" in text and "CUDACachingAllocator" in text)
+
+
+def _settings() -> str:
+    """PyTorch 2.11 does not tell, but it starts from the environment."""
+    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        return str(read())
+    return next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
+
+
+def _set_expandable(own: str, is_on: bool) -> None:
+    # Some settings go back to their defaults unless they are given again.
+    torch._C._accelerator_setAllocatorSettings(f"{own.strip(', ')},expandable_segments:{is_on}".lstrip(","))
