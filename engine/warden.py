@@ -31,7 +31,8 @@ class Warden:
         """``hollow`` runs the model by its shapes from the start, to plan for another machine."""
         self._runtime, self._options, self._device = runtime, options, runtime.device
         self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
-        self._free = self._device.used_bytes() + self._device.free_bytes() // options.local_processes
+        sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
+        self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
         self.allowance = Allowance(options.budget.size or self._free)
         self.share_bytes = math.inf
         self.predicted_peak: int | None = None

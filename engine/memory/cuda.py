@@ -121,8 +121,6 @@ class Cuda(Device):
         return result, start.elapsed_time(end) / 1000
 
     def probed(self, call: Callable[[], Any]) -> tuple[Any, int | None]:
-        if torch.backends.cudnn.benchmark:  # A first convolution then tries its algorithms in all that is free.
-            return call(), None
         before = self._allocator.stats()["allocated"]
         result = call()
         after = self._allocator.stats()["allocated"]

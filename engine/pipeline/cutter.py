@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ConfigError, TightfitError
+from ..memory.select import product_name
 from ..options import MemoryOptions
 from ..planning.partition import partition
 from ..profiling.units import Unit
@@ -168,7 +169,7 @@ class Cutter:
         return [sum(name.partition(".")[0] in block for name in self._names) for block in blocks]
 
     def _seconds(self, has_budget: bool) -> list[float] | None:
-        device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else torch.get_num_threads()
+        device = product_name(self._device), torch.get_num_threads()
         weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._model.named_parameters()]
         shapes = [tensor.shape for tensor in tensors_in(self._piece.data)]
         identity = torch.__version__, device, weights, shapes, self.cuts, sorted(self._survey.activation_bytes.items())

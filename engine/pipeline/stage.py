@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..options import Strategy
 from ..runtime.operators import is_plain
+from ..training.randomness import generator_state, restore_generators
 from .absent import refusal, release
 from .batch_norm import DeferredBatchNorm
 from .cut import Gradients, Handover, Route, StagePass, backward_from
@@ -86,7 +87,7 @@ class Stage:
     ) -> Handover | Tensor:
         """The Handover for the next stage, or the loss, detached. ``data`` gives a fresh copy of the micro-batch."""
         if self._reseeds:  # A recomputation sets the generator's state, so the first pass has to as well.
-            torch.cuda.set_rng_state(torch.cuda.get_rng_state(self._route.device), self._route.device)
+            restore_generators(generator_state(self._route.device), self._route.device)
         if recompute:
             before = self.snapshot(list(self._mutable))
             # On copies, since a layer may overwrite its input.

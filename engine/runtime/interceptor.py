@@ -24,6 +24,7 @@ from .half_products import is_emulated, stand_in
 from .operators import SCALARS, OperatorInfo, describe, is_plain, tensors_in
 from .replay import make_recipe
 from .storages import Storages, storage_of
+from .workspace import measured_workspace
 
 _WORTH_PROBING = 4 * 2**20
 _NO_KWARGS: dict[str, Any] = {}
@@ -239,7 +240,7 @@ class Interceptor(PlainMode):
         is_new = self.observer and estimate.seconds is None and not self.substitute
         if is_new and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
             (result, seconds), hidden = device.probed(timed)
-            estimate.workspace = estimate.workspace if hidden is None else hidden
+            estimate.workspace = measured_workspace(info, estimate.workspace, hidden, device.asynchronous)
         else:
             result, seconds = timed()
         self.operator_seconds += seconds

@@ -45,9 +45,20 @@ def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> 
     if torch.Tag.pointwise in info.func.tags or info.base in _STRIDED:
         is_mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
         return outputs if is_mixed or (halves and info.base in ("sum", "mean")) else 0
+    if info.base == "_softmax_backward_data" and not tensors[0].is_cpu:
+        return outputs + tensor_bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
     if info.base == "bernoulli_":
         return 4 * tensors[0].numel()
     return tensor_bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
+
+
+def measured_workspace(info: OperatorInfo, bound: int, measured: int | None, on_gpu: bool) -> int:
+    """What to plan with, once a call has been probed."""
+    # cuDNN takes as much as it finds, and makes do with less.
+    if measured is None or (on_gpu and info.base.startswith("convolution")):
+        return bound
+    # A run at the minimum must fit the bound before it can measure, and a GPU has no hollow pass to show that.
+    return max(bound, measured) if on_gpu else measured
 
 
 def _convolution(image: Tensor, weight: Tensor, options: tuple[Any, ...], output: int) -> int:

@@ -9,9 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import BudgetTooSmall, TightfitError
+from ..memory.cuda_allocator import is_out_of_gpu_memory
 from .signals import StopNow
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
+_OUT_OF_MEMORY = (
+    *("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc"),
+    *("alloc_failed", "allocation_failed"),  # the statuses of cuBLAS and cuDNN
+)
 _PEER_GONE = ("closed by peer", "reset by peer", "broken pipe", "connection closed", "socket closed")
 
 
@@ -64,14 +68,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError) or is_out_of_gpu_memory(error):
         return True
     return isinstance(error, RuntimeError | OSError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
 def _out_of_memory_advice(error: BaseException) -> str:
     detail = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-    return (
-        f"Out of memory ({detail}). Use strategy=auto with a budget below what is free, "
-        "raise microbatches, or lower batch_size."
-    )
+    is_capped = " allowed;" in str(error)  # how PyTorch's allocator says that it has a cap
+    first = "Raise budget if more is free" if is_capped else "Use strategy=auto with a budget below what is free"
+    return f"Out of memory ({detail}). {first}, raise microbatches, or lower batch_size."

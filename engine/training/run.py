@@ -9,6 +9,7 @@ import torch
 from ..fitter import Fitter
 from ..job import Job
 from ..memory.process import peak_resident_bytes
+from ..memory.select import gpu_count
 from ..result import Result
 from .bench import bench
 from .console import Console
@@ -65,7 +66,7 @@ class _Run:
         if job.threads is not None:
             torch.set_num_threads(job.threads)
         cleanup.callback(ranks.leave)
-        ranks.join(cuda=job.memory.device != "cpu" and ranks.size > 1 and torch.cuda.is_available())
+        ranks.join(cuda=ranks.size > 1 and gpu_count(job.memory.device) > 0)
         self.signals.deferred = ranks.size > 1  # several processes stop only where they can agree to
         with ranks.together():
             job = for_this_process(job, ranks)

@@ -12,6 +12,7 @@ from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
 from ..memory.process import shed_library_pages
+from ..memory.select import name_for_process
 from .adascale_gain import GainEstimator
 from .batch import Batch
 from .console import Console
@@ -108,19 +109,7 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
     """One of several processes takes its own GPU, and only its part of what ``budget=auto`` finds free."""
     if ranks.size == 1:
         return job
-    device = job.memory.device
-    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
-        if 0 < torch.cuda.device_count() < ranks.local_size:
-            raise ConfigError(
-                f"The job has {ranks.local_size} processes on this machine and {torch.cuda.device_count()} GPUs. "
-                "Lower nproc or stages, or use device=cpu."
-            )
-        device = f"cuda:{ranks.local_rank}"
-    elif device.startswith("cuda:") and ranks.local_size > 1:
-        raise ConfigError(
-            f"device={device} names one GPU for {ranks.local_size} processes. "
-            "Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
-        )
+    device = name_for_process(job.memory.device, ranks.local_rank, ranks.local_size)
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..budget import format_bytes
+from ..memory.select import product_name
 from ..result import Result
 
 
@@ -57,17 +58,9 @@ def versions() -> dict[str, str]:
 def hardware(device: torch.device, processes: int) -> dict[str, Any]:
     return {
         "device": str(device),
-        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name(),
+        "name": product_name(device),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "processes": processes,
         "system": f"{platform.system()} {platform.machine()}",
     }
-
-
-def _processor_name() -> str:
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8") as lines:
-            return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    except (OSError, StopIteration):
-        return platform.machine()

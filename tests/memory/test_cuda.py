@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -9,8 +10,12 @@ import torch
 from harness import assert_identical, hard_case, train_fitted, train_plain
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.fitter import Fitter
 from tightfit.engine.memory import cuda
+from tightfit.engine.memory.select import name_for_process
 from tightfit.engine.options import MemoryOptions
+from tightfit.engine.runtime.workspace import measured_workspace
+from tightfit.engine.training.failures import describe_failure
 
 MIB = 2**20
 PROCESSES = "nvmlDeviceGetComputeRunningProcesses_v3"
@@ -137,7 +142,7 @@ def test_an_allocator_that_cannot_be_capped_is_refused(gpu, key, value, named):
         gpu.open()
 
 
-def test_a_kernels_own_buffers_are_measured(gpu, monkeypatch):
+def test_a_kernels_own_buffers_are_measured(gpu):
     def kernel():
         gpu.allocate(8 * MIB)
         for _ in range(3):
@@ -148,8 +153,40 @@ def test_a_kernels_own_buffers_are_measured(gpu, monkeypatch):
     device = gpu.open()
     assert device.probed(kernel) == ("result", 30 * MIB)
     assert device.probed(lambda: gpu.allocate(MIB)) == (None, 0)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    assert device.probed(kernel) == ("result", None)
+
+
+@pytest.mark.parametrize(("operator", "measured", "planned"), [("mm", 30, 30), ("mm", 0, 10), ("convolution", 30, 10)])
+def test_a_measurement_only_raises_a_workspace_and_not_that_of_cudnn(operator, measured, planned):
+    assert measured_workspace(SimpleNamespace(base=operator), 10, measured, on_gpu=True) == planned
+
+
+def test_a_process_has_all_that_is_free_on_its_own_gpu(gpu):
+    with closing(Fitter(MemoryOptions(local_processes=4), device=gpu.open())) as fitter:
+        assert fitter.usage().budget_bytes == gpu.total
+
+
+def test_each_process_takes_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [name_for_process(name, 1, 2) for name in ("auto", "cuda", "cpu")] == ["cuda:1", "cuda:1", "cpu"]
+    with pytest.raises(ConfigError, match="3 processes on this machine and 2 GPUs"):
+        name_for_process("auto", 0, 3)
+    with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
+        name_for_process("cuda:0", 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."), "a budget below what is free"),
+        (torch.OutOfMemoryError("CUDA out of memory. 1.00 GiB allowed; Of the allocated memory"), "Raise budget"),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), "lower batch_size"),
+        (RuntimeError("NVML_SUCCESS == r INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp"), "lower batch_size"),
+    ],
+)
+def test_each_way_to_run_out_of_memory_is_reported_with_advice(error, advice):
+    failure = describe_failure(error)
+    assert (failure.status, failure.exit_code) == ("oom", 1) and advice in failure.message
 
 
 def test_what_cannot_be_pinned_goes_to_the_disk(gpu, caplog):

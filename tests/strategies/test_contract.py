@@ -40,11 +40,10 @@ def test_each_strategy_is_exact_in_less_memory(name):
 @pytest.mark.parametrize("name", hard_models.CASES)
 def test_it_is_exact_when_copies_complete_late(name):
     plain = train_plain(*small_case(name))
-    for strategy in ("offload", "auto"):
-        budget, options, _ = STRATEGIES[strategy]
+    for strategy, (budget, options, _) in STRATEGIES.items():
         device = LateDevice()
         assert_identical(train_fitted(*small_case(name), strategy, budget, backend=device, **options), plain)
-        assert device.lanes.copies > 10
+        assert device.lanes.copies > 10 or strategy not in ("offload", "auto")
 
 
 @pytest.mark.parametrize("wait", WAITS, ids="_for_".join)
