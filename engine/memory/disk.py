@@ -142,6 +142,9 @@ class _MappedSlot(_DiskSlot):
         self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
         self._advise(_MADV_POPULATE_WRITE, 0, self._nbytes)
 
+    def shed(self) -> None:
+        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
+
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
         self._file.read_ahead(self._offset + start, min(self._nbytes - start, 4 * PIECE))

@@ -47,6 +47,9 @@ class Slot(ABC):
     def expect_write(self) -> None:  # noqa: B027
         """A hint that the storage, which is back, is about to be changed in place."""
 
+    def shed(self) -> None:  # noqa: B027
+        """Give back the memory that an absent storage took when it was used through its address."""
+
     @abstractmethod
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> AbstractContextManager[Tensor]:
         """A range of an absent storage's bytes, on the device or else on the host."""

@@ -1,17 +1,34 @@
 """Guard the Tensor methods that read memory without calling an operator, and so would miss an absent storage."""
 
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..planning.graph import Value
 from .interceptor import Interceptor
 from .operators import is_plain
 from .storages import storage_of
+
+# How many addresses a caller is taken to gather for one use. Earlier ones are shed only at the next operator.
+_ADDRESSES_AT_ONCE = 8
+
+
+class GuardedInterceptor(Interceptor):
+    def let_go(self) -> None:
+        _shed(self.lingering)
+        super().let_go()
+
+
+def _shed(values: Iterable[Value]) -> None:
+    """An absent storage that is used through its address takes pages that the ledger does not count."""
+    for value in values:
+        if not value.resident and value.payload.slot:
+            value.payload.slot.shed()
 
 
 def _read(interceptor: Interceptor, value: Value) -> None:
@@ -23,6 +40,11 @@ def _address(interceptor: Interceptor, value: Value) -> None:
     """The caller may read or write through the address, as a hand-launched kernel does, until the next operator."""
     slot = value.payload.slot
     if slot and slot.addressable and not (value.consumers or value.recipe):
+        # Most callers only compare addresses, so it is not loaded.
+        _shed(interceptor.lingering[-_ADDRESSES_AT_ONCE:])
+        if not value.resident:
+            value.locks += 1
+            interceptor.lingering.append(value)
         return
     interceptor.ledger.acquire([value])
     interceptor.lingering.append(value)
@@ -41,6 +63,13 @@ def _share(interceptor: Interceptor, value: Value) -> None:
     interceptor.storages.pin(value)
 
 
+def _in_turn(interceptor: Interceptor, value: Value) -> None:
+    """The caller reads one storage after another, and is done with the earlier ones."""
+    interceptor.let_go()
+    interceptor.ledger.acquire([value])
+    interceptor.lingering.append(value)
+
+
 _GUARDS = {
     "tolist": _read,
     "__repr__": _read,
@@ -54,34 +83,83 @@ _GUARDS = {
 
 @contextmanager
 def guarded(interceptor: Interceptor) -> Iterator[None]:
-    own = {name: Tensor.__dict__.get(name) for name in _GUARDS}
-    for name, guard in _GUARDS.items():
-        setattr(Tensor, name, _wrap(getattr(Tensor, name), guard, interceptor))
-    try:
+    methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
+    methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
+    savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in ("_save", "_legacy_save")}
+    with _replaced(Tensor, methods), _replaced(torch.serialization, savers):
         yield
-    finally:
-        for name, method in own.items():
-            if method is None:
-                delattr(Tensor, name)
-            else:
-                setattr(Tensor, name, method)
 
 
-def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:
-    @functools.wraps(method)
-    def wrapper(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Other threads, such as a data loader's, have no mode and only tensors of their own.
-        if not interceptor.busy and torch._C._len_torch_dispatch_stack() and (value := _find(interceptor, tensor)):
-            with interceptor.paused():
-                guard(interceptor, value)
-            if interceptor.observer:
-                interceptor.observer.escape()
-        return method(tensor, *args, **kwargs)
+def _cuda_array_interface(interceptor: Interceptor) -> property:
+    """CuPy and Numba keep the address. They ask any tensor, and one that refuses shares nothing."""
+    describe = vars(Tensor)["__cuda_array_interface__"].fget
+    share = _wrap(describe, _share, interceptor)
+
+    def get(tensor: Tensor) -> Any:
+        describe(tensor)
+        return share(tensor)
+
+    return property(get)
+
+
+def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[..., None]:
+    """``torch.save`` gathers every storage before it writes any. It asks each one's size just before each use."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        if not _is_watched(interceptor):
+            return save(*args, **kwargs)
+        uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in ("nbytes", "_write_file")}
+        uses["data_ptr"] = _identity_or_address
+        gathering = {"untyped_storage": _wrap(storage_of, _in_turn, interceptor)}
+        with _replaced(UntypedStorage, uses), _replaced(Tensor, gathering):
+            return save(*args, **kwargs)
 
     return wrapper
 
 
-def _find(interceptor: Interceptor, tensor: Tensor) -> Value | None:
-    if interceptor.is_forked or torch.nn.parameter.is_lazy(tensor) or not is_plain(tensor):
+def _identity_or_address(storage: UntypedStorage) -> int:
+    """``torch.save`` tells storages apart by their addresses, and one that has left hands its address on."""
+    address: int = torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, unused-ignore]
+    is_compared = sys._getframe(1).f_globals is vars(torch.serialization)
+    return id(storage) if address and is_compared and storage.resizable() else address
+
+
+@contextmanager
+def _replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    own = {name: vars(owner).get(name) for name in attributes}
+    for name, attribute in attributes.items():
+        setattr(owner, name, attribute)
+    try:
+        yield
+    finally:
+        for name, attribute in own.items():
+            if attribute is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, attribute)
+
+
+def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:
+    @functools.wraps(method)
+    def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if _is_watched(interceptor) and (value := _find(interceptor, holder)):
+            with interceptor.paused():
+                guard(interceptor, value)
+            if interceptor.observer:
+                interceptor.observer.escape()
+        return method(holder, *args, **kwargs)
+
+    return wrapper
+
+
+def _is_watched(interceptor: Interceptor) -> bool:
+    """Other threads, such as a data loader's, have no mode and only tensors of their own."""
+    return not interceptor.busy and bool(torch._C._len_torch_dispatch_stack()) and not interceptor.is_forked
+
+
+def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:
+    if isinstance(holder, UntypedStorage):
+        return interceptor.storages.find(holder)
+    if torch.nn.parameter.is_lazy(holder) or not is_plain(holder):
         return None
-    return interceptor.storages.find(storage_of(tensor))
+    return interceptor.storages.find(storage_of(holder))

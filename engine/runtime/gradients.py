@@ -50,7 +50,9 @@ class Gradients:
 
     @property
     def is_stale(self) -> bool:
-        """Whether a parameter has since been frozen, unfrozen or given to the optimizer."""
+        """Whether a parameter has since been frozen, unfrozen or given to the optimizer, or its step was hooked."""
+        if self.is_streamable and not is_streamable(self._optimizer):
+            return True
         groups, weights = self._trained()
         return groups != self._groups or set(weights) != set(self.weights)
 
@@ -63,11 +65,17 @@ class Gradients:
         return [item for item in self._optimizer.state.get(weight, {}).values() if _is_like(item, weight)]
 
     @contextmanager
-    def collecting(self, early: Collection[int] = ()) -> Iterator[None]:
+    def collecting(self, early: Collection[int] = (), is_trial: bool = True) -> Iterator[None]:
         """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
-        self._sums = {index: weight.grad for index, weight in enumerate(self.weights) if weight.grad is not None}
-        for index in self._sums:
-            self.weights[index].grad = None
+        self._sums = {}
+        for index, weight in enumerate(self.weights):
+            hooks = weight._post_accumulate_grad_hooks
+            if is_hooked := len(hooks) > 1:
+                # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
+                own = self._hooks[index].id
+                hooks[own] = hooks.pop(own)
+            if weight.grad is not None and (is_trial or not is_hooked):
+                self._sums[index], weight.grad = weight.grad, None
         self._early = early
         try:
             yield

@@ -14,11 +14,10 @@ from ..memory.tier import Tier
 from ..planning.graph import Value
 from ..planning.plan import Plan
 from ..planning.trace import Kind, Trace
-from .escapes import guarded
+from .escapes import GuardedInterceptor, guarded
 from .follower import Follower
 from .gradients import Gradients
 from .idle import idle
-from .interceptor import Interceptor
 from .operators import is_plain
 from .replay import View
 from .storages import DROPPED, Storages
@@ -35,7 +34,7 @@ class Runtime:
         self.device = device
         self.storages = Storages(device, tier)
         self.ledger = self.storages.ledger
-        self.interceptor = Interceptor(self.storages)
+        self.interceptor = GuardedInterceptor(self.storages)
         self.is_idle = False
         self.weights: list[Value] = []
         self._plan = Plan("none")
@@ -117,7 +116,7 @@ class Runtime:
         """One forward and backward pass. However it ends, every live tensor can be read afterwards."""
         follower = None if self.is_idle else self._follower
         self.ledger.replay_seconds = 0.0
-        with self.on(), gradients.collecting(early):
+        with self.on(), gradients.collecting(early, is_trial=False):
             try:
                 if follower:
                     follower.begin_pass()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.adam import adam
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.optim.sgd import sgd
 
 from .pieces import Compute
@@ -16,9 +17,20 @@ Group = dict[str, Any]
 
 def is_streamable(optimizer: Optimizer) -> bool:
     """Whether its step is known to be elementwise. Any other optimizer takes its whole step after backward."""
-    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     unusual = any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups)
-    return type(optimizer) in (SGD, Adam, AdamW) and not has_hooks and not unusual
+    return type(optimizer) in (SGD, Adam, AdamW) and not unusual and not _is_hooked(optimizer)
+
+
+def _is_hooked(optimizer: Optimizer) -> bool:
+    """Whether ``step`` runs code from outside PyTorch. A scheduler's wrapper only notes that it was called."""
+    step: Any = optimizer.step
+    while step is not None:
+        # A wrapper copies the names of what it wraps, but not its globals.
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
