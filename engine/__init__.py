@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import fit
-    from .errors import BudgetTooSmall, ConfigError, Unsupported
+    from .api import Fitted, fit
+    from .errors import BudgetTooSmall, ConfigError, TightfitError, Unsupported
     from .profiling.balance import balance_by_size, balance_by_time
     from .training.adascale import AdaScale, AdaScaleWrapper
 
@@ -17,6 +17,8 @@ __all__ = [
     "AdaScaleWrapper",
     "BudgetTooSmall",
     "ConfigError",
+    "Fitted",
+    "TightfitError",
     "Unsupported",
     "balance_by_size",
     "balance_by_time",
@@ -28,11 +30,17 @@ _HOMES = {
     "AdaScaleWrapper": ".training.adascale",
     "BudgetTooSmall": ".errors",
     "ConfigError": ".errors",
+    "Fitted": ".api",
+    "TightfitError": ".errors",
     "Unsupported": ".errors",
     "balance_by_size": ".profiling.balance",
     "balance_by_time": ".profiling.balance",
     "fit": ".api",
 }
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,29 +1,22 @@
 """``fit``: a strategy and a budget inside a user's own training loop."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .arguments import check_given, check_pair, check_values, checked_model, kind_of, read_strategy, with_unit
 from .budget import parse_budget, parse_size
-from .errors import ConfigError, Unsupported
+from .errors import ConfigError
 from .fitter import Fitter, StepShape
-from .options import HEURISTICS, SOLVERS, STRATEGIES, MemoryOptions, Strategy
-from .training.adascale import AdaScale
+from .options import MemoryOptions
 
-_OWN_OPTIONS = {
-    "auto": {"step_in_backward", "step_on_host"},
-    "none": set(),
-    "checkpoint": {"step_in_backward"},
-    "offload": {"step_in_backward", "step_on_host", "slices", "checkpoint_activation", "prefetch"},
-    "region": {"step_in_backward", "step_on_host", "solver"},
-    "dtr": {"step_in_backward", "heuristic", "max_recompute"},
-}
+_NEEDS_BLOCK = "fit works only inside its block: write `with fit(model, optimizer) as fitted:`, and train in there."
 
 
 class Fitted:
@@ -37,6 +30,9 @@ class Fitted:
         self._between_steps = ExitStack()
         self._planned: dict[object, int] = {}
         self._passes = 0
+        self._is_open = False
+        # While gradients accumulate: the weights that have a sum, and its version after the last pass.
+        self._sums: dict[Tensor, int] = {}
 
     def step(self, loss: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """Train on one batch, and return its detached loss.
@@ -44,6 +40,14 @@ class Fitted:
         This stands for ``loss(*inputs).backward()``, ``optimizer.step()`` and ``optimizer.zero_grad()``. A new loss
         function, and inputs larger than any before, are first profiled in a pass that is then undone.
         """
+        if not self._is_open:
+            raise ConfigError(_NEEDS_BLOCK)
+        if not callable(loss):
+            raise ConfigError(
+                f"The loss is {kind_of(loss)}. Pass a function that computes it, and then its inputs, as in "
+                "fitted.step(lambda x, y: cross_entropy(model(x), y), x, y)."
+            )
+        self._check_sums()
         self._between_steps.close()
         try:
             return self._step(loss, inputs)
@@ -54,8 +58,39 @@ class Fitted:
         """The plan, with its predicted peak and slowdown, and the minimum budget."""
         return self._fitter.describe() if self._planned else "There is no plan before the first step."
 
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._between_steps:
+            self._watch()
+            self._is_open = True
+            try:
+                yield
+            finally:
+                self._is_open = False
+
     def _watch(self) -> None:
         self._between_steps.enter_context(self._fitter.managed())
+        self._sums = {}
+        if self._passes % self._accumulate:
+            weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
+            self._sums = {weight: weight.grad._version for weight in weights if weight.grad is not None}
+            self._between_steps.enter_context(self.optimizer.register_step_pre_hook(self._refuse_own_step))
+
+    def _check_sums(self) -> None:
+        """A loop may change the gradients between passes, but one that clears them all has kept its zero_grad."""
+        sums, self._sums = self._sums, {}
+        if sums and all(_is_cleared(weight.grad, version) for weight, version in sums.items()):
+            self._passes -= self._passes % self._accumulate
+            raise ConfigError(
+                f"The gradients were cleared before accumulate={self._accumulate} batches had added up. "
+                "Remove zero_grad() from your loop: fitted.step calls it after each update."
+            )
+
+    def _refuse_own_step(self, *_: object) -> NoReturn:
+        raise ConfigError(
+            f"optimizer.step() was called before accumulate={self._accumulate} batches had added up. "
+            "Remove it from your loop: fitted.step calls it."
+        )
 
     def _step(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...]) -> Tensor:
         fitter = self._fitter
@@ -83,15 +118,23 @@ class Fitted:
 
     def _share(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...], losses: list[Tensor]) -> Tensor:
         whole = loss(*inputs)
+        if not isinstance(whole, Tensor):
+            raise ConfigError(
+                f"The loss function's result is {kind_of(whole)}. It must be one scalar tensor: "
+                "return the loss alone, without .item()."
+            )
         losses.append(whole.detach())
         return whole / self._accumulate
+
+
+def _is_cleared(gradient: Tensor | None, version: int) -> bool:
+    return gradient is None or (gradient._version != version and not gradient.any())
 
 
 def _spare(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
-@contextmanager
 def fit(
     model: nn.Module | Callable[[], nn.Module],
     optimizer: Optimizer | Callable[[Any], Optimizer],
@@ -101,10 +144,11 @@ def fit(
     accumulate: int = 1,
     clip_norm: float | None = None,
     device: str | torch.device | None = None,
-    host_budget: str | None = None,
+    host_budget: str | int | None = None,
     spill_dir: str | None = None,
+    spill_cache: bool = True,
     **strategy_options: Any,
-) -> Iterator[Fitted]:
+) -> AbstractContextManager[Fitted]:
     """Train ``model`` within ``budget``, to the weights that a plain loop reaches.
 
         with fit(model, optimizer, budget="1GiB") as fitted:
@@ -114,72 +158,56 @@ def fit(
     Other work inside the block, such as validation, keeps to the budget too. To build a model that is larger than
     the budget, pass a function that makes it and one that makes an optimizer from its parameters.
     """
-    if not (isinstance(accumulate, int) and accumulate >= 1) or (clip_norm is not None and not clip_norm > 0):
-        raise ConfigError(f"accumulate={accumulate} must be a whole number from 1, and clip_norm={clip_norm} above 0.")
-    if isinstance(optimizer, Optimizer) and not isinstance(model, nn.Module):
-        raise ConfigError("model is a function, so optimizer must be one too, as in lambda weights: AdamW(weights).")
+    check_given(model, optimizer)
+    check_values(accumulate=accumulate, clip_norm=clip_norm, spill_cache=spill_cache)
     options = MemoryOptions(
-        _strategy(strategy, strategy_options),
-        parse_budget(budget),
+        read_strategy(strategy, strategy_options),
+        parse_budget(with_unit(budget)),
         str(device or _device_of(model)),
-        None if host_budget is None else parse_size(host_budget, "host_budget"),
+        None if host_budget is None else parse_size(with_unit(host_budget), "host_budget"),
         None if spill_dir is None else str(spill_dir),
+        spill_cache,
     )
+    return _Block(_fitting(model, optimizer, options, accumulate, clip_norm))
+
+
+class _Block(AbstractContextManager[Fitted]):
+    """Names the mistake when it is taken for the ``Fitted`` that entering it gives."""
+
+    def __init__(self, fitting: AbstractContextManager[Fitted]) -> None:
+        self._fitting = fitting
+
+    def __enter__(self) -> Fitted:
+        return self._fitting.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._fitting.__exit__(*error)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ConfigError(_NEEDS_BLOCK) if name in ("step", "describe", "model", "optimizer") else AttributeError(name)
+
+
+@contextmanager
+def _fitting(
+    model: nn.Module | Callable[[], nn.Module],
+    optimizer: Optimizer | Callable[[Any], Optimizer],
+    options: MemoryOptions,
+    accumulate: int,
+    clip_norm: float | None,
+) -> Iterator[Fitted]:
     fitter = Fitter(options, in_own_process=False)
     try:
-        built = fitter.build(partial(_identity, model) if isinstance(model, nn.Module) else model)
+        built = fitter.build(lambda: model if isinstance(model, nn.Module) else checked_model(model()))
         stepper = optimizer if isinstance(optimizer, Optimizer) else optimizer(built.parameters())
-        _refuse_wrappers(built, stepper)
+        check_pair(built, stepper)
         fitter.attach(built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None))
         fitted = Fitted(fitter, built, stepper, accumulate, clip_norm)
-        with fitted._between_steps:
-            fitted._watch()
+        with fitted._open():
             yield fitted
     finally:
         fitter.close(keep_tensors=True)
 
 
-def _identity(model: nn.Module) -> nn.Module:
-    return model
-
-
 def _device_of(model: object) -> str:
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     return "auto" if weight is None else str(weight.device)
-
-
-def _strategy(name: str, options: dict[str, Any]) -> Strategy:
-    if name not in _OWN_OPTIONS:
-        hint = " A pipeline needs several processes: use the launch command." if name in STRATEGIES else ""
-        raise ConfigError(f"strategy={name} is not one of {', '.join(_OWN_OPTIONS)}.{hint}")
-    for key in options.keys() - _OWN_OPTIONS[name]:
-        raise ConfigError(
-            f"strategy={name} has no option {key}. It has: {', '.join(sorted(_OWN_OPTIONS[name])) or 'none'}."
-        )
-    strategy = Strategy(name, **options)
-    checks = {
-        "slices": (strategy.slices is None or _is_count(strategy.slices, 1), "a whole number from 1"),
-        "prefetch": (_is_count(strategy.prefetch, 0), "a whole number from 0"),
-        "solver": (strategy.solver in SOLVERS, " or ".join(SOLVERS)),
-        "heuristic": (strategy.heuristic in HEURISTICS, f"one of {', '.join(HEURISTICS)}"),
-        "max_recompute": (isinstance(strategy.max_recompute, int | float) and strategy.max_recompute > 0, "above 0"),
-    }
-    for key, (is_valid, wanted) in checks.items():
-        if not is_valid:
-            raise ConfigError(f"{key}={options[key]} must be {wanted}.")
-    return strategy
-
-
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and value >= least
-
-
-def _refuse_wrappers(model: nn.Module, optimizer: Optimizer) -> None:
-    """Their hooks read ``.grad`` during backward, where it has been taken, and would count the profiled passes."""
-    if isinstance(optimizer, AdaScale):
-        raise Unsupported("fit cannot take an AdaScale optimizer. Use the launch command with optimizer=adascale_sgd.")
-    if any(type(module).__name__.startswith(_DISTRIBUTED) for module in model.modules()):
-        raise Unsupported("fit cannot take a model in DDP or FSDP. Use the launch command with nproc=N.")
-
-
-_DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")

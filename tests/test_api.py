@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+import tightfit.engine
 from tightfit.engine import AdaScale, BudgetTooSmall, ConfigError, Unsupported, fit
 
 
@@ -119,11 +120,109 @@ def test_a_refusal_changes_nothing_and_names_a_minimum():
         ({"strategy": "offload", "slices": 99}, "7 units"),
         ({"strategy": "dtr", "heuristic": "best"}, "dtr_eq"),
         ({"accumulate": 0}, "accumulate"),
+        ({"budget": 4000}, "unit"),
+        ({"budget": str(2**30)}, "unit"),
+        ({"clip_norm": "1"}, "clip_norm"),
+        ({"step_in_backward": "false"}, "True or False"),
+        ({"spill_cache": "false"}, "True or False"),
+        ({"microbatches": 2}, "fit has no argument microbatches"),
+        ({"strategy": "dtr", "save_log": True}, "fit has no argument save_log"),
     ],
 )
 def test_a_mistake_is_named(keywords, word):
     with pytest.raises(ConfigError, match=word), fit(build, torch.optim.AdamW, **keywords):
         pass
+
+
+def sgd_of(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("pair", "word"),
+    [
+        (lambda model: (sgd_of(model), model), "model first"),
+        (lambda model: (torch.optim.AdamW, build), "model first"),
+        (lambda model: (model, None), "optimizer is None"),
+        (lambda model: (None, sgd_of(model)), "model is None"),
+        (lambda model: (lambda: None, torch.optim.AdamW), "model returned None"),
+        (lambda model: (model, lambda weights: None), "optimizer returned None"),
+        (lambda model: (model, sgd_of(build())), "none of the model's"),
+        (lambda model: (build, lambda weights: sgd_of(model)), "none of the model's"),
+    ],
+)
+def test_a_wrong_model_or_optimizer_is_named(pair, word):
+    with pytest.raises(ConfigError, match=word), fit(*pair(build())):
+        pass
+
+
+def test_a_wrong_loss_is_named_and_the_loop_can_go_on():
+    model, x = build(), torch.randn(8, 64)
+    with fit(model, sgd_of(model[-1])) as fitted:
+        for loss, word in [
+            (model(x).sum(), "Pass a function"),
+            (lambda: (model(x).sum(), x), "tuple"),
+            (lambda: model(x).sum().item(), "float"),
+            (lambda: model(x), "one element"),
+        ]:
+            with pytest.raises(ConfigError, match=word):
+                fitted.step(loss)
+        fitted.step(lambda: model(x).sum())
+
+
+def test_a_step_outside_the_block_is_named():
+    model = build()
+    with fit(model, sgd_of(model)) as ended:
+        pass
+    for fitted in (fit(model, sgd_of(model)), ended):
+        with pytest.raises(ConfigError, match="with fit"):
+            fitted.step(lambda: model(torch.ones(8, 64)).sum())
+
+
+@pytest.mark.parametrize(
+    ("leftover", "word"),
+    [
+        (lambda optimizer: optimizer.zero_grad(), "Remove zero_grad"),
+        (lambda optimizer: optimizer.zero_grad(set_to_none=False), "Remove zero_grad"),
+        (lambda optimizer: optimizer.step(), "Remove it"),
+    ],
+)
+def test_a_leftover_call_is_refused_while_gradients_add_up(leftover, word):
+    model, x = build(), torch.randn(8, 64)
+    optimizer = sgd_of(model)
+    with fit(model, optimizer, strategy="offload", accumulate=2) as fitted:
+        leftover(optimizer)
+        fitted.step(lambda: model(x).sum())
+        with pytest.raises(ConfigError, match=word):
+            leftover(optimizer)
+            fitted.step(lambda: model(x).sum())
+    assert all(map(torch.equal, model.parameters(), build().parameters()))
+
+
+def test_an_unfinished_window_stays_in_the_gradients():
+    model, expected, x = build().eval(), build().eval(), torch.randn(8, 64)
+    optimizer = sgd_of(model)
+    with fit(model, optimizer, strategy="offload", accumulate=3) as fitted:
+        for _ in range(2):
+            fitted.step(lambda: model(x).sum())
+            (expected(x).sum() / 3).backward()
+            for weight in (*model.parameters(), *expected.parameters()):
+                weight.grad.mul_(0.5)
+    optimizer.step()
+    sgd_of(expected).step()
+    assert_same(model, expected)
+
+
+def test_a_large_whole_number_is_bytes():
+    with fit(build, torch.optim.AdamW, 2**33, host_budget=2**30, spill_cache=False) as fitted:
+        options = fitted._fitter._options
+    assert (options.budget.size, options.host_budget, options.spill_cache) == (2**33, 2**30, False)
+
+
+def test_dir_shows_the_public_names():
+    names = [name for name in dir(tightfit.engine) if not name.startswith("_")]
+    assert names == sorted(tightfit.engine.__all__)
+    assert all(getattr(tightfit.engine, name).__name__ == name for name in names)
 
 
 def test_adascale_is_sent_to_the_launcher():
