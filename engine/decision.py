@@ -16,6 +16,7 @@ from .strategies.problem import Problem, Room
 
 # Tensors that no pass sees, such as earlier losses.
 _STRAYS = 32 * 1024
+_LARGE_FLOOR = 768 * MIB  # more than the libraries take
 _FAST_TIER = 3e9  # bytes per second
 
 
@@ -105,12 +106,14 @@ def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowan
     if budget.share is not None and allowance.budget_for(problem.ordinary.peak_with_workspace) <= allowance.size:
         needed = lowest.peak * leanest.spare_room * (1 + DRIFT) + _STRAYS
         as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
+    is_data = allowance.floor > max(allowance.size, _LARGE_FLOOR) and not problem.costs.overlaps
+    on_data = " The floor alone passes the budget: if the dataset is held in memory, read it from disk." * is_data
     other = "" if name == "auto" else "use strategy=auto, "
     return (
         f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
         f"{as_share}. At its peak that holds: {', '.join(f'{what} {_rounded(n)}' for what, n in parts.items())}. "
         f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
-        f"{_alternatives(parts['activations and workspace'])}"
+        f"{_alternatives(parts['activations and workspace'])}{on_data}"
     )
 
 

@@ -29,9 +29,9 @@ from .strategies.offload import check_slices
 from .strategies.problem import Problem
 from .warden import Warden
 
-__all__ = ["Fitter", "StepShape", "Timings", "Usage"]
+__all__ = ["COUNTED_STEPS", "Fitter", "StepShape", "Timings", "Usage"]
 
-_COUNTED_STEPS = 3
+COUNTED_STEPS = 3  # those that are profiled, and that a share is a share of
 _DRAWING_BYTES = 96 * 2**20
 
 
@@ -62,6 +62,8 @@ class Fitter:
         self._options, self._measure = options, measure
         self._device = device or select_device(options.device)
         self.device = self._device.torch_device
+        if not in_own_process:  # Or the first allocation would add to what was only left over, and set a new peak.
+            self._device.trim(thorough=True)
         self._costs = machine_costs(self._device, options)
         self._runtime = Runtime(self._device, self._device.open_tier(options))
         is_hollow = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
@@ -160,7 +162,7 @@ class Fitter:
             self._gradients.step(skip)
         self._steps += 1
         self._is_mid_step = False
-        may_idle = self._steps >= _COUNTED_STEPS and not (self._measure or self._decision.plan.step_in_backward)
+        may_idle = self._steps >= COUNTED_STEPS and not (self._measure or self._decision.plan.step_in_backward)
         self._set_idle(may_idle and self._decision.plan.is_empty and self._warden.may_look_away())
 
     def check(self) -> None:
@@ -173,6 +175,14 @@ class Fitter:
         ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
         """
         return self._runtime.on()
+
+    def without_refusal(self) -> AbstractContextManager[None]:
+        """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
+        return self._warden.without_refusal()
+
+    def minimum_for(self, run: Callable[[], None]) -> int:
+        """A budget in which ``run``'s operators fit, or 0 if that is unknown. The model must not be used again."""
+        return self._warden.minimum_for(run)
 
     def describe(self) -> str:
         assert self._decision, "plan comes first"
@@ -238,7 +248,7 @@ class Fitter:
     def _install(self, problem: Problem, traces: list[Trace]) -> None:
         assert self._gradients
         runtime, warden, budget = self._runtime, self._warden, self._options.budget
-        if budget.share is not None and self._steps < _COUNTED_STEPS:
+        if budget.share is not None and self._steps < COUNTED_STEPS:
             earlier = warden.share_bytes if self._decision else 0
             warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
         try:

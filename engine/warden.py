@@ -1,8 +1,9 @@
 """Hold the process to its budget through a job's phases: building, profiling, and the steps under a plan."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from .allowance import Allowance
 from .budget import MIB, format_bytes
@@ -11,6 +12,7 @@ from .errors import BudgetTooSmall
 from .options import MemoryOptions
 from .profiling.hollow import hollow_result
 from .runtime.gradients import Gradients
+from .runtime.operators import OperatorInfo
 from .runtime.runtime import Runtime
 
 # Tensors kept beyond an operator's own while building and profiling, where the peak to come is not known yet.
@@ -38,7 +40,7 @@ class Warden:
         self.predicted_peak: int | None = None
         self._decision: Decision | None = None
         self._gradients: Gradients | None = None
-        self._is_thrashing = self._is_over = False
+        self._is_thrashing = self._is_over = self._must_finish = False
         self._is_other_machine = hollow
         self._set_up()
         if hollow:
@@ -119,6 +121,33 @@ class Warden:
         if peak > self.allowance.size or self._decision.plan.limit <= self.share_bytes < tensors:
             self._refuse("a step needed more memory than the profiled ones", tensors)
 
+    @contextmanager
+    def without_refusal(self) -> Iterator[None]:
+        before, self._must_finish = self._must_finish, True
+        try:
+            yield
+        finally:
+            self._must_finish = before
+
+    def minimum_for(self, run: Callable[[], None]) -> int:
+        """Run by shapes alone, and find the operator that needs the most."""
+        if self._device.asynchronous:
+            return 0
+        runtime, most, real_peak = self._runtime, 0, self._runtime.ledger.peak_bytes
+
+        def substitute(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal most
+            estimate = runtime.interceptor.estimates.before(info, args, kwargs)
+            most = max(most, runtime.ledger.resident_bytes + estimate.nbytes + estimate.workspace)
+            return hollow_result(info, args, kwargs)
+
+        runtime.interceptor.substitute, runtime.is_idle, runtime.ledger.limit = substitute, False, _LEAN_SET_UP
+        self._device.confine(0, math.inf)
+        with suppress(Exception):  # A model may check values, which are all zero now.
+            run()
+        runtime.ledger.peak_bytes = real_peak
+        return self.allowance.budget_for(most + _FIRST_CALLS)
+
     def clear_space(self, nbytes: int) -> None:
         """For something other than tensors."""
         self._runtime.storages.on_exhausted = None
@@ -159,7 +188,8 @@ class Warden:
     def _refuse_operator(self, nbytes: int) -> None:
         """Once a step has updated a weight it has to finish, and ``check`` stops the run after it."""
         assert self._gradients
-        if self._device.used_bytes() + nbytes > self.allowance.size and not self._gradients.has_updated:
+        must_finish = self._must_finish or self._gradients.has_updated
+        if self._device.used_bytes() + nbytes > self.allowance.size and not must_finish:
             self._runtime.storages.on_exhausted = None
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 

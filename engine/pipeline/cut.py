@@ -11,6 +11,7 @@ Invariant: after step 1 the model's Python state is what it was at the cut, and 
 """
 
 import random
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,9 +20,10 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
+from ..errors import TightfitError
 from ..runtime.storages import storage_of
 from . import tape
-from .absent import forbid, refusal
+from .absent import forbid, refusal, tensors_in
 from .gates import Gates, Watcher
 from .live import Numbering
 
@@ -90,6 +92,8 @@ class StagePass(Watcher):
         self._numbering = Numbering()
         self._stand_ins: list[int] = []
         self._inlets: dict[int, Any] = {}
+        self._used_earlier: set[int] = set()  # received values that a call before the cut computed with
+        self._hooks: list[Any] = []  # the table of hooks of each of those
         self._aliases: list[dict[int, tuple[Tensor, int]]] = []
         self._handover: Handover | None = None
 
@@ -116,6 +120,8 @@ class StagePass(Watcher):
             except _Stop:
                 result, self._handover = self._handover, None
         self._aliases.clear()
+        if any(self._hooks):
+            raise refusal("it hooks a tensor after a cut, where a part of that tensor's gradient comes from before it")
         return result
 
     def on_function(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -140,7 +146,12 @@ class StagePass(Watcher):
             if self._cursor == len(self._events) or self._events[self._cursor][0] != name:
                 raise _diverged()
             self._cursor += 1
-            return tape.replay(self._events[self._cursor - 1], call, args, self._tensor)
+            result = tape.replay(self._events[self._cursor - 1], call, args, self._tensor)
+            for tensor in tensors_in(args) if self._inlets else ():
+                number = self._numbering.number(tensor)
+                if number in self._inlets and any(made is not tensor for made in tensors_in(result)):
+                    self._used_earlier.add(number)
+            return result
         try:
             result = call()
         except Exception as error:
@@ -185,6 +196,9 @@ class StagePass(Watcher):
             # An autograd.Function that was retraced has put its own history on what it returned.
             if number in self._inlets and tensor.grad_fn is not self._inlets[number]:
                 self._attach(number, tensor)
+            if number in self._used_earlier:
+                tensor.register_hook(id).remove()  # which makes the table that any later hook goes into
+                self._hooks.append(tensor._backward_hooks)
         for group in self._received.aliases:
             self._aliases.append({n: (live[n].detach(), live[n]._version) for n in group if n in live})
         if self._on_resume is not None:
@@ -214,10 +228,12 @@ class StagePass(Watcher):
 
 def _takes_gradient(tensor: Tensor) -> bool:
     """On torch 2.11 a checkpoint keeps its inputs in the history of an empty tensor, which each stage makes anew."""
-    return tensor.requires_grad and not hasattr(tensor.grad_fn, "get_args")
+    return tensor.requires_grad and not (hasattr(tensor.grad_fn, "get_args") and tensor.numel() == 0)
 
 
 def _diverged() -> Exception:
+    if isinstance(error := sys.exception(), TightfitError):  # The call is a handler's, on that error's way out.
+        return error
     return refusal("its forward took two paths on the same micro-batch, so it depends on something besides its inputs")
 
 

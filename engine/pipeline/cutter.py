@@ -61,9 +61,9 @@ class Cutter:
     def layout(self, options: MemoryOptions, stages: int, microbatches: int, param_scale: float, timed: bool) -> Layout:
         """``timed`` asks for the units' times even where the balance needs none."""
         strategy = options.strategy
-        balance = None if isinstance(strategy.balance, str) else self._checked(list(strategy.balance), stages)
-        if balance is None and stages > len(self.cuts) + 1:
+        if stages > len(self.cuts) + 1:
             raise self._too_few_cuts(stages)
+        balance = None if isinstance(strategy.balance, str) else self._checked(list(strategy.balance), stages)
         seconds = self._seconds(options.budget.size is not None) if timed or strategy.balance == "time" else None
         if balance is None:
             in_flight = min(microbatches, stages) if strategy.schedule == "1f1b" else microbatches
@@ -118,9 +118,10 @@ class Cutter:
                 writers = sorted(writers + readers)
             if readers and writers:
                 barred |= dict.fromkeys(range(readers[0] + 1, writers[-1] + 1), name)
-        # Reads of a Python number cannot be seen, and a stage that stops before the write would never see it change.
-        for slot, name in slot_names(self._model, list(self._survey.counted)).items():
-            barred |= dict.fromkeys(range(1, self._at(self._survey.counted[slot])[-1] + 1), name)
+        counters = self._survey.counters
+        for slot, name in slot_names(self._model, list(counters.writers)).items():
+            if readers := self._at(counters.readers[slot]):
+                barred |= dict.fromkeys(range(readers[0] + 1, self._at(counters.writers[slot])[-1] + 1), name)
         # Two parameters over the same memory are updated through both, which no sum of gradients reproduces.
         twins: dict[tuple, list[int]] = {}
         for name, weight in self._model.named_parameters():

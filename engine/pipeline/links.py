@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..fitter import Fitter
 from ..training.ranks import PATIENCE, Ranks
 from . import tape
 from .absent import refusal
@@ -26,8 +27,9 @@ DOWN, UP = 1, -1  # towards the last stage, and towards the first
 class Links:
     """Messages in each direction arrive in the order that they were sent."""
 
-    def __init__(self, ranks: Ranks, device: torch.device) -> None:
-        self._rank, self._device = ranks.rank, device
+    def __init__(self, ranks: Ranks, fitter: Fitter) -> None:
+        device = fitter.device
+        self._rank, self._device, self._fitter = ranks.rank, device, fitter
         self._group = cast(dist.ProcessGroup, dist.new_group(timeout=PATIENCE))
         self._sending: dict[tuple[int, int], tuple[list[Any], list[dist.P2POp]]] = {}
         self._crossing: list[dist.P2POp] = []
@@ -81,9 +83,10 @@ class Links:
             return tensor
 
         if size:
-            envelope = bytearray(size)
-            _complete([self._transfer(dist.irecv, torch.frombuffer(envelope, dtype=torch.uint8), side)])
-            message = tape.loads(bytes(envelope), allocate)
+            with self._fitter.without_refusal():
+                envelope = bytearray(size)
+                _complete([self._transfer(dist.irecv, torch.frombuffer(envelope, dtype=torch.uint8), side)])
+                message = tape.loads(bytes(envelope), allocate)
         _complete(transfers)
         return message
 

@@ -14,23 +14,23 @@ def rehearse(stage: Stage, count: int, forward: Forward, data: Callable[[], Any]
     """Hold what ``count`` micro-batches like ``sample`` would. Returns a loss whose backward has nothing left to do."""
     sent: dict[int, Handover | Tensor] = {}
     sent_back: list[Gradients] = []
-    backwards = iter(stage.backward_order(count))
 
-    def backward(piece: int) -> None:
+    def backward(piece: int) -> Gradients:
         result = sent.pop(piece)
         gradients = result.stand_in_gradients() if isinstance(result, Handover) else {}
         del result
-        sent_back.append(stage.backward(piece, gradients))
+        return stage.backward(piece, gradients)
 
     try:
         with stage.snapshot().visited():
-            for piece in range(count):
-                recompute = stage.recomputes(piece, count)
-                sent[piece] = stage.forward(piece, forward, data, sample.detached(copy=True), recompute=recompute)
-                if len(sent) == stage.ahead(count):
-                    backward(next(backwards))
-            for piece in backwards:
-                backward(piece)
+            for turn in stage.turns(count):
+                if turn.is_forward:
+                    received, recompute = sample.detached(copy=True), stage.recomputes(turn.piece, count)
+                    sent_back.clear()  # They crossed what was received, and have gone.
+                    sent[turn.piece] = stage.forward(turn.piece, forward, data, received, recompute=recompute)
+                    del received
+                else:
+                    sent_back.append(backward(turn.piece))
     finally:
         stage.abandon()
     return torch.zeros((), requires_grad=True).clone()

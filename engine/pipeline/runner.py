@@ -23,6 +23,7 @@ from .cut import Handover
 from .cutter import Cutter
 from .gates import Gates
 from .layout import Layout
+from .links import Links
 from .plan import describe_plan, gather_plan
 from .rehearsal import rehearse
 from .schedule import LoneSchedule, Schedule
@@ -50,7 +51,7 @@ class PipelineRunner:
         self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
         with fitter.managed():
             self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
-        self._schedule = Schedule(self._stage, ranks, fitter.device) if ranks.size > 1 else LoneSchedule(self._stage)
+        self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
         # A stage may be frozen all through, and an optimizer refuses an empty list.
@@ -85,7 +86,7 @@ class PipelineRunner:
         return losses
 
     def sum_tied_gradients(self) -> None:
-        with self._fitter.managed():
+        with self._fitter.managed(), self._fitter.without_refusal():
             self._tied.sum_gradients()
 
     def evaluate(self, batch: Batch) -> Score:

@@ -18,30 +18,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from ..training.ranks import PATIENCE, Ranks
-from .cut import Gradients, Handover
+from ..training.ranks import PATIENCE
+from .cut import Handover
 from .links import DOWN, UP, Links
-from .stage import Stage
+from .stage import Stage, Turn
 
 Work = Callable[[int, Handover], Any]  # a micro-batch's index and what was received -> what to send, or the result
 
 
 class Schedule:
-    def __init__(self, stage: Stage, ranks: Ranks, device: torch.device) -> None:
-        self._stage = stage
-        self._links = Links(ranks, device)
+    def __init__(self, stage: Stage, links: Links) -> None:
+        self._stage, self._links = stage, links
         self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         self._tickets = _Tickets()
         self._schedules: dict[tuple[int, bool], Any] = {}
 
     def run(self, count: int, work: Work, *, backward: bool) -> list[Any]:
         """Put ``count`` micro-batches through all stages. The last gets their results, unless another has failed."""
-        if (count, backward) not in self._schedules:
-            with torch._C._DisableTorchDispatch():  # none of the job's tensors take part
-                self._schedules[count, backward] = self._new_schedule(count, backward)
-        batch = self._tickets.batch = _Batch(self._stage, self._links, count, work, backward)
+        batch = _Batch(self._stage, self._links, self._stage.turns(count, backward=backward), work)
         try:
-            self._step(self._schedules[count, backward], count, backward)
+            # The runtime must not see the tickets: making room for one could refuse the job on this stage alone, or
+            # wait for a GPU that is sending to a stage which has no ticket yet.
+            with torch._C._DisableTorchDispatch():
+                if (count, backward) not in self._schedules:
+                    self._schedules[count, backward] = self._new_schedule(count, backward)
+                self._tickets.batch = batch
+                self._step(self._schedules[count, backward], count, backward)
             self._links.finish_all()
         finally:
             self._tickets.batch = None
@@ -74,12 +76,11 @@ class LoneSchedule:
     def run(self, count: int, work: Work, *, backward: bool) -> list[Any]:
         stage, results = self._stage, []
         try:
-            for piece in range(count):
-                results.append(work(piece, Handover()))
-                if backward and stage.alternates(count):
-                    stage.backward(piece, {})
-            for piece in stage.backward_order(count) if backward and not stage.alternates(count) else ():
-                stage.backward(piece, {})
+            for turn in stage.turns(count, backward=backward):
+                if turn.is_forward:
+                    results.append(work(turn.piece, Handover()))
+                else:
+                    stage.backward(turn.piece, {})
         finally:
             stage.abandon()
         return results
@@ -88,48 +89,40 @@ class LoneSchedule:
 class _Batch:
     """The schedule asks only for the next forward or the next backward; this knows which micro-batch that is."""
 
-    def __init__(self, stage: Stage, links: Links, count: int, work: Work, backward: bool) -> None:
+    def __init__(self, stage: Stage, links: Links, turns: list[Turn], work: Work) -> None:
         self.results: list[Any] = []
         self.error: Exception | None = None
-        self._stage, self._links, self._count, self._work = stage, links, count, work
-        self._alternates, self._ahead = stage.alternates(count) and backward, stage.ahead(count)
-        self._forwards, self._backwards = iter(range(count)), iter(stage.backward_order(count))
+        self._stage, self._links, self._turns, self._work = stage, links, iter(turns), work
+        self._dispatch = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
         self._broken = False
 
-    def forward(self, ticket: int) -> int:
-        piece = next(self._forwards)
-        received = Handover() if self._stage.first else self._links.receive(UP, ticket)
-        return self._attempt(self._forward, piece, received)
+    def take_turn(self, ticket: int) -> int:
+        """Receive, compute and send, in sight of the runtime again. Returns the ticket of what was sent."""
+        turn, stage = next(self._turns), self._stage
+        with torch._C._ForceDispatchKeyGuard(*self._dispatch):
+            if turn.is_forward:
+                received = Handover() if stage.first else self._links.receive(UP, ticket)
+            else:
+                received = {} if stage.last else self._links.receive(DOWN, ticket)
+                self._links.finish(DOWN, turn.piece)
+            self._broken |= received is None
+            if not self._broken:
+                try:
+                    return self._forward(turn, received) if turn.is_forward else self._backward(turn, received)
+                except Exception as error:
+                    self.error, self._broken = error, True
+        return 0
 
-    def backward(self, ticket: int) -> int:
-        piece = next(self._backwards)
-        received = {} if self._stage.last else self._links.receive(DOWN, ticket)
-        self._links.finish(DOWN, piece)
-        return self._attempt(self._backward, piece, received)
-
-    def _forward(self, piece: int, received: Handover) -> int:
-        result = self._work(piece, received)
+    def _forward(self, turn: Turn, received: Any) -> int:
+        result = self._work(turn.piece, received)
         if self._stage.last:
             self.results.append(result)
             return 0
-        backward_is_next = self._alternates and piece + 1 >= self._ahead
-        return self._links.send(DOWN, piece, result, crossing=backward_is_next)
+        return self._links.send(DOWN, turn.piece, result, crossing=turn.crosses)
 
-    def _backward(self, piece: int, received: Gradients) -> int:
-        gradients = self._stage.backward(piece, received)
-        if self._stage.first:
-            return 0
-        forward_is_next = self._alternates and piece + self._ahead < self._count
-        return self._links.send(UP, piece, gradients, crossing=forward_is_next)
-
-    def _attempt(self, action: Callable[[int, Any], int], piece: int, received: Any) -> int:
-        self._broken |= received is None
-        if not self._broken:
-            try:
-                return action(piece, received)
-            except Exception as error:
-                self.error, self._broken = error, True
-        return 0
+    def _backward(self, turn: Turn, received: Any) -> int:
+        gradients = self._stage.backward(turn.piece, received)
+        return 0 if self._stage.first else self._links.send(UP, turn.piece, gradients, crossing=turn.crosses)
 
 
 class _Tickets(nn.Module):
@@ -138,7 +131,7 @@ class _Tickets(nn.Module):
     batch: _Batch | None = None
 
     def forward(self, ticket: Tensor) -> Tensor:
-        size = 0 if self.batch is None else self.batch.forward(int(ticket))
+        size = 0 if self.batch is None else self.batch.take_turn(int(ticket))
         # The anchor gives the first stage a backward, though its own ticket needs no gradient.
         return _Exchange.apply(ticket, torch.empty(0, requires_grad=True), self.batch, size)
 
@@ -151,5 +144,5 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, ticket: Tensor) -> tuple[Tensor, None, None, None]:
-        size = 0 if ctx.batch is None else ctx.batch.backward(int(ticket))
+        size = 0 if ctx.batch is None else ctx.batch.take_turn(int(ticket))
         return torch.full_like(ticket, size), None, None, None

@@ -22,6 +22,13 @@ Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
 _SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
 
 
+@dataclass(frozen=True)
+class Turn:
+    piece: int
+    is_forward: bool
+    crosses: bool = False  # what it sends passes, on the way, what the next turn receives from that neighbour
+
+
 @dataclass
 class _Kept:
     result: Handover | Tensor
@@ -63,12 +70,17 @@ class Stage:
         """Whether the schedule is 1F1B, which needs a micro-batch for each stage."""
         return self._strategy.schedule == "1f1b" and microbatches >= self.count
 
-    def ahead(self, microbatches: int) -> int:
-        """How many forwards come before the first backward."""
-        return self.count - self.index if self.alternates(microbatches) else microbatches
-
-    def backward_order(self, microbatches: int) -> list[int]:
-        return list(range(microbatches) if self.alternates(microbatches) else reversed(range(microbatches)))
+    def turns(self, microbatches: int, *, backward: bool = True) -> list[Turn]:
+        """A batch's forwards and backwards, in the order that the schedule asks for them."""
+        pieces = range(microbatches)
+        if not (backward and self.alternates(microbatches)):
+            return [Turn(p, True) for p in pieces] + [Turn(p, False) for p in reversed(pieces) if backward]
+        ahead = self.count - self.index
+        turns = [Turn(p, True, crosses=p == ahead - 1) for p in pieces[:ahead]]
+        for piece in pieces:
+            has_next = piece + ahead < microbatches
+            turns += [Turn(piece, False, crosses=has_next), *[Turn(piece + ahead, True, crosses=True)] * has_next]
+        return turns
 
     def recomputes(self, piece: int, microbatches: int) -> bool:
         if self._strategy.checkpoint != "except_last":

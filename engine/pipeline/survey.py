@@ -5,26 +5,25 @@ A unit's *segment* runs from its first call to the first call of another unit th
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..profiling.attributes import MODULE_INTERNALS, Attributes
+from ..profiling.attributes import Attributes
 from ..runtime.storages import storage_of
 from .absent import reads_values, refusal, tensors_in
+from .counters import Counters, CounterWatch
 from .gates import Gates, Watcher
 from .live import Numbering
 from .purity import PurityCheck, host_random_state
 from .state import Slot, forgetting_activations, helper_slots, inside, state_tensors
 
 START = -1  # the segment before any unit
-_COUNTER_DEPTH, _MOST_PARTS = 2, 256
 _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
@@ -37,7 +36,7 @@ class Survey:
     overwritten: set[Slot] = field(default_factory=set)
     helpers: set[Slot] = field(default_factory=set)  # objects inside which something changed
     replaced: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))
-    counted: dict[Slot, set[int]] = field(default_factory=lambda: defaultdict(set))  # integer attributes
+    counters: Counters = field(default_factory=Counters)
     activation_bytes: dict[int, int] = field(default_factory=dict)
     inside_units: set[nn.Module] = field(default_factory=set)
     impure: set[nn.Module] = field(default_factory=set)
@@ -47,7 +46,7 @@ class Survey:
     def watch(self, model: nn.Module, gates: Gates, forward: Callable[[], Any]) -> None:
         watcher = _SurveyPass(self, model)
         random = host_random_state()
-        with forgetting_activations(watcher.note_saved), gates.watched_by(watcher):
+        with forgetting_activations(watcher.note_saved), watcher.counters.reads_seen(), gates.watched_by(watcher):
             forward()
         watcher.finish()
         self.draws_on_host |= random != host_random_state()
@@ -63,8 +62,9 @@ class _SurveyPass(Watcher):
         self._saved: dict[int, dict[StorageWeakRef, int]] = defaultdict(dict)
         self._weights = {weight: (name, weight._version) for name, weight in model.named_parameters()}
         self._state = state_tensors(self._modules)
-        self._parents = [module for module in self._modules if module not in survey.inside_units]
-        self._counters = self._read_counters()
+        # The first pass may only be filling in a helper with what its constructor did not know.
+        parents = [module for module in self._modules if module not in survey.inside_units] if survey.orders else []
+        self.counters = CounterWatch(survey.counters, self._modules, parents, START)
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
         helpers = {slot: id(vars(slot[0])[slot[1]]) for slot in helper_slots(self._modules)}
         # Many modules may hold one helper, as with a Hugging Face config.
@@ -90,7 +90,7 @@ class _SurveyPass(Watcher):
 
     def on_entry(self, unit: int) -> None:
         if unit not in self._order:
-            self._note_replacements()
+            self._end_segment(unit)
             self._order.append(unit)
             self._segment = unit
 
@@ -112,7 +112,7 @@ class _SurveyPass(Watcher):
 
     def finish(self) -> None:
         survey = self._survey
-        self._note_replacements()
+        self._end_segment(START)
         survey.orders.append(self._order)
         survey.overwritten |= {slot for slot, (tensor, before) in self._initial.items() if _differs(tensor, before)}
         changed = {*self._objects.changed(), *(id(now) for now, before in self._inner.items() if _differs(now, before))}
@@ -128,38 +128,13 @@ class _SurveyPass(Watcher):
             for key in [tensor] if tensor in self._weights else self._slots.get(tensor, ()):
                 self._survey.users[key].add(self._segment)
 
-    def _note_replacements(self) -> None:
+    def _end_segment(self, following: int) -> None:
         state = state_tensors(self._modules)
         for slot, tensor in state.items():
             if self._state.get(slot) is not tensor:
                 self._survey.replaced[slot].add(self._segment)
-        counters = self._read_counters()
-        if self._survey.orders:  # the first pass may only be filling in what the constructor did not know
-            for slot, count in counters.items():
-                # A new entry inside a helper is a cache being filled. A new attribute is a count that has begun.
-                if self._counters.get(slot, count if "." in slot[1] else None) != count:
-                    self._survey.counted[slot].add(self._segment)
-        self._state, self._counters = state, counters
-
-    def _read_counters(self) -> dict[Slot, int]:
-        own = ((m, name, value) for m in self._parents for name, value in vars(m).items())
-        return {
-            (module, path): count
-            for module, name, value in own
-            if name not in MODULE_INTERNALS
-            for path, count in _counters_in(value, name, _COUNTER_DEPTH)
-        }
-
-
-def _counters_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, int]]:
-    """The integers in an attribute, also inside a small list, dictionary or helper object."""
-    if type(value) is int:
-        yield path, value
-    elif depth and not isinstance(value, Tensor | nn.Module | type | ModuleType):
-        parts = value if isinstance(value, dict | list) else getattr(value, "__dict__", {})
-        pairs = enumerate(parts) if isinstance(parts, list) else parts.items()
-        for key, part in pairs if len(parts) <= _MOST_PARTS else ():
-            yield from _counters_in(part, f"{path}.{key}", depth - 1)
+        self._state = state
+        self.counters.end_segment(following)
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:

@@ -30,7 +30,7 @@ def bench(session: Session, result: Result) -> None:
     options = session.job.bench
     session.build_and_plan(updates=options.optimizer_step)
     session.write_plan()
-    stepper, position = Stepper(session, session.state), Position()
+    stepper, position = Stepper(session), Position()
     rows = []
     for index in range(options.n_inputs):
         for rep in range(-options.dry_run, options.n_reps):
@@ -41,7 +41,7 @@ def bench(session: Session, result: Result) -> None:
                 rows.append({"input": index, "rep": rep, "num_retries": 0, **figures})
             session.stop_if_signalled()
         position = window.end
-    session.write_plan()  # with the operator log of the last repetition
+    session.write_plan()  # a larger input may have changed it
     result.steps = len(rows)
     result.step_seconds = statistics.median(row["time"] for row in rows) / 1000
     result.samples_per_second = statistics.median(row["ips"] for row in rows)

@@ -7,7 +7,7 @@ from .adascale_norm import squared_norm
 from .runner import Runner
 
 
-class Gradients:
+class WholeGradients:
     def __init__(self, runner: Runner, fitter: Fitter) -> None:
         self._fitter = fitter
         owned = {id(parameter) for name, parameter in runner.model.named_parameters() if runner.owns(name)}

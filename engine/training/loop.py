@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import time
 import traceback
 from collections.abc import Iterator
@@ -20,11 +19,10 @@ from .randomness import generator_state, restore_generators
 from .resuming import restore_session, save_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
-from .signals import Interrupted
 from .snapshot import check_same_model
 from .speed import Speed
 from .step import StepOutcome, Stepper
-from .validation import validate
+from .validation import validate, with_whole_minimum
 from .weights import save_weights
 
 BAD_LOSSES_ALLOWED = 10
@@ -89,7 +87,7 @@ class Loop:
 
     def run(self, feed: Feed, schedule: Schedule) -> None:
         session, state = self._session, self._state
-        length, stepper = Length(session), Stepper(session, state)
+        length, stepper = Length(session), Stepper(session)
         session.signals.deferred = True
         while not length.reached(state):
             self._stop_if_signalled()
@@ -180,6 +178,8 @@ class Loop:
         except TightfitError as error:  # such as an unreadable file, or a batch that is too large
             traceback.clear_frames(error.__traceback__)
             self._save()
+            if isinstance(error, BudgetTooSmall):
+                self._ranks.raise_together(with_whole_minimum(self._session, error))
             self._ranks.raise_together(error)
         self._metrics.plot(self._state.step, {"val_loss": loss, "val_accuracy": accuracy})
         if announce and loss is not None:
@@ -193,9 +193,7 @@ class Loop:
             self.saved, self.saved_step = self._session.folder, self._state.step
 
     def _stop_if_signalled(self) -> None:
-        if number := self._session.signalled():
-            self._save()
-            self._ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
+        self._session.stop_if_signalled(first=self._save)
 
     @contextlib.contextmanager
     def _saving_if_refused(self) -> Iterator[None]:

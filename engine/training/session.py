@@ -2,14 +2,14 @@
 
 import contextlib
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..errors import ConfigError
-from ..fitter import Fitter, StepShape
+from ..fitter import COUNTED_STEPS, Fitter, StepShape
 from ..job import Job
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
@@ -26,7 +26,7 @@ from .runner import choose_runner
 from .signals import Interrupted, Signals
 from .state import RunState
 
-PLANNED_STEPS = 3
+Extent = tuple[int, int, int]
 
 
 class Session:
@@ -40,7 +40,7 @@ class Session:
         # Each torchrun agent's launcher makes a folder of its own; the first process's is the run's.
         self.folder = Path(ranks.gather(str(job.folder.absolute()))[0])
         self.state = RunState(loss_scale=LossScale() if job.precision == "fp16" else None)
-        self._planned: set[tuple[int, int, int]] = set()
+        self._planned: set[Extent] = set()
         with ranks.together():
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
@@ -53,12 +53,16 @@ class Session:
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()
 
+    @property
+    def is_pipeline(self) -> bool:
+        return self.ranks.size > self.runner.deal.replicas
+
     def feed(self, start: Position, workers: int = 0) -> Feed:
         return Feed(self.train, self.runner.deal, workers, start)
 
     def first_batches(self, feed: Feed) -> list[Batch]:
         with self.ranks.together():
-            batches = feed.peek(PLANNED_STEPS)
+            batches = feed.peek(COUNTED_STEPS)
             if not batches:
                 raise ConfigError(_too_little_data(self.job, self.runner.deal))
         return batches
@@ -78,12 +82,16 @@ class Session:
 
     def plan(self, batches: Sequence[Batch]) -> None:
         """Plan for the batches, unless each is within one that has been planned for. Every process calls it."""
-        larger = [batch for batch in batches if not self._is_planned(batch.extent)]
+        extents = [batch.extent for batch in batches]
+        if self.is_pipeline:  # Only the first stage's batches are computed on, and random crops may differ in size.
+            extents = self.ranks.gather(extents)[0]
+        places = [place for place, extent in enumerate(extents) if not is_within(extent, self._planned)]
+        larger = [batches[min(place, len(batches) - 1)] for place in places]
         with self.ranks.together():
             if larger:
                 with generators_kept(self.fitter.device), self.train.lent(larger) as spares:
                     self.runner.plan(spares, self.state.loss_factor / self.runner.deal.width)
-                self._planned |= {batch.extent for batch in larger}
+                self._planned |= {extents[place] for place in places}
 
     def build_and_plan(self, updates: bool = True) -> None:
         batches = self.first_batches(self.feed(Position()))
@@ -97,12 +105,14 @@ class Session:
         """The signal that any process has received, or 0."""
         return int(self.ranks.max([self.signals.received])[0])
 
-    def stop_if_signalled(self) -> None:
+    def stop_if_signalled(self, first: Callable[[], None] = lambda: None) -> None:
         if number := self.signalled():
+            first()
             self.ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
 
-    def _is_planned(self, extent: tuple[int, int, int]) -> bool:
-        return any(all(a <= b for a, b in zip(extent, planned, strict=True)) for planned in self._planned)
+
+def is_within(extent: Extent, others: Iterable[Extent]) -> bool:
+    return any(all(a <= b for a, b in zip(extent, other, strict=True)) for other in others)
 
 
 def for_this_process(job: Job, ranks: Ranks) -> Job:

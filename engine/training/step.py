@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .feed import Window
-from .gradients import Gradients
+from .gradients import WholeGradients
 from .replicas import Replicas
 from .session import Session
-from .state import RunState
 
 
 @dataclass
@@ -28,10 +27,10 @@ class StepOutcome:
 
 
 class Stepper:
-    def __init__(self, session: Session, state: RunState) -> None:
+    def __init__(self, session: Session) -> None:
         self._job, self._runner = session.job, session.runner
-        self._fitter, self._ranks, self._state = session.fitter, session.ranks, state
-        self._gradients = Gradients(self._runner, self._fitter)
+        self._fitter, self._ranks, self._state = session.fitter, session.ranks, session.state
+        self._gradients = WholeGradients(self._runner, self._fitter)
         self._groups = self._runner.optimizer.param_groups
         self._base_rates = [float(group["lr"]) for group in self._groups]
         self._replicas = None

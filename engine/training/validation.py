@@ -7,10 +7,12 @@ from dataclasses import astuple, replace
 import torch
 from torch import nn
 
+from ..budget import format_bytes
+from ..errors import BudgetTooSmall
 from .feed import Feed, Position
 from .objective import Score
 from .randomness import generators_kept
-from .session import Session
+from .session import Extent, Session, is_within
 
 
 def validate(session: Session) -> tuple[float | None, float | None]:
@@ -31,6 +33,30 @@ def validate(session: Session) -> tuple[float | None, float | None]:
             return None, None
     loss, samples, correct, labels = session.ranks.sum(astuple(score))
     return loss / samples if samples else None, correct / labels if labels else None
+
+
+def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSmall:
+    """A refusal knows only the first operator that did not fit. Call after saving: the model is spent by this."""
+    runner, minimum = session.runner, refusal.minimum_bytes or 0
+
+    def evaluate_the_largest() -> None:
+        assert session.val is not None
+        feed = Feed(session.val, replace(runner.deal, accumulate=1), 0, Position(), epochs=1)
+        seen: list[Extent] = []
+        with contextlib.closing(feed), _evaluating(runner.model):
+            for batch in (window.take() for window in feed if window.own):
+                if not is_within(batch.extent, seen):
+                    seen.append(batch.extent)
+                    runner.evaluate(batch)
+
+    if not session.is_pipeline:  # whose stages would write what they receive into memory that is not there
+        minimum = max(minimum, session.fitter.minimum_for(evaluate_the_largest))
+    minimum = int(session.ranks.max([minimum])[0])
+    return BudgetTooSmall(
+        f"budget={session.job.memory.budget} is too small for validation, whose batches need more than training's. "
+        f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",
+        minimum,
+    )
 
 
 @contextlib.contextmanager

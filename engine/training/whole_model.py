@@ -11,11 +11,11 @@ from ..errors import ConfigError
 from ..fitter import Fitter, StepShape
 from ..job import Job
 from .batch import Batch
+from .buckets import connect
 from .feed import Deal
 from .objective import Objective, Score
 from .randomness import seed_all
 from .ranks import Ranks
-from .replicas import connect
 
 
 def build_model(job: Job, fitter: Fitter) -> nn.Module:
@@ -42,7 +42,7 @@ class WholeModelRunner:
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective = job, fitter, objective
         self.deal = Deal(job.accumulate, ranks.rank, ranks.size)
-        if ranks.size > 1 and fitter.device.type == "cuda":
+        if ranks.size > 1:
             connect(fitter.device)
 
     def build(self, sample: Batch, shape: StepShape) -> None:

@@ -78,7 +78,7 @@ def stage_gradients(checkpoint, device):
     stage = Stage(model, gates, layout, 0, strategy, device)
     for index, piece in enumerate(pieces):
         stage.forward(index, loss, lambda piece=piece: piece.data, Handover(), recompute=stage.recomputes(index, 3))
-    for index in stage.backward_order(3):
+    for index in reversed(range(3)):
         stage.backward(index, {})
     return [weight.grad for weight in model.parameters()]
 

@@ -65,6 +65,35 @@ def sentences():
     return {"train": Sentences(rows), "val": Sentences(rows[:13])}
 
 
+class Jittered(Sentences):
+    """The later stages' copies of a batch keep growing, as unseeded crops might."""
+
+    calls = 0
+
+    def collate_fn(self, items):
+        batch, self.calls = Sentences.collate_fn(items), self.calls + 1
+        return batch | {"tokens": F.pad(batch["tokens"], (0, self.calls * int(os.environ["RANK"])))}
+
+
+def jittered_sentences():
+    return Jittered(sentences()["train"])
+
+
+def fill_the_process(model, x):
+    """The middle stage finds its budget spent when its next message comes."""
+    receive = links.Links.receive
+
+    def receive_when_full(self, side, size):
+        links.Links.receive, warden = receive, self._fitter._warden
+        warden.allowance.size = 1
+        warden._device.confine(1, 1)
+        return receive(self, side, size)
+
+    if os.environ["RANK"] == "1":
+        links.Links.receive = receive_when_full
+    return x
+
+
 def frozen_start():
     model = Tagger()
     model.embedding.requires_grad_(False)
@@ -92,6 +121,8 @@ JOBS = {
 OTHER_JOBS = {
     "resumed": {"strategy": {"balance": (1, 1, 4)}},
     "plan": {"command": "plan"},
+    "other lengths in each process": {"data": jittered_sentences, "steps": 6},
+    "full while receiving": {"model": partial(Tagger, fill_the_process)},
     "refused late in 1f1b": {"model": STRAYING, "strategy": {"schedule": "1f1b"}},
     "refused late": {"model": STRAYING},
 }
@@ -182,6 +213,16 @@ def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs, nam
     result = json.loads((runs / name / "result.json").read_text())
     assert (result["status"], result["exit_code"], result["steps"]) == ("unsupported", 3, 1)
     assert "embedding.weight in stage 1" in result["error"]
+
+
+def test_stages_whose_copies_of_a_batch_differ_plan_together(runs):
+    assert len(outcome(runs / "other lengths in each process")["steps"]) == 6
+
+
+def test_a_stage_that_runs_out_of_budget_while_receiving_saves_with_the_others(runs):
+    result = json.loads((runs / "full while receiving" / "result.json").read_text())
+    assert (result["status"], result["steps"]) == ("infeasible", 1), result["error"]
+    assert (runs / "full while receiving" / "checkpoints" / "step-00000001").is_dir()
 
 
 def test_the_tensors_would_all_arrive_under_the_rules_of_nccl(runs):

@@ -7,6 +7,7 @@ every gradient and buffer can be compared.
 import copy
 import pickle
 import random
+import weakref
 from collections import deque
 from functools import partial
 from itertools import pairwise
@@ -24,6 +25,7 @@ from tightfit.engine.options import MemoryOptions, Strategy
 from tightfit.engine.pipeline.cut import Handover
 from tightfit.engine.pipeline.cutter import Cutter
 from tightfit.engine.pipeline.gates import Gates
+from tightfit.engine.pipeline.rehearsal import rehearse
 from tightfit.engine.pipeline.stage import Stage
 from tightfit.engine.pipeline.trial import Trial
 from tightfit.engine.profiling.units import find_units
@@ -308,6 +310,58 @@ def test_no_stage_uses_the_history_of_a_tensor_from_an_earlier_one():
     assert_every_cut_is_exact(Net(run), flat_pieces())
 
 
+@pytest.mark.parametrize(
+    ("holder", "before", "after"),
+    [("", 1.0, lambda old: old * 0.9), ("", True, lambda old: False), ("layers.0", 1.0, lambda old: old + 1)],
+    ids=["an annealed float", "a flag for the first pass", "a unit's attribute"],
+)
+def test_no_cut_parts_the_read_of_a_python_value_from_its_later_write(holder, before, after):
+    def run(net, x, a, b, c, d):
+        owner = net.get_submodule(holder)
+        x = c(b(a(x) * (1 + owner.value)))
+        owner.value = after(owner.value)
+        return d(x)
+
+    model = Net(run)
+    model.get_submodule(holder).value = before
+    assert cutter_for(model, flat_pieces()).cuts == [3]
+    assert_every_cut_is_exact(model, flat_pieces())
+    assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_values_that_no_earlier_stage_reads_from_the_last_pass_bar_no_cut():
+    def run(net, x, a, b, c, d):
+        net.skips = [x]
+        x = d(c(b(a(x)) + net.skips[0]))
+        net.calls, net.last, net.skips = net.calls + 1, x.sum().item(), None
+        return x
+
+    model = Net(run)
+    model.calls = 0
+    assert cutter_for(model, flat_pieces()).cuts == [1, 2, 3]
+    assert_every_cut_is_exact(model, flat_pieces())
+
+
+class HookingItsInput(nn.Linear):
+    def forward(self, x):
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient / 2)
+        return super().forward(x)
+
+
+def test_no_cut_keeps_a_part_of_a_gradient_from_its_hook():
+    def run(net, x, a, b, c, d):
+        hooked = a(x)
+        x = c(b(hooked))
+        hooked.register_hook(lambda gradient: gradient / 10)
+        return d(x)
+
+    assert cutter_for(Net(run), flat_pieces()).cuts == [1, 3]
+    assert_every_cut_is_exact(Net(run), flat_pieces())
+    chained = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), lambda: HookingItsInput(4, 4))
+    assert len(assert_every_cut_is_exact(chained, flat_pieces()).stages) == 4
+
+
 def test_a_counter_inside_a_helper_object_is_refused_too():
     def run(net, x, a, b, c, d):
         x = d(c(b(a(x * min(1.0, 100 / net.progress.counts["calls"])))))
@@ -435,6 +489,23 @@ def test_deferred_batch_norm_updates_once_as_on_the_whole_batch(momentum):
             torch.testing.assert_close(pipeline.buffer(name), buffer)
     sample = torch.randn(3, 4)
     torch.testing.assert_close(pipeline.models[1][1].eval()(sample), model[1].eval()(sample))
+
+
+def test_under_1f1b_a_rehearsal_holds_no_more_for_more_micro_batches():
+    pipeline = Pipeline(chain(), flat_pieces(), schedule="1f1b")
+    pipeline.train(flat_pieces())
+    stage, model, sent, held = pipeline.stages[1], pipeline.models[1], weakref.WeakSet(), []
+    backward = stage.backward
+
+    def watched(*args):
+        gradients = backward(*args)
+        sent.update(gradients.values())
+        held.append(len(sent))
+        return gradients
+
+    stage.backward = watched
+    rehearse(stage, 8, partial(loss_of, model), None, pipeline.crossed[0])
+    assert held == [1] * 8
 
 
 def test_a_balance_may_count_the_layers_of_a_sequential():
