@@ -2,10 +2,11 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from .paths import replace_text
 
 FORMAT = 1
 
@@ -35,9 +36,6 @@ class Result:
     hardware: dict[str, Any] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
-        """Replace the file in one step, so that a reader never sees half of it."""
         # JSON has no NaN, and strict readers refuse a file that holds one.
         fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(self).items()}
-        partial = folder / f".result.{os.getpid()}.partial"
-        partial.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        partial.replace(folder / "result.json")
+        replace_text(folder / "result.json", json.dumps(fields, indent=2) + "\n")

@@ -7,10 +7,9 @@ would not repeat, and the budget that a refusal names might not be enough for th
 import contextlib
 import hashlib
 import json
-import os
 from pathlib import Path
 
-from ..paths import cache_folder
+from ..paths import cache_folder, replace_text
 
 
 def recall(identity: object, count: int) -> list[float] | None:
@@ -27,9 +26,7 @@ def remember(identity: object, seconds: list[float]) -> None:
     path = _path(identity)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(seconds))
-        partial.replace(path)
+        replace_text(path, json.dumps(seconds))
 
 
 def _path(identity: object) -> Path:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
@@ -16,7 +15,7 @@ from ..memory.available import usable_cores
 from ..memory.device import Device
 from ..memory.tier import CAN_SWAP, Slot, Tier
 from ..options import MemoryOptions
-from ..paths import cache_folder
+from ..paths import cache_folder, replace_text
 from ..planning.costs import Costs
 from ..planning.trace import PIECE
 
@@ -66,9 +65,7 @@ def _remembered(device: Device, options: MemoryOptions) -> Costs:
         costs = replace(costs, **{rate: max(getattr(costs, rate), getattr(earlier, rate)) for rate in _RATES})
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps({"costs": asdict(costs), "jobs": jobs + 1}))
-        partial.replace(file)
+        replace_text(file, json.dumps({"costs": asdict(costs), "jobs": jobs + 1}))
     return costs
 
 
