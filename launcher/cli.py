@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -15,7 +14,7 @@ from tightfit.engine.result import Result
 from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote
 from .config.overrides import read_overrides
-from .config.settings import fold
+from .config.settings import GROUPS
 from .jobs.console import say
 from .jobs.folder import claimed, is_first_rank, save_result
 from .jobs.run import run_order
@@ -23,12 +22,6 @@ from .jobs.signals import catching_signals
 from .listing import HELP, list_options, show_config, show_info
 from .request import Request, read_request
 from .sweeps.sweep import SWEEP_FILE, run_sweep, saved_command
-
-# Keys that do not say what is trained, or how. With no others, `resume=DIR` takes the job from that run.
-_FREE_ON_RESUMING = {
-    *("resume", "hydra", "steps", "epochs", "invariant_steps", "strategy", "budget", "slices", "stages", "device"),
-    *("host_budget", "spill_dir", "spill_cache", "workers", "save_every", "tensorboard", "timeout", "expect"),
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -57,7 +50,7 @@ def _dispatch(arguments: Arguments) -> int:
     resume = _typed_path(arguments, catalog, "resume")
     if resume is not None and (resume / SWEEP_FILE).is_file():
         return _dispatch(_continuing(arguments, resume))
-    if resume is not None and not _restates_job(arguments):
+    if resume is not None and not _names_job(arguments, catalog):
         arguments = _with_saved_job(arguments, resume)
     try:
         request = read_request(arguments, catalog)
@@ -104,9 +97,16 @@ def _continuing(arguments: Arguments, folder: Path) -> Arguments:
     return parse([*argv, f"hydra.sweep.dir={quote(str(folder))}"])
 
 
-def _restates_job(arguments: Arguments) -> bool:
-    heads = {fold(re.split(r"[.=/]", word.lstrip("+~"))[0]) for word in arguments.overrides}
-    return arguments.path is not None or not heads <= _FREE_ON_RESUMING
+def _names_job(arguments: Arguments, catalog: Catalog) -> bool:
+    """Whether the command has a job file, a model, data, or a preset from a group of the user's own."""
+    for setting, *_ in read_overrides(arguments.overrides, catalog.loader):
+        key, value = setting.key, setting.value
+        if key in ("model", "data") and (not isinstance(value, dict) or "_target_" in value):
+            return True
+        is_preset = key not in GROUPS and not key.startswith("hydra") and catalog.is_group(key)
+        if is_preset or key in ("model._target_", "data._target_"):
+            return True
+    return arguments.path is not None
 
 
 def _with_saved_job(arguments: Arguments, resume: Path) -> Arguments:

@@ -58,7 +58,8 @@ class Console:
         if self._speaks:
             self.close()
             with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to lose the run
-                print(text, file=stream, flush=True)
+                stream.write(f"{text}\n")  # in one piece, or the other stream's next line could land inside it
+                stream.flush()
 
 
 def _progress_bar() -> Any:

@@ -41,7 +41,8 @@ def check_same_model(checkpoint: Checkpoint, runner: Runner) -> None:
     for difference in _differences(stored, runner):
         raise ConfigError(
             f"Checkpoint {checkpoint.folder} is from another model: {difference}. "
-            f"Resume with the model that wrote it ({checkpoint.run['model']}), or drop resume."
+            f"Resume with the model that wrote it ({checkpoint.run['model']}), or drop resume. "
+            "A command that names no job file, model or data takes them from the run."
         )
     theirs, ours = checkpoint.run["optimizer"], type(runner.optimizer).__name__
     if theirs != ours:

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.errors import ConfigError
 
-from .settings import Setting, match, show, suggest
+from .settings import GROUPS, Setting, match, show, suggest
 from .text import read_text
 from .yaml_file import read_yaml
 
@@ -61,7 +61,9 @@ class Catalog:
         if found is None and self.loader.repository.config_exists(f"{setting.key}/{name}"):
             return name
         if found is None:
-            extra = " Submitit comes with `pip install tightfit[slurm]`." if "submitit" in name else ""
+            extra = " Install it: pip install hydra-submitit-launcher." if "submitit" in name else ""
+            if setting.key in GROUPS and setting.key != "strategy":
+                extra = f" For one of your own, add --config-dir DIR, where DIR holds {setting.key}/{name}.yaml."
             hint = suggest(name, options) + extra
             raise setting.error(f"{setting} is not an option.{hint} The options are {', '.join(options)}.")
         return found

@@ -6,11 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tightfit.engine.options import STRATEGIES, Strategy
 from tightfit.launcher.config.catalog import Catalog
 from tightfit.launcher.config.schema import KEYS
-from tightfit.launcher.config.settings import GROUPS
+from tightfit.launcher.config.settings import GROUPS, flatten
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,7 @@ from tightfit.launcher.config.settings import GROUPS
         ("--steps=3", "steps=VALUE"),
         ("n_reps=3", "launch bench"),
         ("plan expect.loss=1", "launch train"),
+        ("model=mlp", "--config-dir DIR, where DIR holds model/mlp.yaml"),
         ("resume=nowhere", "not a folder"),
         ("--config-dir nowhere", "not a folder"),
     ],
@@ -110,3 +112,36 @@ def test_torchrun_sets_the_count_of_processes(configs, refusal, monkeypatch):
     assert configs("optimizer=adascale_sgd")[0]["nproc"] == 4
     assert configs("strategy=gpipe")[0]["stages"] == 4
     assert "torchrun started 4" in refusal("nproc=2")
+
+
+@pytest.fixture
+def saved_run(stubbed):
+    keys = ("model=cnn", "optimizer=sgd", "optimizer.momentum=0.5", "batch_size=3", "strategy=dtr", "budget=50%")
+    assert stubbed(*keys, "hydra.run.dir=run").code == 0
+    Path("run/checkpoints/step-00000002").mkdir(parents=True)
+    return yaml.safe_load(Path("run/.hydra/config.yaml").read_text()) | {"resume": str(Path("run").absolute())}
+
+
+@pytest.mark.parametrize(
+    ("typed", "changed"),
+    [
+        ("steps=4 optimizer.lr=1e-4", {"steps": 4, "optimizer.lr": 1e-4}),
+        ("batch_size=8 +data.extra=1", {"batch_size": 8, "data.extra": 1}),
+        ("optimizer=sgd", {}),
+        ("scheduler=step", {"scheduler.every": 30}),
+    ],
+)
+def test_resume_puts_the_typed_keys_on_the_saved_job(saved_run, configs, typed, changed):
+    [config] = map(flatten, configs("resume=run", *typed.split()))
+    kept = {key: value for key, value in flatten(saved_run).items() if not isinstance(value, dict)}
+    if "scheduler" in typed:
+        del kept["scheduler._target_"]
+    assert {key: config[key] for key in kept | changed} == kept | changed
+
+
+@pytest.mark.parametrize("typed", ["model=cnn", "data=pydoc", "+model._target_=a.b", "-cd conf preset=mine"])
+def test_resume_leaves_a_job_that_the_command_names_alone(saved_run, configs, typed):
+    Path("conf/preset").mkdir(parents=True)
+    Path("conf/preset/mine.yaml").write_text("# @package _global_\nseed: 5\n")
+    [afresh] = configs(*typed.split())
+    assert configs("resume=run", *typed.split()) == [afresh | {"resume": saved_run["resume"]}]
