@@ -1,9 +1,11 @@
 """A decided plan for people to read: its text, plan.json and plan.png."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from .allowance import Allowance
 from .budget import MIB, format_bytes
 from .decision import Decision
 
@@ -27,7 +29,8 @@ def describe(decision: Decision, usage: Usage) -> str:
     return "\n".join(
         [
             *decision.plan.lines,
-            f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training)",
+            f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training; "
+            f"{_rest(decision, usage)})",
             f"predicted slowdown: {_slowdown(decision):.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
             f"minimum budget: {format_bytes(decision.minimum_bytes, round_up=True)}",
         ]
@@ -77,6 +80,15 @@ def draw(decision: Decision, usage: Usage, file: Path) -> None:
     axes.set(xlabel="operator of the step", ylabel="predicted memory (MiB)", ylim=(0, top / MIB))
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(file, dpi=110)
+
+
+def _rest(decision: Decision, usage: Usage) -> str:
+    """What the predicted peak holds beside the floor and the tensors."""
+    peak, floor, outcome = usage.predicted_peak_bytes or 0, usage.floor_bytes or 0, decision.outcome
+    size = format_bytes(max(peak - floor - outcome.peak, 0))
+    if peak > Allowance(sys.maxsize, floor).expected_peak(outcome.peak_with_workspace, decision.staying_bytes):
+        return f"{size} more was taken before training, to start and to profile"
+    return f"{size} of kernels' workspace and freed memory kept for reuse"
 
 
 def _slowdown(decision: Decision) -> float:

@@ -1,6 +1,9 @@
 """Checks on the settings of model and data options, whose messages name the key as the user types it."""
 
-from collections.abc import Collection
+import contextlib
+import os
+import traceback
+from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -42,6 +45,22 @@ def require_path(key: str, value: object, wanted: str) -> Path:
     if not path.exists():
         raise ConfigError(f"{key}: {path} does not exist. Set {key} to {wanted}.")
     return path
+
+
+@contextlib.contextmanager
+def naming_files(key: str) -> Iterator[None]:
+    """A file that a target or a dataset cannot open is bad input, and no fault in its code."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        libraries = (os.path.dirname(os.__file__) + os.sep, "site-packages", "dist-packages", "<frozen")
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((f for f in reversed(frames) if not any(part in f.filename for part in libraries)), frames[-1])
+        what = f"{error.filename}: {error.strerror}" if error.filename else f"a file: {str(error).rstrip('.')}"
+        raise ConfigError(
+            f"{key} cannot open {what} ({frame.filename}, line {frame.lineno}). "
+            f"Check the path; a relative one starts from {os.getcwd()}."
+        ) from None
 
 
 def require_classes(origin: str, found: int, limit: int | None) -> None:

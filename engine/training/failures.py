@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import BudgetTooSmall, TightfitError
+from ..errors import BudgetTooSmall, ConfigError, TightfitError
 from ..memory.cuda_allocator import is_out_of_gpu_memory
 from .signals import StopNow
 
@@ -16,6 +16,7 @@ _OUT_OF_MEMORY = (
     *("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc"),
     *("alloc_failed", "allocation_failed"),  # the statuses of cuBLAS and cuDNN
 )
+_LONE_SAMPLE = "Expected more than 1 value per channel when training"
 _PEER_GONE = ("closed by peer", "reset by peer", "broken pipe", "connection closed", "socket closed")
 
 
@@ -43,7 +44,16 @@ def describe_failure(error: BaseException) -> Failure:
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"The disk is full ({cause}). Free some space, or move the run with hydra.run.dir=DIR."
             return Failure("failed", message, 1)
-    return Failure("failed", f"{type(error).__name__}: {error}", 1, trace="".join(traceback.format_exception(error)))
+        if isinstance(cause, ValueError) and _LONE_SAMPLE in str(cause):
+            message = (
+                f"Batch norm cannot train on a single sample ({cause}). Choose a batch_size that does not leave one "
+                "sample for an epoch's last batch, and microbatches that leave at least two in each piece."
+            )
+            return Failure("failed", message, ConfigError.exit_code)
+    message = f"{type(error).__name__}: {error}"
+    if notes := getattr(error, "__notes__", None):
+        message = f"{message.rstrip().removesuffix('.')}. {notes[-1]}"
+    return Failure("failed", message, 1, trace="".join(traceback.format_exception(error)))
 
 
 def is_lost_peer(error: BaseException) -> bool:

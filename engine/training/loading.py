@@ -9,14 +9,16 @@ import ctypes
 import itertools
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from ..budget import MIB
+from ..data.checks import naming_files
 from ..errors import ConfigError, TightfitError
 from .batch import Batch, tensors_in
 from .randomness import derive_seed, private_stream
@@ -24,16 +26,19 @@ from .randomness import derive_seed, private_stream
 PR_SET_PDEATHSIG = 1
 
 
-def split_data(data: Any) -> tuple[Any, Any | None]:
+def split_data(data: Any, warn: Callable[[str], None] = warnings.warn) -> tuple[Any, Any | None]:
     """The training and validation sets among what the data target returned."""
     train, val = data, None
     if isinstance(data, Mapping):
         if "train" not in data:
             raise ConfigError(f"data returned the keys {list(data)}. Name the sets `train` and, optionally, `val`.")
         train, val = data["train"], data.get("val", data.get("validation"))
+        ignored = [f"`{key}`" for key in data if key not in ("train", "val", "validation")]
+        if val is None and ignored:
+            warn(f"Nothing is validated: data's {', '.join(ignored)} will be ignored. Name the validation set `val`.")
     for dataset in (train, val) if val is not None else (train,):
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        pair_of_sets = isinstance(dataset, tuple) and any(isinstance(part, Dataset) for part in dataset)
+        pair_of_sets = isinstance(dataset, tuple | list) and any(isinstance(part, Dataset) for part in dataset[:3])
         if pair_of_sets or not (indexed or isinstance(dataset, IterableDataset)):
             raise ConfigError(
                 f"data returned a {type(dataset).__name__}. It must return a Dataset with a length, an "
@@ -52,11 +57,11 @@ class Reader(Dataset[Batch | TightfitError]):
     shuffle: bool
 
     def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
-        with private_stream(derive_seed(self.seed, "collate", epoch, index)):
+        with private_stream(derive_seed(self.seed, "collate", epoch, index)), naming_files("data"):
             return Batch(self._collate(items), len(items))
 
     def _collate(self, items: list[Any]) -> Any:
-        collate = getattr(self.dataset, "collate_fn", None)
+        collate = _collate_fn(self.dataset)
         if collate is not None:
             return collate(items)
         try:
@@ -71,7 +76,7 @@ class Reader(Dataset[Batch | TightfitError]):
     def __getitem__(self, key: tuple[int, int, list[int]]) -> Batch | TightfitError:
         epoch, index, rows = key
         try:
-            with private_stream(derive_seed(self.seed, "items", epoch, index)):
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
                 fetch_many = getattr(self.dataset, "__getitems__", None)
                 items = fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows]
                 return Batch(self._collate(items), len(rows), key)
@@ -108,10 +113,10 @@ class Reader(Dataset[Batch | TightfitError]):
 
     def stream(self, epoch: int) -> Iterator[list[Any]]:
         """The items of each batch in one pass over an IterableDataset."""
-        with private_stream(derive_seed(self.seed, "start", epoch)):
+        with private_stream(derive_seed(self.seed, "start", epoch)), naming_files("data"):
             source = iter(self.dataset)
         for index in itertools.count():
-            with private_stream(derive_seed(self.seed, "items", epoch, index)):
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
                 items = list(itertools.islice(source, self.batch_size))
             if not items:
                 return
@@ -136,6 +141,12 @@ class Reader(Dataset[Batch | TightfitError]):
             generator=torch.Generator(),  # the loader draws a seed, which must not come from the model's stream
         )
         return iter(loader)
+
+
+def _collate_fn(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    """A Subset, as ``random_split`` makes, has that of the dataset underneath."""
+    own = getattr(dataset, "collate_fn", None)
+    return _collate_fn(dataset.dataset) if own is None and isinstance(dataset, Subset) else own
 
 
 def _start_worker(_: int) -> None:

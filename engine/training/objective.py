@@ -1,6 +1,7 @@
 """Turn a batch into a loss, by the two conventions that a user's model may follow, and score its predictions."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import ConfigError
+from .batch import tensors_in
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 IGNORED_LABEL = -100
+_SHAPES_SHOWN = 4
 
 
 @dataclass
@@ -45,9 +48,9 @@ class Objective:
 
     def output(self, model: Callable[..., Any], data: Any) -> Any:
         if isinstance(data, Mapping):
-            return model(**data)
+            return _call(model, (), data)
         if isinstance(data, list | tuple) and len(data) == 2:
-            return model(data[0])
+            return _call(model, (data[0],), {})
         found = f"{len(data)} values" if isinstance(data, list | tuple) else f"a {type(data).__name__}"
         raise ConfigError(
             f"data gives {found} per batch. Each item must be (input, target), "
@@ -59,7 +62,14 @@ class Objective:
         if isinstance(data, Mapping):
             loss = output if isinstance(output, Tensor) else _field(output, "loss")
         else:
-            loss = self.criterion(self._prediction(output), data[1])
+            prediction = self._prediction(output)
+            try:
+                loss = self.criterion(prediction, data[1])
+            except Exception as error:
+                error.add_note(
+                    f"The loss was given the output {_shapes(prediction)} and the target {_shapes(data[1])}."
+                )
+                raise
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ConfigError(_no_loss_message(loss, data))
         if loss.element_size() < 4:
@@ -94,6 +104,39 @@ class Objective:
                 counted = labels != getattr(self.criterion, "ignore_index", IGNORED_LABEL)
                 return int(((logits.argmax(axis) == labels) & counted).sum()), int(counted.sum())
         return 0, 0
+
+
+def _call(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+    """Call the model. Where it fails, say what the batch has to do with that."""
+    try:
+        return model(*args, **keywords)
+    except Exception as error:
+        if isinstance(error, TypeError) and "argument" in str(error):
+            _check_arguments(model, args, keywords)
+        error.add_note(f"The model was given {_shapes(args or keywords)} by data.")
+        raise
+
+
+def _check_arguments(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+    try:
+        signature = inspect.signature(getattr(model, "forward", model))
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError:
+        given = "(input, target)" if args else f"a mapping with the keys {', '.join(map(str, keywords))}"
+        raise ConfigError(
+            f"data gives {given}, which does not fit the model's forward({', '.join(signature.parameters)}). "
+            "Give (input, target) to a model with one argument, or a mapping of its arguments' names to a model "
+            "that returns its loss."
+        ) from None
+
+
+def _shapes(value: Any) -> str:
+    tensors = [tensor for tensor in tensors_in(value) if not tensor.is_nested]  # which has no shape
+    shapes = [f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}" for tensor in tensors]
+    return ", ".join(shapes[:_SHAPES_SHOWN] + ["..."] * (len(shapes) > _SHAPES_SHOWN)) or "no tensor"
 
 
 def _field(output: Any, name: str) -> Any:

@@ -13,7 +13,7 @@ from ..memory.select import product_name
 from ..result import Result
 
 
-def training_summary(result: Result, folder: Path) -> str:
+def training_summary(result: Result, folder: Path, share: float | None = None) -> str:
     quality = [
         _figure("loss {:.4f}", result.loss),
         _figure("valid loss: {:.4f}", result.val_loss),
@@ -25,14 +25,16 @@ def training_summary(result: Result, folder: Path) -> str:
     lines = [
         _join(" | ", f"Trained {result.steps} steps with strategy={result.strategy}", *quality),
         _join(" | ", _figure("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
-        memory_summary(result),
+        memory_summary(result, share),
         f"folder: {folder}",
     ]
     return _join("\n", *lines)
 
 
-def memory_summary(result: Result) -> str:
-    sizes = {"peak memory": result.peak_bytes, "tensors": result.tensor_peak_bytes, "budget": result.budget_bytes}
+def memory_summary(result: Result, share: float | None = None) -> str:
+    """``share`` is the budget's, if it was given as one."""
+    budget = "budget" if share is None else f"budget ({share * 100:g}% of the tensors) as a whole process"
+    sizes = {"peak memory": result.peak_bytes, "tensors": result.tensor_peak_bytes, budget: result.budget_bytes}
     return " | ".join(f"{name}: {format_bytes(size)}" for name, size in sizes.items() if size is not None)
 
 

@@ -11,11 +11,16 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from tightfit.engine.data.checks import naming_files
 from tightfit.engine.errors import ConfigError
 
 from ..config.settings import suggest
 
 _SPECIAL = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+_SCHEDULER = (
+    "It must return a function f(step, total_steps) that gives the factor on optimizer.lr, so PyTorch's scheduler "
+    "classes do not fit. Write such a target, or choose scheduler=step or scheduler=cosine."
+)
 
 
 def factory(key: str, option: dict[str, Any]) -> Callable[..., Any]:
@@ -28,17 +33,30 @@ def _call(key: str, option: dict[str, Any], leading: tuple[Any, ...] = ()) -> An
     build = _build if option.get("_recursive_", True) else lambda _, value: value
     args = [*leading, *build(f"{key}._args_", option.get("_args_", []))]
     keywords = {name: build(f"{key}.{name}", value) for name, value in option.items() if name not in _SPECIAL}
+    if key == "scheduler" and "optimizer" in _parameters(target) - keywords.keys():
+        raise ConfigError(f"scheduler._target_={option['_target_']} takes an optimizer. {_SCHEDULER}")
     if option.get("_partial_"):
         return functools.partial(target, *args, **keywords)
     is_torchs = option["_target_"].startswith("torch.")
     _check_arguments(key, option["_target_"], target, args, keywords)
     try:
-        return target(*args, **(_with_tensors(keywords) if key == "loss" and is_torchs else keywords))
+        with naming_files(key):
+            built = target(*args, **(_with_tensors(keywords) if key == "loss" and is_torchs else keywords))
     except (ValueError, TypeError) as error:
         # PyTorch's optimizers and losses only check their arguments here.
         if is_torchs and key in ("optimizer", "loss"):
             raise ConfigError(f"{key}: {error}. Change that {key}.* key.") from None
         raise
+    if key == "scheduler" and not callable(built):
+        raise ConfigError(f"scheduler._target_={option['_target_']} returned a {type(built).__name__}. {_SCHEDULER}")
+    return built
+
+
+def _parameters(target: Any) -> set[str]:
+    try:
+        return set(inspect.signature(target).parameters)
+    except (TypeError, ValueError):
+        return set()
 
 
 def _with_tensors(keywords: dict[str, Any]) -> dict[str, Any]:

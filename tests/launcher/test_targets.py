@@ -47,3 +47,23 @@ def test_nested_and_partial_targets_are_built():
     option = {"_target_": "builtins.dict", "halves": [half], "later": {**half, "_partial_": True}}
     built = factory("model", option)()
     assert built["halves"] == [Fraction(1, 2)] and built["later"]() == Fraction(1, 2)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 2},
+        {"_target_": "torch.optim.lr_scheduler.StepLR", "_partial_": True},
+        {"_target_": "builtins.float"},
+    ],
+)
+def test_a_scheduler_of_another_kind_is_told_what_one_is(option):
+    with pytest.raises(ConfigError, match=r"f\(step, total_steps\)"):
+        factory("scheduler", option)()
+
+
+@pytest.mark.parametrize("call", ["open('train.csv')", "__import__('numpy').loadtxt('train.csv')"])
+def test_a_file_that_a_target_cannot_open_is_named(module, call):
+    module(f"def build(): {call}")
+    with pytest.raises(ConfigError, match=r"data cannot open .*train\.csv.*my_code\.py, line 1"):
+        factory("data", {"_target_": "my_code.build"})()

@@ -5,11 +5,12 @@ import random
 import numpy
 import pytest
 import torch
+from torch.utils.data import Subset, random_split
 from training.toy_jobs import Augmented, Points, Streamed
 
 from tightfit.engine.errors import ConfigError
 from tightfit.engine.training.feed import Deal, Feed, Position
-from tightfit.engine.training.loading import Reader
+from tightfit.engine.training.loading import Reader, split_data
 
 
 def read(dataset, windows, deal=None, workers=0, start=(0, 0), seed=0, peek=0):
@@ -59,3 +60,20 @@ def test_a_workers_message_arrives_without_a_traceback():
 
     with pytest.raises(ConfigError, match=r"^cat.png is not an image.$"):
         read(Broken(), 1, workers=1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [("valid test", "`valid`, `test`"), ("test", "`test`"), ("val test", None), ("validation", None), ("", None)],
+)
+def test_sets_that_are_ignored_are_named_where_nothing_is_validated(keys, named):
+    warnings = []
+    split_data(dict.fromkeys(["train", *keys.split()], Points()), warnings.append)
+    assert [named in warning and "`val`" in warning for warning in warnings] == [True] * bool(named)
+
+
+def test_a_subset_is_collated_as_the_dataset_underneath():
+    dataset = Points()
+    dataset.collate_fn = len
+    part = Subset(random_split(dataset, [12, 10])[0], range(8))
+    assert Reader(part, 4, 0, False)[0, 0, [0, 1, 2]].data == 3

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 from functools import partial
 
@@ -26,9 +27,12 @@ from training.toy_jobs import (
     with_validation,
 )
 
+from tightfit.engine.budget import MIB, parse_size
 from tightfit.engine.errors import BudgetTooSmall
 from tightfit.engine.fitter import Fitter
+from tightfit.engine.result import Result
 from tightfit.engine.training import schedules
+from tightfit.engine.training.summary import memory_summary
 
 
 def plain_loop(build, epochs, clip_norm=None):
@@ -203,12 +207,23 @@ def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monke
     assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "refused")), trained(job(tmp_path / "whole")))
 
 
+class Unopened(Points):
+    def __getitem__(self, index):
+        return torch.load("no-such-sample")
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
         ({"data": lambda: []}, "no training samples"),
         ({"data": lambda: {"training": Points()}}, "`train`"),
         ({"data": lambda: (Points(), Points())}, "mapping with `train`"),
+        ({"data": lambda: [Points(), Points()]}, "mapping with `train`"),
+        ({"data": lambda: [{"x": torch.zeros(6), "y": 0}] * 4}, "keys x, y, which does not fit the model's forward"),
+        ({"model": lambda: nn.Bilinear(6, 6, 3)}, "forward(input1, input2)"),
+        ({"data": Unopened}, "cannot open no-such-sample"),
+        ({"data": partial(Streamed, Unopened)}, "cannot open no-such-sample"),
+        ({"data": partial(Points, 13), "model": noisy_mlp}, "Choose a batch_size"),
         ({"data": lambda: 3}, "must return a Dataset"),
         ({"data": lambda: [(torch.zeros(6), 0, 0)] * 4}, "(input, target)"),
         ({"data": lambda: [(torch.zeros(n), 0) for n in range(1, 5)]}, "collate_fn"),
@@ -243,11 +258,36 @@ def test_a_fault_in_the_users_code_shows_its_place(tmp_path, capsys):
     assert __file__ in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("item", "words"),
+    [
+        ((torch.zeros(6).double(), 0), "The model was given float64 [4, 6]"),
+        ((torch.zeros(6), torch.zeros(2)), "the output float32 [4, 3] and the target float32 [4, 2]"),
+    ],
+)
+def test_a_fault_in_the_model_or_the_loss_names_what_it_was_given(tmp_path, capsys, item, words):
+    result = run(toy(tmp_path, data=lambda: [item] * 4))
+    assert result.exit_code == 1 and words in result.error and "Traceback" in capsys.readouterr().err
+
+
 def test_plan_trains_nothing(tmp_path):
     result = run(toy(tmp_path, command="plan", memory=memory("offload", slices=2)))
     assert (result.status, result.steps) == ("ok", 0) and result.predicted_peak_bytes > 0
     assert json.loads((tmp_path / "plan.json").read_text())
     assert not (tmp_path / "weights").exists() and not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_parts_of_the_predicted_peak_add_up(tmp_path, capsys):
+    run(toy(tmp_path, command="plan"))
+    [line] = re.findall("predicted peak: .*", capsys.readouterr().out)
+    peak, floor, tensors, _, rest = (parse_size(size, "size") for size in re.findall(r"[\d.]+(?:[KMG]i)?B", line))
+    assert peak == pytest.approx(floor + tensors + rest, abs=2 * MIB)
+
+
+def test_the_summary_says_what_a_share_comes_to():
+    result = Result(budget_bytes=900 * MIB)
+    assert memory_summary(result) == "budget: 900MiB"
+    assert memory_summary(result, 0.5) == "budget (50% of the tensors) as a whole process: 900MiB"
 
 
 def test_a_log_gets_a_few_plain_lines_and_a_summary(tmp_path, capsys):
