@@ -80,7 +80,12 @@ def _check_each_key_is_used(jobs: list[Composed]) -> None:
 
 def _order(job: Composed, command: str) -> Order:
     overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
-    return Order(command, job.choices["model"], job.config, overrides, _environment(job.hydra))
+    return Order(command, job.choices["model"], job.config, overrides, _environment(job.hydra), _has_default_data(job))
+
+
+def _has_default_data(job: Composed) -> bool:
+    is_own_model = not job.config["model"]["_target_"].startswith("tightfit.")
+    return is_own_model and job.choices["data"] == "pydoc" and all(s.group != "data" for s in job.applied)
 
 
 def _environment(hydra: DictConfig) -> dict[str, str]:

@@ -34,6 +34,7 @@ class Channel:
     def __init__(self, console: TextIO | None, folder: Path | None) -> None:
         self._console, self._folder = console, folder
         self._unfinished = b""
+        self._held: bytearray | None = None
         self.last_line = ""
         if console is not None and console.isatty():
             self.outlet, self.inlet = os.openpty()
@@ -49,19 +50,36 @@ class Channel:
             data = os.read(self.outlet, 2**16)
         except OSError:
             return False
+        if self._held is None:
+            self._pass_on(data)
+        else:
+            self._held += data
+        return bool(data)
+
+    def hold(self) -> None:
+        """Keep back what comes from now until ``close``, so that a line of it can be retracted."""
+        self._held = bytearray()
+
+    def retract(self, line: str) -> None:
+        while self.copy():
+            pass
+        if self._held is not None:
+            self._held = self._held.replace(f"{line}\n".encode(errors="replace"), b"")
+
+    def close(self) -> None:
+        while self.copy():
+            pass
+        self._pass_on(bytes(self._held or b""))
+        self._record([self._unfinished] if self._unfinished else [])
+        os.close(self.inlet)
+        os.close(self.outlet)
+
+    def _pass_on(self, data: bytes) -> None:
         if self._console is not None:
             _show(self._console, data)
         *lines, rest = (self._unfinished + data).split(b"\n")
         self._unfinished = rest[-_LONGEST_LINE:]
         self._record(lines)
-        return bool(data)
-
-    def close(self) -> None:
-        while self.copy():
-            pass
-        self._record([self._unfinished] if self._unfinished else [])
-        os.close(self.inlet)
-        os.close(self.outlet)
 
     def _record(self, lines: list[bytes]) -> None:
         # A progress bar redraws its line after a carriage return; the log keeps what was drawn last.

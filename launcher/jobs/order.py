@@ -21,6 +21,7 @@ class Order:
     config: dict[str, Any]
     overrides: dict[str, str] = field(default_factory=dict)  # the typed keys that apply to this job
     environment: dict[str, str] = field(default_factory=dict)
+    has_default_data: bool = False  # for a user's own model, where it may have been forgotten
     folder: Path = Path()
     sweep_folder: Path | None = None
     continues: bool = False  # from the checkpoint in its own folder

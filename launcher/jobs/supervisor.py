@@ -22,6 +22,7 @@ PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
 EXIT_GRACE = 30.0  # seconds for a job that is done to exit, which a thread of the user's may prevent
 # Each look takes a core from the job, whose other threads then wait. So looks are rare until the job is ending.
 _CALM_SECONDS, _POLL_SECONDS = 0.5, 0.02
+_DEFAULT_DATA = "The job names no data, so it has the default: data=pydoc, rows of text. For other data, add data=NAME."
 
 
 @dataclass
@@ -39,7 +40,9 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
     oom_kills = _oom_kills()
     try:
         with started(order, out.inlet, err.inlet) as ranks:
-            ending = _wait(ranks, [out, err], order.config["timeout"], stop)
+            ending = _wait(ranks, out, err, order.config["timeout"], stop)
+        if ending.timed_out and (first := ending.reports[0]) and first.status == "interrupted":
+            err.retract(f"error: {first.error}")  # it knows only of the signal
     finally:
         out.close()
         err.close()
@@ -47,6 +50,8 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
     result = reported or Result(strategy=order.strategy, steps=count_steps(order.folder))
     if ending.timed_out and result.status != "ok":
         message = f"The job was stopped at timeout={order.config['timeout']:g}s. Raise timeout, or lower steps."
+        if saved := re.search(r" Step \d+ is saved.*", result.error or ""):
+            message += saved[0]
         result = replace(result, status="failed", exit_code=1, error=message)
     elif stop.signal and reported is None:
         message = "Interrupted before a checkpoint of the current step could be saved."
@@ -57,12 +62,15 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
         result = next((report for report in ending.reports if report and report.exit_code), result)
     if result is not reported:
         say(f"error: {result.error}", log, error=True)
+    elif order.has_default_data and (result.status, result.exit_code, result.steps) == ("failed", 1, 0):
+        say(_DEFAULT_DATA, log, error=True)
+        result = replace(result, error=f"{result.error} {_DEFAULT_DATA}")
     save_result(order.folder, result)
     return result
 
 
-def _wait(ranks: list[Rank], channels: list[Channel], timeout: float | None, stop: Stop) -> _Ending:
-    ending, running, asked = _Ending(), list(ranks), False
+def _wait(ranks: list[Rank], out: Channel, err: Channel, timeout: float | None, stop: Stop) -> _Ending:
+    ending, running, asked, channels = _Ending(), list(ranks), False, (out, err)
     stop_at, kill_at = time.monotonic() + (timeout or math.inf), math.inf
     outlets, alarms = [channel.outlet for channel in channels], [stop.bell[0], *(rank.report_pipe for rank in ranks)]
     while running and time.monotonic() < kill_at and not stop.at_once:
@@ -74,7 +82,9 @@ def _wait(ranks: list[Rank], channels: list[Channel], timeout: float | None, sto
                 channel.copy()
         if not asked and (stop.signal or time.monotonic() > stop_at):
             asked, ending.timed_out = True, stop.signal is None
-            kill_at = min(kill_at, time.monotonic() + TIMEOUT_GRACE) if ending.timed_out else kill_at
+            if ending.timed_out:
+                kill_at = min(kill_at, time.monotonic() + TIMEOUT_GRACE)
+                err.hold()
             for rank in running:
                 rank.process.send_signal(stop.signal or signal.SIGTERM)
         for rank in list(running):

@@ -90,6 +90,21 @@ def test_a_job_that_ignores_its_timeout_is_killed(stubbed, monkeypatch):
     assert (ran.code, result()["status"]) == (1, "failed") and "timeout=0.5s" in ran.output
 
 
+def test_a_timeout_is_one_error_that_names_the_checkpoint(stubbed):
+    ran = stubbed("+model.act=wait", "timeout=3s", RUN)
+    for printed in (ran.output, Path("run/launch.log").read_text()):
+        assert printed.count("error:") == 1 and "last words" in printed
+        assert "timeout=3s" in printed and "Step 1 is saved" in printed
+
+
+@pytest.mark.parametrize(
+    ("keys", "hinted"), [("model._target_=a.b", True), ("model._target_=a.b data=pydoc", False), ("seed=0", False)]
+)
+def test_an_own_model_that_fails_on_the_default_data_is_told_of_it(stubbed, keys, hinted):
+    ran = stubbed(*keys.split(), "+model.act=fail", RUN)
+    assert ran.code == 1 and ("data=pydoc" in ran.output) == ("data=pydoc" in result()["error"]) == hinted
+
+
 def test_a_run_leaves_its_config_and_log(stubbed):
     assert stubbed("steps=7", "hydra.run.dir=mes résultats/${steps}").code == 0
     assert "steps: 7" in Path("mes résultats/7/.hydra/config.yaml").read_text()

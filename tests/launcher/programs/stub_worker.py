@@ -31,7 +31,9 @@ def finish(**fields):
 
 def save_and_exit(number, frame):
     (folder / "checkpoints" / "step-1").mkdir(parents=True, exist_ok=True)
-    finish(status="interrupted", exit_code=128 + number)
+    error = f"Stopped by a signal. Step 1 is saved: continue with resume={folder}"
+    print(f"last words\nerror: {error}", file=sys.stderr)
+    finish(status="interrupted", exit_code=128 + number, error=error)
 
 
 if act == "die" or (act == "last_rank_dies" and rank != "0"):
@@ -43,6 +45,8 @@ if act in ("wait", "deaf", "last_rank_dies") and not order["continues"]:
     Path(f"pids-{rank}.partial").write_text(f"{os.getpid()} {loader.pid}")
     Path(f"pids-{rank}.partial").rename(f"pids-{rank}.txt")
     time.sleep(600)
+if act == "fail":
+    finish(error="RuntimeError: in the model.")
 if act == "unsupported":
     finish(status="unsupported", exit_code=3, error="cannot be exact")
 if share < 0.2:
