@@ -17,7 +17,7 @@ def import_transformers() -> ModuleType:
     except ImportError as error:
         raise ConfigError(
             f"Hugging Face models and tokenizers need the transformers package ({error}). "
-            "Install it with: pip install 'tightfit[hf]'"
+            "Install it with: pip install transformers"
         ) from None
     transformers.utils.logging.disable_progress_bar()
     shed_library_pages()

@@ -74,6 +74,6 @@ def _summary_writer(folder: Path) -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
         raise ConfigError(
-            "tensorboard=true needs the tensorboard package. Install it: pip install 'tightfit[tensorboard]'."
+            "tensorboard=true needs the tensorboard package. Install it: pip install tensorboard."
         ) from error
     return SummaryWriter(str(folder), flush_secs=10)
