@@ -9,6 +9,8 @@ from .allowance import Allowance
 from .budget import MIB, format_bytes
 from .decision import Decision
 
+FORMAT = 1
+
 
 @dataclass
 class Usage:
@@ -47,7 +49,7 @@ def write_json(decision: Decision, usage: Usage, file: Path) -> None:
     }
     figures = {name: value for name, value in asdict(usage).items() if name not in ("peak_bytes", "tensor_peak_bytes")}
     contents = {
-        "format": 1,
+        "format": FORMAT,
         **figures,
         "predicted_tensor_peak_bytes": decision.outcome.peak,
         "predicted_slowdown": _slowdown(decision),

@@ -6,10 +6,10 @@ from typing import Any
 from ..budget import format_bytes
 from ..fitter import Usage
 from ..job import Job
+from ..plan_report import FORMAT
 from ..training.ranks import Ranks
 from .layout import Layout
 
-FORMAT = 1
 _SIZES = ("budget_bytes", "predicted_peak_bytes", "minimum_budget_bytes")
 
 

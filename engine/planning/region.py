@@ -7,7 +7,6 @@ once they are complete. A weight that several regions share leaves only if all o
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
 
 HEADING = "****************** execution plan *******************"
 
@@ -39,16 +38,11 @@ class Region:
 
 @dataclass(frozen=True)
 class RegionProblem:
-    """``kept_gradients`` says how long a kept weight's gradient lives.
-
-    ``step``: from its backward to the end of the step. ``backward``: until it is complete, because the optimizer runs
-    in backward. ``always``: all the time, because passes accumulate.
-    """
+    """A kept weight's gradient lives from its backward to the end of the step."""
 
     regions: tuple[Region, ...]
     upload_bytes_per_second: float
     download_bytes_per_second: float
-    kept_gradients: Literal["step", "backward", "always"] = "step"
 
 
 @dataclass(frozen=True)

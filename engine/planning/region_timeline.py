@@ -45,8 +45,7 @@ class Timeline:
         born = np.array([self.backward_of(users[-1]) for users in bundles], int)[:, None]
         complete = np.array([self.backward_of(users[0]) for users in bundles], int)[:, None]
         self._growing = (born <= now) & (now <= complete)
-        lives = {"step": born <= now, "backward": self._growing, "always": now >= 0}[problem.kept_gradients]
-        self._kept = self._weight + column("state_bytes") + self._gradient * lives
+        self._kept = self._weight + column("state_bytes") + self._gradient * (born <= now)
 
         other = [r.forward_bytes for r in regions] + [r.backward_bytes for r in reversed(regions)]
         self.all_kept: Bytes = np.array(other, np.int64) + self._kept.sum(0)

@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 
 from tightfit.engine.errors import ConfigError
+from tightfit.engine.paths import replace_text
 from tightfit.engine.result import FORMAT, Result
 
 from .console import LOG, say
@@ -125,9 +126,7 @@ def to_yaml(value: Any) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    replace_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def save_result(folder: Path, result: Result) -> None:

@@ -11,23 +11,15 @@ KEEP, OFFLOAD = RegionChoice(), RegionChoice(True)
 A, B, C = Weight("a", 100, 100), Weight("b", 200, 200), Weight("c", 400, 400)
 
 
-def chain(*weights, **options):
+def chain(*weights):
     """Each forward takes 2 s and each backward 3 s; 100 bytes travel in a second. Other bytes are 1 and 2."""
-    return RegionProblem(tuple(Region(tuple(w), 2, 3, 1, 2) for w in weights), 100, 100, **options)
+    return RegionProblem(tuple(Region(tuple(w), 2, 3, 1, 2) for w in weights), 100, 100)
 
 
-@pytest.mark.parametrize(
-    ("lifetime", "memory"),
-    [
-        ("step", (701, 701, 701, 1102, 1302, 1402)),
-        ("backward", (701, 701, 701, 1102, 902, 802)),
-        ("always", (1401, 1401, 1401, 1402, 1402, 1402)),
-    ],
-)
 @pytest.mark.parametrize("simulate", [simulate_syn, simulate_asyn])
-def test_kept_regions_stay_and_cost_no_time(simulate, lifetime, memory):
-    plan = simulate(chain([A], [B], [C], kept_gradients=lifetime), [KEEP] * 3)
-    assert (plan.memory, plan.step_seconds, plan.transfer_seconds) == (memory, 15, 0)
+def test_kept_regions_stay_and_cost_no_time(simulate):
+    plan = simulate(chain([A], [B], [C]), [KEEP] * 3)
+    assert (plan.memory, plan.step_seconds, plan.transfer_seconds) == ((701, 701, 701, 1102, 1302, 1402), 15, 0)
 
 
 def test_offloaded_regions_are_present_only_while_they_run():

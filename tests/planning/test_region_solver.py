@@ -31,7 +31,7 @@ def random_case(seed, count):
         sizes = activations + rng.randint(0, 200), activations + rng.randint(0, 600)
         regions.append(Region(tuple(weights), seconds, 2 * seconds, *sizes))
     rate = rng.choice((200, 1000, 5000))
-    problem = RegionProblem(tuple(regions), rate, 0.8 * rate, rng.choice(("step", "backward", "always")))
+    problem = RegionProblem(tuple(regions), rate, 0.8 * rate)
     return problem, rng.randint(lowest_peak(problem), plain_peak(problem))
 
 
