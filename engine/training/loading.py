@@ -9,7 +9,6 @@ import ctypes
 import itertools
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -26,7 +25,7 @@ from .randomness import derive_seed, private_stream
 PR_SET_PDEATHSIG = 1
 
 
-def split_data(data: Any, warn: Callable[[str], None] = warnings.warn) -> tuple[Any, Any | None]:
+def split_data(data: Any, warn: Callable[[str], None]) -> tuple[Any, Any | None]:
     """The training and validation sets among what the data target returned."""
     train, val = data, None
     if isinstance(data, Mapping):

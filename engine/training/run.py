@@ -90,7 +90,7 @@ class _Run:
         self._failure = failure
 
     def conclude(self) -> None:
-        result, failure = self.result, self._failure
+        result, failure, share = self.result, self._failure, self._job.memory.budget.share
         self._measure()
         if failure is None:
             result.status, result.exit_code = "ok", 0
@@ -102,9 +102,9 @@ class _Run:
         if failure is not None:
             self._console.error(f"{failure.trace or ''}error: {failure.message}")
         elif self._job.command == "train":
-            self._console.say(training_summary(result, self._job.folder))
+            self._console.say(training_summary(result, self._job.folder, share))
         else:
-            memory = f"{memory_summary(result)}\n" if self._job.command == "bench" else ""
+            memory = f"{memory_summary(result, share)}\n" if self._job.command == "bench" else ""
             self._console.say(f"{memory}folder: {self._job.folder}")
         if self._in_step:
             with contextlib.suppress(RuntimeError):

@@ -48,7 +48,7 @@ class Session:
         self.runner = choose_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
         with ranks.together():
             seed_all(job.seed)  # for a data target that splits at random
-            train, val = split_data(job.data())
+            train, val = split_data(job.data(), console.warn)
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()

@@ -13,7 +13,7 @@ from ..memory.select import product_name
 from ..result import Result
 
 
-def training_summary(result: Result, folder: Path, share: float | None = None) -> str:
+def training_summary(result: Result, folder: Path, share: float | None) -> str:
     quality = [
         _figure("loss {:.4f}", result.loss),
         _figure("valid loss: {:.4f}", result.val_loss),
@@ -31,7 +31,7 @@ def training_summary(result: Result, folder: Path, share: float | None = None) -
     return _join("\n", *lines)
 
 
-def memory_summary(result: Result, share: float | None = None) -> str:
+def memory_summary(result: Result, share: float | None) -> str:
     """``share`` is the budget's, if it was given as one."""
     budget = "budget" if share is None else f"budget ({share * 100:g}% of the tensors) as a whole process"
     sizes = {"peak memory": result.peak_bytes, "tensors": result.tensor_peak_bytes, budget: result.budget_bytes}

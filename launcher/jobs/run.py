@@ -12,7 +12,7 @@ from .gates import CHECK_FAILED, Check, check_gates, slowdown
 from .order import Order
 from .signals import Stop
 from .supervisor import supervise
-from .verify import compare
+from .verify import compare, verdict
 
 
 def run_order(order: Order, stop: Stop) -> Result:
@@ -52,24 +52,10 @@ def _judge(order: Order, result: Result, stop: Stop) -> Result:
         say(str(check), order.folder)
     failed = [f"{check.name}: {check.detail}" for check in checks if not check.passed]
     if order.command == "verify":
-        say(_verdict(order, checks), order.folder)
+        say(verdict(order, checks, result), order.folder)
     return replace(result, status="failed", exit_code=CHECK_FAILED, error=". ".join(failed)) if failed else result
 
 
 def _needs_baseline(order: Order) -> bool:
     benchmark = order.command == "bench" and order.config["baseline"] and not under_torchrun()
     return benchmark or order.config["expect"]["slowdown"] is not None
-
-
-def _verdict(order: Order, checks: list[Check]) -> str:
-    losses, tensors = checks[:2]
-    if losses.passed and tensors.passed:
-        return f"strategy={order.strategy} gives the result of strategy=none. Both runs are in {order.folder}"
-    cause = "`launch verify strategy=none` shows whether the model repeats itself at all."
-    if order.strategy == "none":
-        cause = "The model or its data draws numbers that the seed does not fix."
-    elif order.config["strategy"].get("deferred_batch_norm"):
-        cause = "strategy.deferred_batch_norm changes the running statistics by design, so compare without it."
-    elif order.strategy == "gpipe":
-        cause = "Stages draw other random numbers than one process does, so compare with dropout off."
-    return f"The runs differ. {cause} Both are in {order.folder}"

@@ -15,13 +15,29 @@ _ROUNDING = {"fp32": Tolerance(1e-4, 1e-5), "fp16": Tolerance(1e-2, 1e-3), "bf16
 
 
 def compare(order: Order, result: Result, plain_folder: Path, plain: Result) -> list[Check]:
-    one_cpu_process = order.strategy != "gpipe" and order.config["nproc"] == 1 and not _on_cuda(result)
-    tolerance = None if one_cpu_process else _ROUNDING[order.config["precision"]]
+    tolerance = _tolerance(order, result)
     return [
         compare_losses(order.folder, plain_folder, tolerance),
         compare_tensors(order.folder, plain_folder, tolerance),
         compare_peaks(order, result, plain),
     ]
+
+
+def verdict(order: Order, checks: list[Check], result: Result) -> str:
+    """The last line, with the likeliest cause of a difference."""
+    losses, tensors = checks[:2]
+    if losses.passed and tensors.passed:
+        return f"strategy={order.strategy} gives the result of strategy=none. Both runs are in {order.folder}"
+    cause = "`launch verify strategy=none` shows whether the model repeats itself at all."
+    if order.config["strategy"].get("deferred_batch_norm"):
+        cause = "strategy.deferred_batch_norm changes the running statistics by design, so compare without it."
+    elif losses.passed and _tolerance(order, result) and "betas" in order.config["optimizer"]:
+        cause = "Adam turns the rounding of a gradient near zero into a whole step, so compare with optimizer=sgd."
+    elif order.strategy == "none":
+        cause = "The model or its data draws numbers that the seed does not fix."
+    elif order.strategy == "gpipe":
+        cause = "Stages draw other random numbers than one process does, so compare with dropout off."
+    return f"The runs differ. {cause} Both are in {order.folder}"
 
 
 def compare_losses(folder: Path, plain_folder: Path, tolerance: Tolerance | None) -> Check:
@@ -64,8 +80,10 @@ def compare_peaks(order: Order, result: Result, plain: Result) -> Check:
     return Check("peak", within, f"{detail}, and the budget is {format_bytes(result.budget_bytes)}")
 
 
-def _on_cuda(result: Result) -> bool:
-    return str(result.hardware.get("device", "")).startswith("cuda")
+def _tolerance(order: Order, result: Result) -> Tolerance | None:
+    on_cuda = str(result.hardware.get("device", "")).startswith("cuda")
+    one_cpu_process = order.strategy != "gpipe" and order.config["nproc"] == 1 and not on_cuda
+    return None if one_cpu_process else _ROUNDING[order.config["precision"]]
 
 
 def _standard(tolerance: Tolerance | None) -> str:

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tightfit.engine.result import Result
+from tightfit.launcher.jobs.gates import Check
+from tightfit.launcher.jobs.order import Order
 from tightfit.launcher.jobs.tensors import Tolerance
-from tightfit.launcher.jobs.verify import compare_losses, compare_tensors
+from tightfit.launcher.jobs.verify import compare_losses, compare_tensors, verdict
 
 ROUNDING = Tolerance(1e-4, 1e-5)
 ONES = np.ones(2**20 + 5, np.float32)  # longer than one piece
@@ -40,6 +43,13 @@ def test_more_than_rounding_fails(compare, ours):
 
 def test_an_integer_buffer_must_be_equal(compare):
     assert not compare({"n": np.array([10**6])}, {"n": np.array([10**6 + 1])}, ROUNDING).passed
+
+
+@pytest.mark.parametrize(("losses_agree", "advice"), [(True, "optimizer=sgd"), (False, "dropout off")])
+def test_a_pipeline_that_differs_is_told_the_likely_cause(losses_agree, advice):
+    config = {"strategy": {"name": "gpipe"}, "nproc": 1, "precision": "fp32", "optimizer": {"betas": [0.9, 0.999]}}
+    checks = [Check("losses", losses_agree, ""), Check("weights and buffers", False, "")]
+    assert advice in verdict(Order("verify", "model", config), checks, Result())
 
 
 def test_the_first_step_that_differs_is_named(tmp_path):

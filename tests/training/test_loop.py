@@ -286,7 +286,7 @@ def test_the_parts_of_the_predicted_peak_add_up(tmp_path, capsys):
 
 def test_the_summary_says_what_a_share_comes_to():
     result = Result(budget_bytes=900 * MIB)
-    assert memory_summary(result) == "budget: 900MiB"
+    assert memory_summary(result, None) == "budget: 900MiB"
     assert memory_summary(result, 0.5) == "budget (50% of the tensors) as a whole process: 900MiB"
 
 
