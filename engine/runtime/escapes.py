@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,19 +18,6 @@ from .storages import storage_of
 _ADDRESSES_AT_ONCE = 8
 
 
-class GuardedInterceptor(Interceptor):
-    def let_go(self) -> None:
-        _shed(self.lingering)
-        super().let_go()
-
-
-def _shed(values: Iterable[Value]) -> None:
-    """An absent storage that is used through its address takes pages that the ledger does not count."""
-    for value in values:
-        if not value.resident and value.payload.slot:
-            value.payload.slot.shed()
-
-
 def _read(interceptor: Interceptor, value: Value) -> None:
     interceptor.ledger.acquire([value])
     interceptor.ledger.unlock([value])
@@ -41,7 +28,7 @@ def _address(interceptor: Interceptor, value: Value) -> None:
     slot = value.payload.slot
     if slot and slot.addressable and not (value.consumers or value.recipe):
         # Most callers only compare addresses, so it is not loaded.
-        _shed(interceptor.lingering[-_ADDRESSES_AT_ONCE:])
+        interceptor.storages.shed(interceptor.lingering[-_ADDRESSES_AT_ONCE:])
         if not value.resident:
             value.locks += 1
             interceptor.lingering.append(value)

@@ -100,6 +100,7 @@ class Interceptor(PlainMode):
                 gc.enable()
 
     def let_go(self) -> None:
+        self.storages.shed(self.lingering)
         self.ledger.unlock(self.lingering)
         self.lingering.clear()
 

@@ -14,10 +14,11 @@ from ..memory.tier import Tier
 from ..planning.graph import Value
 from ..planning.plan import Plan
 from ..planning.trace import Kind, Trace
-from .escapes import GuardedInterceptor, guarded
+from .escapes import guarded
 from .follower import Follower
 from .gradients import Gradients
 from .idle import idle
+from .interceptor import Interceptor
 from .operators import is_plain
 from .replay import View
 from .storages import DROPPED, Storages
@@ -34,7 +35,7 @@ class Runtime:
         self.device = device
         self.storages = Storages(device, tier)
         self.ledger = self.storages.ledger
-        self.interceptor = GuardedInterceptor(self.storages)
+        self.interceptor = Interceptor(self.storages)
         self.is_idle = False
         self.weights: list[Value] = []
         self._plan = Plan("none")

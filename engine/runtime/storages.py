@@ -113,6 +113,12 @@ class Storages:
         value.payload.escaped = True
         self.ledger.requeue(value, None)
 
+    def shed(self, values: Sequence[Value]) -> None:
+        """An absent storage that was used through its address took pages that the ledger does not count."""
+        for value in values:
+            if not value.resident and value.payload.slot:
+                value.payload.slot.shed()
+
     def reclaim(self, value: Value) -> None:
         """Give a locked value ordinary memory again, and no slot."""
         holding = value.payload

@@ -39,7 +39,8 @@ def test_dtr_replays_masks_from_bits_exactly_and_within_its_share(monkeypatch, a
     replays, run = [], draws.Unpacking.run
     monkeypatch.setattr(Trace, "packings", (True,))
     monkeypatch.setattr(draws.Unpacking, "run", lambda self, storages: replays.append(1) or run(self, storages))
-    fitted = train_fitted(build, batches(), "dtr", "50%", autocast=autocast)
+    # The limit on replays is by the clock, which other processes disturb.
+    fitted = train_fitted(build, batches(), "dtr", "50%", autocast=autocast, max_recompute=100)
     assert_identical(fitted, train_plain(build, batches(), autocast=autocast))
     assert replays and fitted.tensor_peak <= train_fitted(build, batches(), "none", autocast=autocast).tensor_peak / 2
     assert not [value for value in fitted.fitter._runtime.storages.values() if value.payload.strong is not None]
