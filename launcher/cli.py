@@ -50,9 +50,9 @@ def _dispatch(arguments: Arguments) -> int:
     resume = _typed_path(arguments, catalog, "resume")
     if resume is not None and (resume / SWEEP_FILE).is_file():
         return _dispatch(_continuing(arguments, resume))
-    if resume is not None and not _names_job(arguments, catalog):
-        arguments = _with_saved_job(arguments, resume)
     try:
+        if resume is not None and not _names_job(arguments, catalog):
+            arguments = _with_saved_job(arguments, resume)
         request = read_request(arguments, catalog)
     except ConfigError as error:
         _record_refusal(arguments, catalog, error)

@@ -17,6 +17,7 @@ from .config.clashes import settle, under_torchrun
 from .config.compose import Composed, compose
 from .config.job_file import find_job_file, read_job_file
 from .config.overrides import expand, read_overrides
+from .config.schema import STRATEGY_OF
 from .config.settings import Setting, fold, show
 from .jobs.order import Order
 
@@ -71,7 +72,8 @@ def _check_axes(axes: list[list[Setting]], sweep: bool) -> None:
 
 def _check_each_key_is_used(jobs: list[Composed]) -> None:
     """In a sweep a key applies to the jobs that read it, but one that no job reads is a mistake."""
-    used = {fold(setting.key) for job in jobs for setting in job.applied}
+    # Any strategy takes `stages: null`, as a saved job has it.
+    used = {fold(s.key) for job in jobs for s in job.applied if s.value is not None or s.key not in STRATEGY_OF}
     for job in jobs:
         for setting, error in job.unused:
             if fold(setting.key) not in used:

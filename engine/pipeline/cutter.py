@@ -2,6 +2,7 @@
 
 import contextlib
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,6 +19,7 @@ from ..runtime.operators import is_plain
 from ..runtime.storages import storage_of
 from ..training.batch import Batch, tensors_in
 from .absent import refusal
+from .counters import plain_values
 from .cut import Route
 from .gates import Gates
 from .layout import Layout
@@ -50,11 +52,11 @@ class Cutter:
         self._positions = {unit: position for position, unit in enumerate(self._order)}
         self._names = [units[unit].name for unit in self._order]
         self._entries = sorted(self._positions[unit] for unit in entered)
-        self._barred = self._cuts_through_state()
         self._route = Route(
             gates, self._positions, self._survey.pure - self._survey.impure, device, self._survey.draws_on_host
         )
         self._trial = Trial(model, self._route, forward, pieces[0], list(self._survey.helpers))
+        self._barred = self._cuts_through_state() | self._cuts_through_helpers()
         candidates = [position for position in self._entries[1:] if position not in self._barred]
         self.cuts = self._trial.sound_cuts(candidates, is_hollow)
 
@@ -78,6 +80,7 @@ class Cutter:
             self._holders(balance),
             [modules[module] for module in self._route.skippable],
             sorted(slots.values()),
+            self._first_reads(),
             self._survey.draws_on_host,
             seconds,
             self._ordinary_peak(param_scale, microbatches > 1),
@@ -131,6 +134,34 @@ class Cutter:
                     barred |= dict.fromkeys(range(min(earlier + places) + 1, max(earlier + places) + 1), name)
                 twins[key] = (earlier or []) + places
         return barred
+
+    def _cuts_through_helpers(self) -> dict[int, str]:
+        """A look-up of a helper object may be only to log into it, so a trial tells whether its contents matter."""
+        counters, suspects = self._survey.counters, []
+        barred: dict[int, str] = {}
+        holders: dict[int, list[Slot]] = defaultdict(list)
+        for module, name in self._survey.helpers:
+            holders[id(vars(module).get(name))].append((module, name))
+        for slots in holders.values():
+            readers = self._at({segment for slot in slots for segment in counters.readers[slot]})
+            # Only the first pass changed one that has no writers, and did so wherever it looked it up.
+            writers = self._at({segment for slot in slots for segment in counters.inner_writers[slot]}) or readers
+            if readers and readers[0] < writers[-1]:
+                suspects += slots
+                name = min(slot_names(self._model, slots).values())
+                barred |= dict.fromkeys(range(readers[0] + 1, writers[-1] + 1), name)
+        return barred if suspects and self._trial.depends_on(suspects) else {}
+
+    def _first_reads(self) -> dict[str, int]:
+        """Of the plain values that a pass could write later, as one that changes every hundred steps is."""
+        readers = self._survey.counters.readers
+        first: dict[object, Slot] = {}
+        for slot in sorted(filter(readers.get, readers), key=lambda slot: self._at(readers[slot])[0]):
+            if slot not in self._survey.helpers and (values := plain_values([slot])):
+                # One name is enough for a helper that many modules hold.
+                first.setdefault(slot if slot in values else id(vars(slot[0])[slot[1]]), slot)
+        names = slot_names(self._model, list(first.values()))
+        return {name: self._at(readers[slot])[0] for slot, name in names.items()}
 
     def _too_few_cuts(self, stages: int) -> TightfitError:
         if self.cuts:

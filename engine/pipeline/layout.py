@@ -12,6 +12,7 @@ class Layout:
     holders: dict[str, list[int]]  # for each parameter and buffer, its stages; the first of them owns it
     skippable: list[str]
     mutable: list[str]  # buffers, tensor attributes and helper objects that a forward writes to
+    first_reads: dict[str, int]  # for attributes that hold plain Python values, the first position that reads each
     draws_on_host: bool
     seconds: list[float] | None  # per unit, for one micro-batch
     ordinary_peak: int  # of the tensors under strategy=none, which is what a share of the budget is a share of

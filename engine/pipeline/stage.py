@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from ..runtime.operators import is_plain
 from ..training.randomness import generator_state, restore_generators
 from .absent import refusal, release
 from .batch_norm import DeferredBatchNorm
+from .counters import changed_among, plain_values
 from .cut import Gradients, Handover, Route, StagePass, backward_from
 from .gates import Gates
 from .layout import Layout
-from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations
+from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations, slot_names, slots_named
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
 _SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
@@ -57,8 +59,8 @@ class Stage:
         positions = {unit: position for position, unit in enumerate(layout.order)}
         skippable = {model.get_submodule(name) for name in layout.skippable}
         self._route = Route(gates, positions, skippable, device, layout.draws_on_host)
-        paths = (name.rpartition(".") for name in layout.mutable)
-        self._mutable = {(model.get_submodule(path), name) for path, _, name in paths}
+        self._model, self._mutable = model, set(slots_named(model, layout.mutable))
+        self._read_earlier = slots_named(model, [n for n, at in layout.first_reads.items() if at < self._span.start])
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if index not in layout.holders[name]:
                 release(tensor, f"this batch uses {name} in stage {index}, and those planned for did not")
@@ -135,8 +137,17 @@ class Stage:
         self._in_flight.clear()
 
     def _run(self, forward: Forward, data: Callable[[], Any], received: Handover) -> tuple[Any, Gradients]:
-        stage = StagePass(self._route, self._span, received)
-        return stage.run(forward, data() if self.first else None), stage.gradients
+        read = partial(plain_values, self._read_earlier)
+        at_start = read()
+        at_cut = dict(at_start)
+        stage = StagePass(self._route, self._span, received, on_resume=lambda: at_cut.update(read()))
+        result = stage.run(forward, data() if self.first else None)
+        # What was changed before the cut, or has been put back, is the same in the earlier stages.
+        now = read()
+        if changed := [slot for slot in changed_among(at_cut, now) if slot in changed_among(at_start, now)]:
+            name = slot_names(self._model, changed)[changed[0]]
+            raise refusal(f"this batch changed {name} in stage {self.index}, which an earlier stage reads")
+        return result, stage.gradients
 
 
 def _backward(kept: _Kept, gradients: Gradients) -> Gradients:

@@ -35,6 +35,10 @@ def slot_names(model: nn.Module, slots: Sequence[Slot] | None = None) -> dict[Sl
     return {slot: paths[slot[0]] + slot[1] for slot in (state_tensors(list(paths)) if slots is None else slots)}
 
 
+def slots_named(model: nn.Module, names: Iterable[str]) -> list[Slot]:
+    return [(model.get_submodule(path), name) for path, _, name in (dotted.rpartition(".") for dotted in names)]
+
+
 def helper_slots(modules: Sequence[nn.Module]) -> list[Slot]:
     """The attributes that hold queues, generators, dictionaries and other objects."""
     return [(module, name) for module in modules for name, value in vars(module).items() if is_helper(name, value)]
@@ -114,8 +118,10 @@ def _copies_of(chosen: Sequence[Tensor], others: Iterable[Tensor]) -> dict[int, 
 
 
 def _refill(holder: dict[str, Any], items: dict[str, Any]) -> None:
-    holder.clear()
-    holder.update(items)
+    if isinstance(holder, dict):  # A TorchScript module's table of buffers is none, and its names are fixed.
+        holder.clear()
+    for name, item in items.items():
+        holder[name] = item
 
 
 def cudnn_dropouts(modules: Sequence[nn.Module], device: torch.device) -> list[nn.RNNBase]:

@@ -64,7 +64,7 @@ class _SurveyPass(Watcher):
         self._state = state_tensors(self._modules)
         # The first pass may only be filling in a helper with what its constructor did not know.
         parents = [module for module in self._modules if module not in survey.inside_units] if survey.orders else []
-        self.counters = CounterWatch(survey.counters, self._modules, parents, START)
+        self.counters = CounterWatch(survey.counters, self._modules, list(survey.helpers), helper_slots(parents), START)
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
         helpers = {slot: id(vars(slot[0])[slot[1]]) for slot in helper_slots(self._modules)}
         # Many modules may hold one helper, as with a Hugging Face config.

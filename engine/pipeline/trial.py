@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Unsupported
+from ..errors import TightfitError, Unsupported
+from ..profiling.attributes import Attributes
 from ..training.batch import Batch
 from ..training.randomness import generator_state, restore_generators
 from .absent import refusal
 from .cut import Handover, Route, StagePass, backward_from
-from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations
+from .state import Slot, Snapshot, cudnn_dropouts, forgetting_activations, inside
 
 _SWEEPS = 3
 _PATIENCE = 5.0  # seconds, after which no further sweep starts
@@ -40,7 +41,8 @@ class Trial:
             while True:
                 done: list[float] = []
                 try:
-                    cut = self._loss(cuts, done)
+                    with _faults_refused():
+                        cut = self._loss(cuts, done)
                     break
                 except Unsupported:
                     if len(cuts) <= 1:
@@ -53,6 +55,28 @@ class Trial:
                 "state lies outside PyTorch's functions and its own modules"
             )
         return cuts
+
+    def depends_on(self, helpers: Sequence[Slot]) -> bool:
+        """Whether a second pass's loss depends on what the first left inside these attributes."""
+
+        def second_loss(forget: bool) -> Tensor:
+            with Snapshot(self._modules, self._route.device).visited(), forgetting_activations():
+                objects, tensors = inside(helpers, self._modules)
+                initial, values = Attributes(objects), [tensor.detach().clone() for tensor in tensors]
+                self._forward(self._data())
+                if forget:
+                    initial.restore()
+                    for tensor, value in zip(tensors, values, strict=True):
+                        tensor.data = value
+                return self._forward(self._data()).detach()
+
+        carried = second_loss(forget=False)
+        try:
+            return not torch.allclose(second_loss(forget=True), carried, rtol=1e-6, atol=0, equal_nan=True)
+        except TightfitError:
+            raise
+        except Exception:  # It needs what it left.
+            return True
 
     def seconds(self, cuts: Sequence[int]) -> list[float]:
         """The forward and backward time of each stretch: the least of a few sweeps, since noise only adds."""
@@ -68,7 +92,7 @@ class Trial:
             for layer in cudnn_dropouts(self._modules, self._route.device):
                 layer.dropout = 0.0  # Its masks would depend on where the cuts are.
             for start, stop in pairwise([0, *cuts, len(self._route.positions)]):
-                data = self._piece.to(self._route.device).clone().data if start == 0 else None
+                data = self._data() if start == 0 else None
                 with self._as_in_its_own_process():
                     stage = StagePass(self._route, range(start, stop), result, on_resume=self._start_clock)
                     result = stage.run(self._forward, data)
@@ -89,6 +113,9 @@ class Trial:
             random = generator_state(device)
         restore_generators(random, device)
 
+    def _data(self) -> Any:
+        return self._piece.to(self._route.device).clone().data
+
     def _start_clock(self) -> None:
         self._started = self._now()
 
@@ -97,6 +124,18 @@ class Trial:
             return time.process_time() / torch.get_num_threads()  # unlike the wall clock, blind to other processes
         torch.cuda.synchronize(self._route.device)
         return time.perf_counter()
+
+
+@contextlib.contextmanager
+def _faults_refused() -> Iterator[None]:
+    """For a pass that worked whole."""
+    try:
+        yield
+    except (TightfitError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = repr(error) if not str(error).strip() else str(error).strip().splitlines()[0].rstrip(".")
+        raise refusal(f"it runs whole and fails when cut, as with a TorchScript call between units ({cause})") from None
 
 
 def _backward(result: Handover | Tensor) -> None:

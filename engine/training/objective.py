@@ -134,8 +134,9 @@ def _check_arguments(model: Callable[..., Any], args: tuple[Any, ...], keywords:
 
 
 def _shapes(value: Any) -> str:
-    tensors = [tensor for tensor in tensors_in(value) if not tensor.is_nested]  # which has no shape
-    shapes = [f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}" for tensor in tensors]
+    with torch._C.DisableTorchFunction():  # A pipeline's stage would answer from its tape.
+        tensors = [tensor for tensor in tensors_in(value) if not tensor.is_nested]  # which has no shape
+        shapes = [f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}" for tensor in tensors]
     return ", ".join(shapes[:_SHAPES_SHOWN] + ["..."] * (len(shapes) > _SHAPES_SHOWN)) or "no tensor"
 
 

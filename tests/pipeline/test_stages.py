@@ -331,15 +331,64 @@ def test_no_cut_parts_the_read_of_a_python_value_from_its_later_write(holder, be
 
 def test_values_that_no_earlier_stage_reads_from_the_last_pass_bar_no_cut():
     def run(net, x, a, b, c, d):
-        net.skips = [x]
+        net.skips, net.total = [x], 0.0
         x = d(c(b(a(x)) + net.skips[0]))
         net.calls, net.last, net.skips = net.calls + 1, x.sum().item(), None
+        net.total += net.last
         return x
 
     model = Net(run)
-    model.calls = 0
+    model.calls, model.total = 0, 0.0
     assert cutter_for(model, flat_pieces()).cuts == [1, 2, 3]
     assert_every_cut_is_exact(model, flat_pieces())
+
+
+def test_a_value_that_changes_only_in_a_later_batch_is_refused_then():
+    def run(net, x, a, b, c, d):
+        x = d(c(b(a(x * net.scale))))
+        net.calls += 1
+        net.scale *= 0.5 if net.calls % 8 == 0 else 1
+        return x
+
+    model = Net(run)
+    model.calls, model.scale = 0, 1.0
+    pipeline = assert_trains_as_uncut(model, flat_pieces())
+    with pytest.raises(Unsupported, match="changed scale in stage 1"):
+        pipeline.train(flat_pieces(sizes=[2] * 6))
+
+
+HELPERS = {
+    "a list": ([0.0], lambda held: held[-1], lambda held, x: held.append(x.mean().item())),
+    "a tensor by key": (
+        {"mean": torch.zeros(())},
+        lambda held: held["mean"],
+        lambda held, x: held.update(mean=x.mean().detach()),
+    ),
+    "a tensor in place": ([torch.zeros(())], lambda held: held[0].clone(), lambda held, x: held[0].add_(1)),
+    "a flag": ({"ready": False}, lambda held: held["ready"], lambda held, x: held.update(ready=True)),
+}
+
+
+@pytest.mark.parametrize(("helper", "read", "write"), HELPERS.values(), ids=HELPERS.keys())
+@pytest.mark.parametrize("matters", [True, False])
+def test_a_helper_bars_cuts_only_where_the_loss_depends_on_what_it_carries(helper, read, write, matters):
+    def run(net, x, a, b, c, d):
+        held = read(net.helper)
+        x = c(b(a(x) + (held if matters else 0)))
+        write(net.helper, x)
+        return d(x)
+
+    model = Net(run)
+    model.helper = copy.deepcopy(helper)
+    assert cutter_for(model, flat_pieces()).cuts == ([3] if matters else [1, 2, 3])
+    assert_every_cut_is_exact(model, flat_pieces())
+
+
+def test_a_torchscript_activation_inside_a_block_is_no_obstacle():
+    def block():
+        return nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.GELU()))
+
+    assert_every_cut_is_exact(Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), block), flat_pieces())
 
 
 class HookingItsInput(nn.Linear):
@@ -443,6 +492,17 @@ def test_a_weight_that_only_a_later_batch_needs_is_refused_and_not_read_as_zeros
     pipeline = Pipeline(model, flat_pieces(), balance=(2, 2))
     with pytest.raises(Unsupported, match=r"layers\.0\.bias in stage 1"):
         pipeline.train(flat_pieces(sizes=[1]))
+
+
+def test_a_model_that_fails_only_when_cut_is_refused():
+    def run(net, x, a, b, c, d):
+        hidden = a(x)
+        with torch._C.DisableTorchFunction():  # as an extension's kernel, which no tape sees
+            hidden = hidden @ torch.eye(4)
+        return d(c(b(hidden)))
+
+    with pytest.raises(Unsupported, match="fails when cut"):
+        Pipeline(Net(run), flat_pieces())
 
 
 def test_state_outside_the_model_is_refused():
