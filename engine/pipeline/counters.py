@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..patching import replaced
 from ..profiling.attributes import MODULE_INTERNALS, Attributes
 from .state import Slot, inside
 
@@ -63,12 +64,8 @@ class CounterWatch:
             self._assigned.get(id(module), set()).add(name)
 
         set_attribute = nn.Module.__setattr__
-        nn.Module.__getattribute__, nn.Module.__setattr__ = look_up, assign  # type: ignore[method-assign, assignment]
-        try:
+        with replaced(nn.Module, {"__getattribute__": look_up, "__setattr__": assign}):
             yield
-        finally:
-            del nn.Module.__getattribute__
-            nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
 
     def end_segment(self, following: int) -> None:
         counters, own, counts, insides = self._counters, self._own, self._counts, self._insides

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..patching import replaced
 from ..planning.graph import Value
 from .interceptor import Interceptor
 from .operators import is_plain
@@ -73,7 +74,7 @@ def guarded(interceptor: Interceptor) -> Iterator[None]:
     methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
     savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in ("_save", "_legacy_save")}
-    with _replaced(Tensor, methods), _replaced(torch.serialization, savers):
+    with replaced(Tensor, methods), replaced(torch.serialization, savers):
         yield
 
 
@@ -98,7 +99,7 @@ def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[...,
         uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in ("nbytes", "_write_file")}
         uses["data_ptr"] = _identity_or_address
         gathering = {"untyped_storage": _wrap(storage_of, _in_turn, interceptor)}
-        with _replaced(UntypedStorage, uses), _replaced(Tensor, gathering):
+        with replaced(UntypedStorage, uses), replaced(Tensor, gathering):
             return save(*args, **kwargs)
 
     return wrapper
@@ -109,21 +110,6 @@ def _identity_or_address(storage: UntypedStorage) -> int:
     address: int = torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, unused-ignore]
     is_compared = sys._getframe(1).f_globals is vars(torch.serialization)
     return id(storage) if address and is_compared and storage.resizable() else address
-
-
-@contextmanager
-def _replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
-    own = {name: vars(owner).get(name) for name in attributes}
-    for name, attribute in attributes.items():
-        setattr(owner, name, attribute)
-    try:
-        yield
-    finally:
-        for name, attribute in own.items():
-            if attribute is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, attribute)
 
 
 def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:

@@ -1,0 +1,21 @@
+"""Replace attributes of a class or a module for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    """One that the owner only inherited is inherited again afterwards."""
+    own = {name: vars(owner).get(name) for name in attributes}
+    for name, attribute in attributes.items():
+        setattr(owner, name, attribute)
+    try:
+        yield
+    finally:
+        for name, attribute in own.items():
+            if attribute is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, attribute)
