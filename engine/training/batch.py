@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import ConfigError
+
+Extent = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,14 @@ class Batch:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(self.data))
 
     @property
-    def extent(self) -> tuple[int, int, int]:
+    def extent(self) -> Extent:
         """Samples, bytes and the longest row. A batch that passes another in none of them needs no more memory."""
         rows = [tensor.numel() // len(tensor) for tensor in tensors_in(self.data) if tensor.dim() and len(tensor)]
         return self.samples, self.nbytes, max(rows, default=0)
+
+
+def is_within(extent: Extent, others: Iterable[Extent]) -> bool:
+    return any(all(a <= b for a, b in zip(extent, other, strict=True)) for other in others)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

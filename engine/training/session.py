@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ..job import Job
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
 from .adascale_gain import GainEstimator
-from .batch import Batch
+from .batch import Batch, Extent, is_within
 from .console import Console
 from .feed import Deal, Feed, Position
 from .loading import Reader, split_data
@@ -25,8 +25,6 @@ from .ranks import Ranks
 from .runner import choose_runner
 from .signals import Interrupted, Signals
 from .state import RunState
-
-Extent = tuple[int, int, int]
 
 
 class Session:
@@ -109,10 +107,6 @@ class Session:
         if number := self.signalled():
             first()
             self.ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
-
-
-def is_within(extent: Extent, others: Iterable[Extent]) -> bool:
-    return any(all(a <= b for a, b in zip(extent, other, strict=True)) for other in others)
 
 
 def for_this_process(job: Job, ranks: Ranks) -> Job:

@@ -9,10 +9,11 @@ from torch import nn
 
 from ..budget import format_bytes
 from ..errors import BudgetTooSmall
+from .batch import Extent, is_within
 from .feed import Feed, Position
 from .objective import Score
 from .randomness import generators_kept
-from .session import Extent, Session, is_within
+from .session import Session
 
 
 def validate(session: Session) -> tuple[float | None, float | None]:
@@ -20,8 +21,7 @@ def validate(session: Session) -> tuple[float | None, float | None]:
     if session.val is None:
         return None, None
     runner, score = session.runner, Score()
-    feed = Feed(session.val, replace(runner.deal, accumulate=1), session.job.workers, Position(), epochs=1)
-    with contextlib.closing(feed), _evaluating(runner.model), generators_kept(session.fitter.device):
+    with _one_pass(session, session.job.workers) as feed, generators_kept(session.fitter.device):
         while not session.signalled():
             with session.ranks.together():
                 window = next(feed, None)
@@ -40,10 +40,8 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
     runner, minimum = session.runner, refusal.minimum_bytes or 0
 
     def evaluate_the_largest() -> None:
-        assert session.val is not None
-        feed = Feed(session.val, replace(runner.deal, accumulate=1), 0, Position(), epochs=1)
         seen: list[Extent] = []
-        with contextlib.closing(feed), _evaluating(runner.model):
+        with _one_pass(session, workers=0) as feed:
             for batch in (window.take() for window in feed if window.own):
                 if not is_within(batch.extent, seen):
                     seen.append(batch.extent)
@@ -57,6 +55,15 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
         f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",
         minimum,
     )
+
+
+@contextlib.contextmanager
+def _one_pass(session: Session, workers: int) -> Iterator[Feed]:
+    """The validation set's batches, with the model set to evaluate them."""
+    assert session.val is not None
+    feed = Feed(session.val, replace(session.runner.deal, accumulate=1), workers, Position(), epochs=1)
+    with contextlib.closing(feed), _evaluating(session.runner.model):
+        yield feed
 
 
 @contextlib.contextmanager
