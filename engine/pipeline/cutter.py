@@ -154,14 +154,14 @@ class Cutter:
 
     def _first_reads(self) -> dict[str, int]:
         """Of the plain values that a pass could write later, as one that changes every hundred steps is."""
-        readers = self._survey.counters.readers
+        read_at = {slot: self._at(segments)[0] for slot, segments in self._survey.counters.readers.items() if segments}
         first: dict[object, Slot] = {}
-        for slot in sorted(filter(readers.get, readers), key=lambda slot: self._at(readers[slot])[0]):
+        for slot in sorted(read_at, key=read_at.__getitem__):
             if slot not in self._survey.helpers and (values := plain_values([slot])):
                 # One name is enough for a helper that many modules hold.
                 first.setdefault(slot if slot in values else id(vars(slot[0])[slot[1]]), slot)
         names = slot_names(self._model, list(first.values()))
-        return {name: self._at(readers[slot])[0] for slot, name in names.items()}
+        return {name: read_at[slot] for slot, name in names.items()}
 
     def _too_few_cuts(self, stages: int) -> TightfitError:
         if self.cuts:

@@ -81,7 +81,9 @@ class Stage:
         turns = [Turn(p, True, crosses=p == ahead - 1) for p in pieces[:ahead]]
         for piece in pieces:
             has_next = piece + ahead < microbatches
-            turns += [Turn(piece, False, crosses=has_next), *[Turn(piece + ahead, True, crosses=True)] * has_next]
+            turns.append(Turn(piece, False, crosses=has_next))
+            if has_next:
+                turns.append(Turn(piece + ahead, True, crosses=True))
         return turns
 
     def recomputes(self, piece: int, microbatches: int) -> bool:
