@@ -61,18 +61,20 @@ class Channel:
         self._held = bytearray()
 
     def retract(self, line: str) -> None:
-        while self.copy():
-            pass
+        self._drain()
         if self._held is not None:
             self._held = self._held.replace(f"{line}\n".encode(errors="replace"), b"")
 
     def close(self) -> None:
-        while self.copy():
-            pass
+        self._drain()
         self._pass_on(bytes(self._held or b""))
         self._record([self._unfinished] if self._unfinished else [])
         os.close(self.inlet)
         os.close(self.outlet)
+
+    def _drain(self) -> None:
+        while self.copy():
+            pass
 
     def _pass_on(self, data: bytes) -> None:
         if self._console is not None:
