@@ -15,10 +15,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tightfit.engine.options import HEURISTICS
 from tightfit.engine.planning.operator_log import read_log
-from tightfit.engine.planning.trace import SMALLEST_MOVED, Trace
 from tightfit.engine.planning.what_if import chain, replay
+from tightfit.engine.residency.trace import SMALLEST_MOVED, Trace
+from tightfit.engine.spec.options import HEURISTICS
 
 MODELS = ("resnet32", "densenet100", "unet", "treelstm")
 CHAIN_RECOMPUTE = 4.0

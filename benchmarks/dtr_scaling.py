@@ -18,10 +18,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tightfit.engine.budget import Budget
-from tightfit.engine.fitter import Fitter, StepShape
-from tightfit.engine.options import HEURISTICS, MemoryOptions, Strategy
-from tightfit.engine.planning.heuristics import Candidates
+from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.residency.heuristics import Candidates
+from tightfit.engine.spec.budget import Budget
+from tightfit.engine.spec.options import HEURISTICS, MemoryOptions, Strategy
 
 WIDTH, BATCH, WARM_UP = 32, 1024, 2
 COLUMNS = {

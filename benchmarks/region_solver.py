@@ -9,10 +9,10 @@ import sys
 import time
 from itertools import product
 
-from tightfit.engine.budget import MIB
-from tightfit.engine.planning.region import Region, RegionChoice, RegionProblem, Weight
-from tightfit.engine.planning.region_simulator import simulate_syn
-from tightfit.engine.planning.region_solver import lowest_peak, solve
+from tightfit.engine.planning.region.problem import Region, RegionChoice, RegionProblem, Weight
+from tightfit.engine.planning.region.simulator import simulate_syn
+from tightfit.engine.planning.region.solver import lowest_peak, solve
+from tightfit.engine.spec.budget import MIB
 
 LIMIT_SECONDS = 2.0
 

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import Fitted, fit
-    from .errors import BudgetTooSmall, ConfigError, TightfitError, Unsupported
-    from .profiling.balance import balance_by_size, balance_by_time
-    from .training.adascale import AdaScale, AdaScaleWrapper
+    from .adascale.optimizer import AdaScale, AdaScaleWrapper
+    from .api.block import Fitted, fit
+    from .pipeline.balance import balance_by_size, balance_by_time
+    from .spec.errors import BudgetTooSmall, ConfigError, TightfitError, Unsupported
 
 __all__ = [
     "AdaScale",
@@ -26,16 +26,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AdaScale": ".training.adascale",
-    "AdaScaleWrapper": ".training.adascale",
-    "BudgetTooSmall": ".errors",
-    "ConfigError": ".errors",
-    "Fitted": ".api",
-    "TightfitError": ".errors",
-    "Unsupported": ".errors",
-    "balance_by_size": ".profiling.balance",
-    "balance_by_time": ".profiling.balance",
-    "fit": ".api",
+    "AdaScale": ".adascale.optimizer",
+    "AdaScaleWrapper": ".adascale.optimizer",
+    "BudgetTooSmall": ".spec.errors",
+    "ConfigError": ".spec.errors",
+    "Fitted": ".api.block",
+    "TightfitError": ".spec.errors",
+    "Unsupported": ".spec.errors",
+    "balance_by_size": ".pipeline.balance",
+    "balance_by_time": ".pipeline.balance",
+    "fit": ".api.block",
 }
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.paths import user_path
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import user_path
 
 from .config.settings import suggest
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from tightfit.engine.errors import ConfigError, TightfitError
-from tightfit.engine.paths import user_path
-from tightfit.engine.result import Result
+from tightfit.engine.spec.errors import ConfigError, TightfitError
+from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.result import Result
 
 from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote

@@ -5,7 +5,7 @@ from typing import Any
 from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 from .config.catalog import ROOT, Catalog
 from .config.settings import GROUPS, flatten, suggest

@@ -8,8 +8,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.paths import user_path
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import user_path
 
 from .arguments import Arguments
 from .config.catalog import Catalog

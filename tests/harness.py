@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from tightfit.engine.budget import parse_budget
-from tightfit.engine.fitter import Fitter, StepShape
-from tightfit.engine.options import MemoryOptions, Strategy
+from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.spec.budget import parse_budget
+from tightfit.engine.spec.options import MemoryOptions, Strategy
 
 
 @dataclass

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
-from ..errors import ConfigError
-from ..paths import user_path
+from ..spec.errors import ConfigError
+from ..spec.paths import user_path
 
 
 def require_counts(group: str, *, least: int = 1, **values: object) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import ConfigError
 from ..memory.process import shed_library_pages
+from ..spec.errors import ConfigError
 from .checks import require_classes, require_counts, require_path
 
 # By channel count: the mean and standard deviation of MNIST, and of ImageNet.

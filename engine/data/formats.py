@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..errors import ConfigError
+from ..spec.errors import ConfigError
 
 CHUNK_BYTES = 1 << 20
 CIFAR_SHAPE = (3, 32, 32)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import ConfigError, TightfitError
 from ..memory.process import shed_library_pages
-from ..paths import user_path
+from ..spec.errors import ConfigError, TightfitError
+from ..spec.paths import user_path
 
 
 def import_transformers() -> ModuleType:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
 
-from ..errors import ConfigError
 from ..memory.process import shed_library_pages
+from ..spec.errors import ConfigError
 from .checks import require_choice, require_classes, require_counts, require_path
 from .formats import CIFAR_SHAPE, read_cifar_batch, read_idx
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import ConfigError
 from ..memory.process import shed_library_pages, trim_heap
+from ..spec.errors import ConfigError
 from . import hub
 from .checks import require_counts, require_fractions, require_path
 from .tokens import CausalRows, MaskedRows, NextTokenRows

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..budget import MIB
-from ..options import MemoryOptions
+from ..spec.budget import MIB
+from ..spec.options import MemoryOptions
 from . import process
 from .available import available_ram
 from .device import Device

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..budget import MIB
-from ..options import MemoryOptions
+from ..spec.budget import MIB
+from ..spec.options import MemoryOptions
 from .available import available_ram
 from .cuda_allocator import PAGE, Allocator
 from .device import Device

@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from ..budget import MIB
-from ..errors import ConfigError
+from ..spec.budget import MIB
+from ..spec.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

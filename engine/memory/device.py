@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..options import MemoryOptions
+from ..spec.options import MemoryOptions
 from .tier import Tier
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..planning.trace import PIECE
+from ..residency.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
 from .tier import CAN_SWAP, Extents, Slot, as_bytes, free, memory_at, swap
 

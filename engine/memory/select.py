@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from ..errors import ConfigError
+from ..spec.errors import ConfigError
 from .cpu import Cpu
 from .cuda import Cuda
 from .device import Device

@@ -7,9 +7,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..budget import format_bytes
-from ..errors import ConfigError, TightfitError
-from ..paths import cache_folder, user_path
+from ..spec.budget import format_bytes
+from ..spec.errors import ConfigError, TightfitError
+from ..spec.paths import cache_folder, user_path
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
 

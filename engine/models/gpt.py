@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.checks import require_counts, require_fractions, require_heads
-from ..errors import ConfigError
+from ..spec.errors import ConfigError
 
 
 class Block(nn.Module):

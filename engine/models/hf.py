@@ -8,8 +8,8 @@ from torch import nn
 
 from ..data import hub
 from ..data.checks import require_choice, require_counts
-from ..errors import ConfigError
 from ..memory.process import shed_library_pages
+from ..spec.errors import ConfigError
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",

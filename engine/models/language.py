@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.checks import require_choice, require_counts, require_fractions, require_heads
-from ..errors import ConfigError
+from ..spec.errors import ConfigError
 
 CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell}
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ..data.checks import require_choice, require_counts
-from ..errors import ConfigError
 from ..memory.process import shed_library_pages
+from ..spec.errors import ConfigError
 
 # In training these return extra logits beside the main ones, which no loss of (output, target) takes.
 AUXILIARY_HEADS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}

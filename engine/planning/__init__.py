@@ -1,1 +1,1 @@
-"""Traces, plans, simulators and solvers: pure functions on numbers, with no torch."""
+"""Simulators and solvers: pure functions on numbers, with no torch."""

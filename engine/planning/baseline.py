@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ..residency.trace import Kind, Trace
 from .step import StepShape, deliveries, with_updates
 from .timeline import live_bytes
-from .trace import Kind, Trace
 
 # Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
 DRIFT = 0.02

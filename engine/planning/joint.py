@@ -14,10 +14,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..residency.plan import Plan
+from ..residency.trace import PIECE, SMALLEST_MOVED, Kind, Trace
 from .costs import Costs
-from .plan import Plan
 from .timeline import live_bytes
-from .trace import PIECE, SMALLEST_MOVED, Kind, Trace
 
 # The page cache may not hold what was spilled, so reloads start early enough for a disk of this speed.
 _SLOWEST_UPLOAD = 1e9

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from .trace import Kind, Operator, Packing, Storage, Trace
+from ..residency.trace import Kind, Operator, Packing, Storage, Trace
+from ..spec.errors import ConfigError
 
 Line = dict[str, Any]
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..residency.graph import Recipe, Value
+from ..residency.ledger import Ledger
+from ..residency.plan import Plan
+from ..residency.trace import PIECE, Kind, Operator, Trace
 from .costs import Costs
-from .graph import Recipe, Value
-from .ledger import Ledger
-from .plan import Plan
-from .trace import PIECE, Kind, Operator, Trace
 
 
 @dataclass(frozen=True)

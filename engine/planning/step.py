@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from .trace import DELIVER, PIECE, UPDATE, Kind, Operator, Storage, Trace
+from ..residency.trace import DELIVER, PIECE, UPDATE, Kind, Operator, Storage, Trace
 
 # An update between two of backward's operators finds its code out of the caches, unlike one in a row of updates.
 _INTERRUPTION_SECONDS = 1.5e-4

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from .trace import PIECE, Trace
+from ..residency.trace import PIECE, Trace
 
 
 def live_bytes(trace: Trace, workspace: bool, without: Collection[int] = ()) -> NDArray[np.int64]:

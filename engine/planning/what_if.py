@@ -8,14 +8,14 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..budget import format_bytes
-from ..errors import ConfigError
-from ..options import HEURISTICS
+from ..residency.plan import Plan
+from ..residency.trace import SMALLEST_MOVED, Kind, Operator, Storage, Trace
+from ..spec.budget import format_bytes
+from ..spec.errors import ConfigError
+from ..spec.options import HEURISTICS
 from .costs import Costs
 from .operator_log import read_log
-from .plan import Plan
 from .simulator import simulate
-from .trace import SMALLEST_MOVED, Kind, Operator, Storage, Trace
 
 _NO_TRANSFERS = Costs(upload=1, download=1, stream=1, update=1, flops=1, overhead=0)
 _SHARES = [tenths / 10 for tenths in range(10, 0, -1)]

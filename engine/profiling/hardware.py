@@ -10,14 +10,14 @@ from time import perf_counter
 
 import torch
 
-from ..errors import TightfitError
 from ..memory.available import usable_cores
 from ..memory.device import Device
 from ..memory.tier import CAN_SWAP, Slot, Tier
-from ..options import MemoryOptions
-from ..paths import cache_folder, replace_text
 from ..planning.costs import Costs
-from ..planning.trace import PIECE
+from ..residency.trace import PIECE
+from ..spec.errors import TightfitError
+from ..spec.options import MemoryOptions
+from ..spec.paths import cache_folder, replace_text
 
 _PROBE = 2 * PIECE
 _ROUNDS = 4

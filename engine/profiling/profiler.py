@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..errors import ConfigError
 from ..planning.costs import Costs
-from ..planning.graph import Value
-from ..planning.trace import Kind, Parameter, Storage, Trace
+from ..residency.graph import Value
+from ..residency.trace import Kind, Parameter, Storage, Trace
 from ..runtime.events import Event
 from ..runtime.gradients import Gradients
 from ..runtime.operators import is_plain, tensor_bytes
 from ..runtime.runtime import Runtime
 from ..runtime.storages import storage_of
+from ..spec.errors import ConfigError
 from .attributes import held_tensors
 from .recorder import Recorder
 from .trials import Trials

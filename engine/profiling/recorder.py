@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from ..planning.graph import Value
-from ..planning.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
+from ..residency.graph import Value
+from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
 from ..runtime.events import Event
 from .undo import Undo

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..planning.graph import Value
+from ..residency.graph import Value
 from ..runtime.runtime import Runtime
 from .attributes import Attributes, reachable
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ..planning.graph import Recipe, Value
-from ..planning.trace import Packing
+from ..residency.graph import Recipe, Value
+from ..residency.trace import Packing
 from .estimates import Estimate
 from .operators import OperatorInfo
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..planning.graph import Value
-from ..planning.ledger import Ledger
-from ..planning.plan import Plan
-from ..planning.trace import Trace
+from ..residency.graph import Value
+from ..residency.ledger import Ledger
+from ..residency.plan import Plan
+from ..residency.trace import Trace
 
 
 class Follower:

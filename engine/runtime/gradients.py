@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import Unsupported
-from ..planning.trace import DELIVER
+from ..residency.trace import DELIVER
+from ..spec.errors import Unsupported
 from .interceptor import Interceptor
 from .operators import is_plain
 from .pieces import in_pieces

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..errors import Unsupported
-from ..planning.graph import Value
-from ..planning.ledger import Queue
-from ..planning.trace import SMALLEST_MOVED
-from .draws import keep_as_bits
+from ..residency.graph import Value
+from ..residency.ledger import Queue
+from ..residency.trace import SMALLEST_MOVED
+from ..spec.errors import Unsupported
 from .estimates import Estimate, Estimates
 from .events import Event, Observer, Substitute
 from .follower import Follower
 from .half_products import is_emulated, stand_in
 from .operators import SCALARS, OperatorInfo, describe, is_plain, tensors_in
+from .packed_masks import keep_as_bits
 from .replay import make_recipe
 from .storages import Storages, storage_of
 from .workspace import measured_workspace

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from ..planning.graph import Value
-from ..planning.trace import PIECE
+from ..residency.graph import Value
+from ..residency.trace import PIECE
 from .storages import Storages
 
 Compute = Callable[[list[Tensor], bool], None]  # the pieces, and whether they are the last

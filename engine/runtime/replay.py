@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..planning.graph import Recipe, Value
+from ..residency.graph import Recipe, Value
 from .events import Event
 from .operators import OperatorInfo, is_plain, map_tensors, tensors_in
 

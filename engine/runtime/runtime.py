@@ -7,19 +7,19 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
 from ..memory.device import Device
 from ..memory.process import shed_file_pages
 from ..memory.tier import Tier
-from ..planning.graph import Value
-from ..planning.plan import Plan
-from ..planning.trace import Kind, Trace
-from .escapes import guarded
+from ..residency.graph import Value
+from ..residency.plan import Plan
+from ..residency.trace import Kind, Trace
+from ..spec.errors import Unsupported
 from .follower import Follower
 from .gradients import Gradients
 from .idle import idle
 from .interceptor import Interceptor
 from .operators import is_plain
+from .pointer_guards import guarded
 from .replay import View
 from .storages import DROPPED, Storages
 

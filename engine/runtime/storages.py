@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..errors import Unsupported
 from ..memory.device import Device
 from ..memory.tier import CAN_SWAP, Slot, Tier, bar_access, free, refill, swap
-from ..planning.graph import Recipe, Value
-from ..planning.ledger import Ledger, Queue
-from ..planning.trace import PIECE, SMALLEST_MOVED
+from ..residency.graph import Recipe, Value
+from ..residency.ledger import Ledger, Queue
+from ..residency.trace import PIECE, SMALLEST_MOVED
+from ..spec.errors import Unsupported
 
 # Taken from the base class, since Tensor's own is wrapped while the runtime is on.
 storage_of = torch._C.TensorBase.untyped_storage

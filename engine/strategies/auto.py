@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 
-from ..budget import format_bytes
 from ..planning import joint
-from ..planning.plan import Plan
-from ..planning.trace import Kind
+from ..residency.plan import Plan
+from ..residency.trace import Kind
+from ..spec.budget import format_bytes
 from . import checkpoint, dtr, offload, region
 from .problem import Problem, Room
 

@@ -1,8 +1,8 @@
 """Keep what passes between units, and recompute the rest in backward."""
 
-from ..planning.plan import Plan
+from ..residency.plan import Plan
 from .problem import Problem, Room
-from .visits import find_visits, recompute_visits
+from .segments import find_visits, recompute_visits
 
 
 def plan(problem: Problem, room: Room) -> Plan:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from ..budget import format_bytes
-from ..planning.plan import Plan
 from ..planning.simulator import Outcome
+from ..residency.plan import Plan
+from ..spec.budget import format_bytes
 from .problem import Problem, Room
 
 # Less room does not always mean more replays, so a limit that fails is tried again a little lower.

@@ -1,6 +1,6 @@
 """Ordinary training: nothing leaves the device."""
 
-from ..planning.plan import Plan
+from ..residency.plan import Plan
 from .problem import Problem, Room
 
 

@@ -2,13 +2,13 @@
 
 from itertools import pairwise
 
-from ..budget import format_bytes
-from ..errors import ConfigError
 from ..planning.partition import partition
-from ..planning.plan import Plan
-from ..planning.trace import Kind, Trace
+from ..residency.plan import Plan
+from ..residency.trace import Kind, Trace
+from ..spec.budget import format_bytes
+from ..spec.errors import ConfigError
 from .problem import Problem, Room
-from .visits import Visit, find_visits, recompute_visits, stream_weights
+from .segments import Visit, find_visits, recompute_visits, stream_weights
 
 _DEFAULT_SLICES = 3
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..options import Strategy
 from ..planning.costs import Costs
-from ..planning.plan import Plan
 from ..planning.simulator import Outcome, simulate
 from ..planning.step import StepShape, with_updates
-from ..planning.trace import Trace
+from ..residency.plan import Plan
+from ..residency.trace import Trace
+from ..spec.options import Strategy
 
 
 @dataclass(frozen=True)

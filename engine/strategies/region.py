@@ -5,14 +5,14 @@ The trace's units are the regions.
 
 import numpy as np
 
-from ..planning.plan import Plan
-from ..planning.region import Region, RegionChoice, RegionPlan, RegionProblem, Weight
-from ..planning.region_simulator import simulate_syn
-from ..planning.region_solver import REACH, lowest_peak, solve
+from ..planning.region.problem import Region, RegionChoice, RegionPlan, RegionProblem, Weight
+from ..planning.region.simulator import simulate_syn
+from ..planning.region.solver import REACH, lowest_peak, solve
 from ..planning.timeline import live_bytes
-from ..planning.trace import DELIVER, Kind, Trace
+from ..residency.plan import Plan
+from ..residency.trace import DELIVER, Kind, Trace
 from .problem import Problem, Room
-from .visits import Visit, find_visits, stream_weights
+from .segments import Visit, find_visits, stream_weights
 
 # The solver sees regions in one order, which a model that calls a unit twice does not keep. So its plan is checked
 # operator by operator, and the aim lowered by what that finds.

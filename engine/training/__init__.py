@@ -1,1 +1,1 @@
-"""The training loop and what it writes."""
+"""The training loop: a step, validation, and the figures that it reports."""

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any, TextIO
 
-from ..budget import format_bytes
+from ..spec.budget import format_bytes
 
 LINES_PER_RUN = 10
 SECONDS_BETWEEN_LINES = 30.0

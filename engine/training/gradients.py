@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..fitter import Fitter
-from .adascale_norm import squared_norm
+from ..adascale.norm import squared_norm
+from ..control.fitter import Fitter
 from .runner import Runner
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from .feed import batch_count
+from ..batches.iterator import batch_count
 from .session import Session
 from .state import RunState
 

@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from ..errors import BudgetTooSmall, ConfigError, TightfitError
-from ..result import Result
-from .adascale_norm import squared_norm
-from .checkpoints import find_checkpoint
-from .feed import Feed, Position, Window
+from ..adascale.norm import squared_norm
+from ..batches.iterator import Feed, Position, Window
+from ..runtime.randomness import generator_state, restore_generators
+from ..saving.checkpoints import find_checkpoint
+from ..saving.snapshot import check_same_model
+from ..saving.weights import save_weights
+from ..spec.errors import BudgetTooSmall, ConfigError, TightfitError
+from ..spec.result import Result
 from .length import Length
 from .metrics import Metrics
-from .randomness import generator_state, restore_generators
 from .resuming import restore_session, save_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
-from .snapshot import check_same_model
 from .speed import Speed
 from .step import StepOutcome, Stepper
 from .validation import validate, with_whole_minimum
-from .weights import save_weights
 
 BAD_LOSSES_ALLOWED = 10
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import ConfigError
-from .staging import writing
+from ..saving.staging import writing
+from ..spec.errors import ConfigError
 
 FILE = "metrics.jsonl"
 

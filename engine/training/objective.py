@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import ConfigError
-from .batch import tensors_in
+from ..batches.batch import tensors_in
+from ..spec.errors import ConfigError
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 IGNORED_LABEL = -100

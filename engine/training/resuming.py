@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from .checkpoints import Checkpoint, write_checkpoint
-from .feed import Position
+from ..batches.iterator import Position
+from ..runtime.randomness import generator_state, restore_generators
+from ..saving.checkpoints import Checkpoint, write_checkpoint
+from ..saving.snapshot import restore_snapshot, take_snapshot
 from .metrics import FILE
-from .randomness import generator_state, restore_generators
 from .session import Session
-from .snapshot import restore_snapshot, take_snapshot
 
 
 def save_session(session: Session) -> Path:

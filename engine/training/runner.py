@@ -4,32 +4,26 @@ Invariant: every figure that a runner gives is this process's *contribution*. Th
 so a stage that has no loss returns none, and a weight held by two stages is counted by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..fitter import Fitter, StepShape
-from ..job import Job
-from .batch import Batch
-from .feed import Deal
+from ..batches.batch import Batch
+from ..control.fitter import Fitter, StepShape
+from ..distributed.ranks import Ranks
+from ..saving.model_part import ModelPart
+from ..spec.job import Job
 from .objective import Objective, Score
-from .ranks import Ranks
-from .whole_model import WholeModelRunner
 
 
-class Runner(Protocol):
+class Runner(ModelPart, Protocol):
     """Constructed as ``Runner(job, fitter, objective, ranks)``, after the default process group is joined.
 
     The loop sets the learning rates, clips, calls ``fitter.step`` and ``fitter.check``, and saves. ``build`` and
     ``plan`` may raise a TightfitError on some processes only, provided that no other then waits for them in there.
     """
-
-    model: nn.Module  # the whole unwrapped model, with its names and ties; tensors not held here may be empty
-    optimizer: torch.optim.Optimizer  # over the trainable parameters held here, with equally many groups everywhere
-    deal: Deal  # set by the constructor: this process's data-parallel replica, whose stages all get the same batches
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         """Seed, build the model and the optimizer, and attach them to the fitter. ``sample`` is a spare batch."""
@@ -53,15 +47,6 @@ class Runner(Protocol):
     def evaluate(self, batch: Batch) -> Score:
         """Score one batch by micro-batches. The loop has set eval mode and ``no_grad``."""
 
-    def holds(self, name: str) -> bool:
-        """Whether this process computes with the parameter or buffer, and so must load it on resuming."""
-
-    def owns(self, name: str) -> bool:
-        """Whether this is the one process of its replica that saves the tensor and counts its gradient in norms.
-
-        A tied tensor is asked for under its first name, here and in ``holds``.
-        """
-
     def describe(self) -> str:
         """The text that ``launch plan`` prints. Called on every process; the first one's is shown."""
 
@@ -69,10 +54,4 @@ class Runner(Protocol):
         """Write plan.json. Called on every process, with a folder on the first only."""
 
 
-def choose_runner(job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> Runner:
-    if job.memory.strategy.name == "gpipe":
-        # Imported late: torch.distributed.pipelining would raise the floor of every other job.
-        from ..pipeline.runner import PipelineRunner
-
-        return PipelineRunner(job, fitter, objective, ranks)
-    return WholeModelRunner(job, fitter, objective, ranks)
+MakeRunner = Callable[[Job, Fitter, Objective, Ranks], Runner]

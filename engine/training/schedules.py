@@ -6,7 +6,7 @@ A schedule holds no state, so a resumed run needs only its step count.
 import math
 from collections.abc import Callable
 
-from ..errors import ConfigError
+from ..spec.errors import ConfigError
 
 Schedule = Callable[[int, int], float]
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import torch
 
-from ..errors import ConfigError
-from ..fitter import COUNTED_STEPS, Fitter, StepShape
-from ..job import Job
+from ..adascale.gain import GainEstimator
+from ..batches.batch import Batch, Extent, is_within
+from ..batches.iterator import Deal, Feed, Position
+from ..batches.loading import Reader, split_data
+from ..control.fitter import COUNTED_STEPS, Fitter, StepShape
+from ..distributed.ranks import Ranks
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
-from .adascale_gain import GainEstimator
-from .batch import Batch, Extent, is_within
+from ..runtime.randomness import derive_seed, generators_kept, seed_all
+from ..spec.errors import ConfigError
+from ..spec.job import Job
 from .console import Console
-from .feed import Deal, Feed, Position
-from .loading import Reader, split_data
 from .loss_scale import LossScale
 from .objective import Objective
-from .randomness import derive_seed, generators_kept, seed_all
-from .ranks import Ranks
-from .runner import choose_runner
+from .runner import MakeRunner
 from .signals import Interrupted, Signals
 from .state import RunState
 
@@ -31,7 +31,14 @@ class Session:
     """``cleanup`` receives whatever must be closed when the job ends."""
 
     def __init__(
-        self, job: Job, fitter: Fitter, ranks: Ranks, console: Console, signals: Signals, cleanup: contextlib.ExitStack
+        self,
+        job: Job,
+        fitter: Fitter,
+        ranks: Ranks,
+        console: Console,
+        signals: Signals,
+        cleanup: contextlib.ExitStack,
+        make_runner: MakeRunner,
     ) -> None:
         self.job, self.fitter, self.ranks = job, fitter, ranks
         self.console, self.signals, self.cleanup = console, signals, cleanup
@@ -43,7 +50,7 @@ class Session:
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
                 criterion.to(fitter.device)  # it may hold class weights
-        self.runner = choose_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
+        self.runner = make_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
         with ranks.together():
             seed_all(job.seed)  # for a data target that splits at random
             train, val = split_data(job.data(), console.warn)

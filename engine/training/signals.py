@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ..errors import TightfitError
+from ..spec.errors import TightfitError
 
 # One Ctrl-C arrives several times: from the terminal, and forwarded by each launcher in between.
 ECHO_SECONDS = 2.0

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .adascale_gain import GainEstimator
-from .feed import Position
+from ..adascale.gain import GainEstimator
+from ..batches.iterator import Position
 from .loss_scale import LossScale
 
 

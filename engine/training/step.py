@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .feed import Window
+from ..batches.iterator import Window
+from ..distributed.replicas import Replicas
 from .gradients import WholeGradients
-from .replicas import Replicas
 from .session import Session
 
 

@@ -7,12 +7,12 @@ from dataclasses import astuple, replace
 import torch
 from torch import nn
 
-from ..budget import format_bytes
-from ..errors import BudgetTooSmall
-from .batch import Extent, is_within
-from .feed import Feed, Position
+from ..batches.batch import Extent, is_within
+from ..batches.iterator import Feed, Position
+from ..runtime.randomness import generators_kept
+from ..spec.budget import format_bytes
+from ..spec.errors import BudgetTooSmall
 from .objective import Score
-from .randomness import generators_kept
 from .session import Session
 
 

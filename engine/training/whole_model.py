@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..errors import ConfigError
-from ..fitter import Fitter, StepShape
-from ..job import Job
-from .batch import Batch
-from .buckets import connect
-from .feed import Deal
+from ..batches.batch import Batch
+from ..batches.iterator import Deal
+from ..control.fitter import Fitter, StepShape
+from ..distributed.buckets import connect
+from ..distributed.ranks import Ranks
+from ..runtime.randomness import seed_all
+from ..spec.errors import ConfigError
+from ..spec.job import Job
 from .objective import Objective, Score
-from .randomness import seed_all
-from .ranks import Ranks
 
 
 def build_model(job: Job, fitter: Fitter) -> nn.Module:

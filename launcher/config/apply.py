@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tightfit.engine.options import STRATEGIES
+from tightfit.engine.spec.options import STRATEGIES
 
 from . import schema
 from .catalog import Catalog

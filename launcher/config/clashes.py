@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.paths import checkpoints_to_resume
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import checkpoints_to_resume
 
 from .compose import Composed
 from .schema import BENCH_KEYS

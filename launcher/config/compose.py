@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.options import STRATEGIES
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.options import STRATEGIES
 
 from . import schema
 from .apply import NotOfThisOption, apply

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.paths import user_path
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import user_path
 
 from .settings import GROUPS, Setting, fold, suggest
 from .yaml_file import Document, read_yaml

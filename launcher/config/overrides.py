@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 from .settings import Setting, fold
 from .yaml_file import read_scalar

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tightfit.engine.budget import parse_budget, parse_size
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.options import HEURISTICS, SOLVERS, STRATEGIES
-from tightfit.engine.paths import user_path
+from tightfit.engine.spec.budget import parse_budget, parse_size
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.options import HEURISTICS, SOLVERS, STRATEGIES
+from tightfit.engine.spec.paths import user_path
 
 from .settings import match, show, suggest
 from .yaml_file import read_scalar

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss")
 Config = dict[str, Any]

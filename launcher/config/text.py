@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 MAX_FILE_BYTES = 256 * 1024
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

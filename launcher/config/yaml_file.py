@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 from .text import read_text
 

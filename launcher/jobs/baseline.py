@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from .console import say
 from .folder import read_result, write_json

@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.paths import replace_text
-from tightfit.engine.result import FORMAT, Result
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import replace_text
+from tightfit.engine.spec.result import FORMAT, Result
 
 from .console import LOG, say
 from .order import Order

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from tightfit.engine.budget import format_bytes, parse_size
-from tightfit.engine.result import Result
+from tightfit.engine.spec.budget import format_bytes, parse_size
+from tightfit.engine.spec.result import Result
 
 from .order import Order
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from tightfit.engine.memory.available import usable_cores
 from tightfit.engine.memory.process import job_environment
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
 from .order import Order

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
 from .baseline import measure_baseline, share_as_baseline

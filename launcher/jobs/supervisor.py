@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from .console import Channel, say
 from .folder import count_steps, is_first_rank, save_result

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tightfit.engine.data.checks import naming_files
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 from ..config.settings import suggest
 

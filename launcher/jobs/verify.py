@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from tightfit.engine.budget import format_bytes, parse_budget
-from tightfit.engine.result import Result
+from tightfit.engine.spec.budget import format_bytes, parse_budget
+from tightfit.engine.spec.result import Result
 
 from .folder import read_metrics
 from .gates import Check

@@ -13,10 +13,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tightfit.engine.budget import parse_budget, parse_size
-from tightfit.engine.job import AdaScaleOptions, BenchOptions, Job
 from tightfit.engine.memory.process import import_torch_lean
-from tightfit.engine.options import Hardware, MemoryOptions, Strategy
+from tightfit.engine.spec.budget import parse_budget, parse_size
+from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
+from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 
 from ..config.settings import flatten, uses_adascale
 from .targets import factory
@@ -78,7 +78,7 @@ def main(order_descriptor: int, report_descriptor: int) -> int:
     with open(order_descriptor, encoding="utf-8") as pipe:
         order = json.load(pipe)
     import_torch_lean()
-    from tightfit.engine.training.run import run_job
+    from tightfit.engine.commands.run import run_job
 
     # Only now, so that a user's `random.py` or `profile.py` cannot shadow what torch imports.
     sys.path.insert(0, os.getcwd())

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tightfit.engine.budget import MIB, format_bytes
+from tightfit.engine.spec.budget import MIB, format_bytes
 
 from ..jobs.console import printable
 from ..jobs.folder import read_metrics

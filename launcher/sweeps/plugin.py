@@ -21,7 +21,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from ..config.catalog import Catalog, quote
 from ..jobs.folder import read_result, save_result

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 from string import Template
 
-from tightfit.engine.budget import parse_budget
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.budget import parse_budget
+from tightfit.engine.spec.errors import ConfigError
 
 from ..jobs.console import say
 from .plots import frontier_png, losses_png

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 
 from ..jobs.baseline import baseline_path
 from ..jobs.folder import read_result

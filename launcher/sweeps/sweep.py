@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.result import Result
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.result import Result
 
 from ..config.catalog import Catalog
 from ..jobs.baseline import baseline_path

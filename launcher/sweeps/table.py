@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tightfit.engine.budget import format_bytes
-from tightfit.engine.result import Result
+from tightfit.engine.spec.budget import format_bytes
+from tightfit.engine.spec.result import Result
 
 from ..config.yaml_file import read_scalar
 from ..jobs.console import printable

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tightfit.engine.paths import checkpoints_of
-from tightfit.engine.result import Result
+from tightfit.engine.spec.paths import checkpoints_of
+from tightfit.engine.spec.result import Result
 
 from ..jobs.baseline import measure_baseline
 from ..jobs.order import Order

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tightfit.engine.training.adascale_norm import squared_norm
+from tightfit.engine.adascale.norm import squared_norm
 
 LAYOUTS = {
     "scalar": lambda: torch.randn(()),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tightfit.engine.memory.select import select_device
-from tightfit.engine.options import MemoryOptions
+from tightfit.engine.spec.options import MemoryOptions
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20

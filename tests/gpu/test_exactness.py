@@ -5,13 +5,13 @@ import torch
 from harness import adamw, train_fitted, train_plain
 from torch import nn
 
-from tightfit.engine.options import MemoryOptions, Strategy
-from tightfit.engine.pipeline.cut import Handover
-from tightfit.engine.pipeline.cutter import Cutter
-from tightfit.engine.pipeline.gates import Gates
-from tightfit.engine.pipeline.stage import Stage
+from tightfit.engine.batches.batch import Batch
+from tightfit.engine.pipeline.cutting.cutter import Cutter
+from tightfit.engine.pipeline.partial.cut import Handover
+from tightfit.engine.pipeline.partial.module_hooks import Gates
+from tightfit.engine.pipeline.running.stage import Stage
 from tightfit.engine.profiling.units import find_units
-from tightfit.engine.training.batch import Batch
+from tightfit.engine.spec.options import MemoryOptions, Strategy
 
 pytestmark = pytest.mark.gpu
 

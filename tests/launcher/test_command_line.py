@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tightfit.engine.options import STRATEGIES, Strategy
+from tightfit.engine.spec.options import STRATEGIES, Strategy
 from tightfit.launcher.config.catalog import Catalog
 from tightfit.launcher.config.schema import KEYS
 from tightfit.launcher.config.settings import GROUPS, flatten

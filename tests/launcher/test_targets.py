@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 from tightfit.launcher.jobs.targets import factory
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tightfit.engine.result import Result
+from tightfit.engine.spec.result import Result
 from tightfit.launcher.jobs.gates import Check
 from tightfit.launcher.jobs.order import Order
 from tightfit.launcher.jobs.tensors import Tolerance

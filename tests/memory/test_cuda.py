@@ -9,13 +9,13 @@ import pytest
 import torch
 from harness import assert_identical, hard_case, train_fitted, train_plain
 
-from tightfit.engine.errors import ConfigError
-from tightfit.engine.fitter import Fitter
+from tightfit.engine.commands.failures import describe_failure
+from tightfit.engine.control.fitter import Fitter
 from tightfit.engine.memory import cuda
 from tightfit.engine.memory.select import name_for_process
-from tightfit.engine.options import MemoryOptions
 from tightfit.engine.runtime.workspace import measured_workspace
-from tightfit.engine.training.failures import describe_failure
+from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.options import MemoryOptions
 
 MIB = 2**20
 PROCESSES = "nvmlDeviceGetComputeRunningProcesses_v3"

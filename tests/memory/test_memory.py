@@ -7,12 +7,12 @@ from contextlib import closing
 import pytest
 import torch
 
-from tightfit.engine.budget import Budget, format_bytes, parse_budget
-from tightfit.engine.errors import ConfigError, TightfitError
 from tightfit.engine.memory import process
 from tightfit.engine.memory.available import available_ram
 from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
+from tightfit.engine.spec.budget import Budget, format_bytes, parse_budget
+from tightfit.engine.spec.errors import ConfigError, TightfitError
 
 CPU, MIB = torch.device("cpu"), 2**20
 

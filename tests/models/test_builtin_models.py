@@ -12,7 +12,7 @@ from hydra.utils import get_object
 from torch.nn import functional
 
 import tightfit.conf
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 CONF = Path(tightfit.conf.__file__).parent
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tightfit.engine.errors import ConfigError
 from tightfit.engine.models import hf
+from tightfit.engine.spec.errors import ConfigError
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = [*SPECIAL, *string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]

@@ -14,7 +14,7 @@ from PIL import Image
 from torchvision import transforms
 
 from tightfit.engine.data.folder import image_folder
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 NORMALIZE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 

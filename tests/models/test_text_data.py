@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tightfit.engine.data import text
-from tightfit.engine.errors import ConfigError
+from tightfit.engine.spec.errors import ConfigError
 
 
 def decoded(rows):

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torchvision
 
-from tightfit.engine.errors import ConfigError
 from tightfit.engine.models.vision import classifier
+from tightfit.engine.spec.errors import ConfigError
 
 
 @pytest.mark.parametrize(("name", "size"), [("googlenet", 32), ("inception_v3", 80), ("squeezenet1_1", 32)])

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from tightfit.engine.profiling import balance
-from tightfit.engine.profiling.balance import balance_by_size, balance_by_time
+from tightfit.engine.pipeline import balance
+from tightfit.engine.pipeline.balance import balance_by_size, balance_by_time
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -19,11 +19,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from tightfit.engine.job import AdaScaleOptions, Job
-from tightfit.engine.options import MemoryOptions, Strategy
-from tightfit.engine.pipeline import links
+from tightfit.engine.commands.run import run_job
+from tightfit.engine.pipeline.running import links
+from tightfit.engine.spec.job import AdaScaleOptions, Job
+from tightfit.engine.spec.options import MemoryOptions, Strategy
 from tightfit.engine.training import schedules
-from tightfit.engine.training.run import run_job
 
 STAGES = 3
 

@@ -20,16 +20,16 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
-from tightfit.engine.errors import ConfigError, Unsupported
-from tightfit.engine.options import MemoryOptions, Strategy
-from tightfit.engine.pipeline.cut import Handover
-from tightfit.engine.pipeline.cutter import Cutter
-from tightfit.engine.pipeline.gates import Gates
-from tightfit.engine.pipeline.rehearsal import rehearse
-from tightfit.engine.pipeline.stage import Stage
-from tightfit.engine.pipeline.trial import Trial
+from tightfit.engine.batches.batch import Batch
+from tightfit.engine.pipeline.cutting.cutter import Cutter
+from tightfit.engine.pipeline.cutting.trial import Trial
+from tightfit.engine.pipeline.partial.cut import Handover
+from tightfit.engine.pipeline.partial.module_hooks import Gates
+from tightfit.engine.pipeline.running.dry_run import rehearse
+from tightfit.engine.pipeline.running.stage import Stage
 from tightfit.engine.profiling.units import find_units
-from tightfit.engine.training.batch import Batch
+from tightfit.engine.spec.errors import ConfigError, Unsupported
+from tightfit.engine.spec.options import MemoryOptions, Strategy
 from tightfit.engine.training.objective import Objective
 
 CPU = torch.device("cpu")

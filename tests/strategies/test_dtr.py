@@ -8,9 +8,9 @@ import torch
 from harness import assert_identical, hard_case, train_fitted, train_plain
 
 from tightfit.engine import BudgetTooSmall, ConfigError
-from tightfit.engine.options import HEURISTICS
 from tightfit.engine.planning.operator_log import read_log
 from tightfit.engine.planning.what_if import chain, replay
+from tightfit.engine.spec.options import HEURISTICS
 
 
 def case():

@@ -10,10 +10,10 @@ import torch
 from harness import assert_identical, train_fitted, train_plain
 from torch import nn
 
-from tightfit.engine.errors import TightfitError
 from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.spill_file import SpillFile
 from tightfit.engine.profiling import hardware
+from tightfit.engine.spec.errors import TightfitError
 from tightfit.engine.strategies import auto
 
 ROWS, WIDTH = 2048, 128

@@ -3,11 +3,11 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional as F
-from training.toy_jobs import SGD, Points, assert_close, assert_identical, memory, metric, mlp, toy, trained
+from toy_jobs import SGD, Points, assert_close, assert_identical, memory, metric, mlp, toy, trained
 
-from tightfit.engine.job import AdaScaleOptions
+from tightfit.engine.adascale.optimizer import AdaScale
+from tightfit.engine.spec.job import AdaScaleOptions
 from tightfit.engine.training import schedules
-from tightfit.engine.training.adascale import AdaScale
 
 scaled = partial(toy, adascale=AdaScaleOptions(), accumulate=3, data=partial(Points, 48))
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from training.toy_jobs import (
+from toy_jobs import (
     SGD,
     Points,
     Streamed,
@@ -27,12 +27,12 @@ from training.toy_jobs import (
     with_validation,
 )
 
-from tightfit.engine.budget import MIB, parse_size
-from tightfit.engine.errors import BudgetTooSmall
-from tightfit.engine.fitter import Fitter
-from tightfit.engine.result import Result
+from tightfit.engine.commands.summary import memory_summary
+from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.spec.budget import MIB, parse_size
+from tightfit.engine.spec.errors import BudgetTooSmall
+from tightfit.engine.spec.result import Result
 from tightfit.engine.training import schedules
-from tightfit.engine.training.summary import memory_summary
 
 
 def plain_loop(build, epochs, clip_norm=None):

@@ -9,8 +9,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from tightfit.engine.budget import MIB, parse_budget
-from tightfit.engine.result import Result
+from tightfit.engine.spec.budget import MIB, parse_budget
+from tightfit.engine.spec.result import Result
 
 with open(int(sys.argv[1])) as pipe:
     order = json.load(pipe)

@@ -1,0 +1,1 @@
+"""AdaScale: the gain's estimate, and an optimizer wrapper for a user's own loop."""

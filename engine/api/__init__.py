@@ -1,0 +1,1 @@
+"""``fit``: a strategy and a budget inside a user's own script."""

@@ -1,0 +1,113 @@
+"""Check the arguments of ``fit``, and name each mistake."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..adascale.optimizer import AdaScale
+from ..spec.budget import MIB
+from ..spec.errors import ConfigError, Unsupported
+from ..spec.options import HEURISTICS, SOLVERS, STRATEGIES, Strategy
+
+_OWN_OPTIONS = {
+    "auto": {"step_in_backward", "step_on_host"},
+    "none": set(),
+    "checkpoint": {"step_in_backward"},
+    "offload": {"step_in_backward", "step_on_host", "slices", "checkpoint_activation", "prefetch"},
+    "region": {"step_in_backward", "step_on_host", "solver"},
+    "dtr": {"step_in_backward", "heuristic", "max_recompute"},
+}
+_DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
+
+
+def with_unit(size: object) -> object:
+    """A whole number from 1 MiB is bytes. A smaller one is more likely MiB or GB, and still needs its unit."""
+    return f"{size}B" if isinstance(size, Integral) and int(size) >= MIB else size
+
+
+def check_values(**values: Any) -> None:
+    for key, value in values.items():
+        is_valid, wanted = _WANTED[key]
+        if not is_valid(value):
+            raise ConfigError(f"{key}={value!r} must be {wanted}.")
+
+
+def read_strategy(name: str, options: dict[str, Any]) -> Strategy:
+    if not isinstance(name, str) or name not in _OWN_OPTIONS:
+        hint = " A pipeline needs several processes: use the launch command." if name in STRATEGIES else ""
+        raise ConfigError(f"strategy={name} is not one of {', '.join(_OWN_OPTIONS)}.{hint}")
+    own = ", ".join(sorted(_OWN_OPTIONS[name])) or "none"
+    for key in sorted(options.keys() - _OWN_OPTIONS[name]):
+        if any(key in others for others in _OWN_OPTIONS.values()):
+            raise ConfigError(f"strategy={name} has no option {key}. It has: {own}.")
+        hint = " Split the batch yourself, and set accumulate." if key == "microbatches" else ""
+        raise ConfigError(
+            f"fit has no argument {key}.{hint} It takes budget, strategy, accumulate, clip_norm, device, host_budget, "
+            f"spill_dir, spill_cache and the options of strategy={name} ({own})."
+        )
+    check_values(**options)
+    return Strategy(name, **options)
+
+
+def check_given(model: object, optimizer: object) -> None:
+    """Each may still be a function that makes it."""
+    if _is_or_makes(model, Optimizer) or _is_or_makes(optimizer, nn.Module):
+        raise ConfigError("fit takes the model first and its optimizer second, as in fit(model, optimizer).")
+    if not callable(model):
+        raise ConfigError(f"model is {kind_of(model)}. Pass an nn.Module, or a function that builds one.")
+    if not (isinstance(optimizer, Optimizer) or callable(optimizer)):
+        raise ConfigError(f"optimizer is {kind_of(optimizer)}. Pass an optimizer, or a function that makes one.")
+    if isinstance(optimizer, Optimizer) and not isinstance(model, nn.Module):
+        raise ConfigError("model is a function, so optimizer must be one too, as in lambda weights: AdamW(weights).")
+
+
+def checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The function given as model returned {kind_of(model)}. It must return an nn.Module.")
+    return model
+
+
+def check_pair(model: nn.Module, optimizer: object) -> None:
+    # Their hooks read ``.grad`` during backward, where it has been taken, and would count the profiled passes.
+    if isinstance(optimizer, AdaScale):
+        raise Unsupported("fit cannot take an AdaScale optimizer. Use the launch command with optimizer=adascale_sgd.")
+    if any(type(module).__name__.startswith(_DISTRIBUTED) for module in model.modules()):
+        raise Unsupported("fit cannot take a model in DDP or FSDP. Use the launch command with nproc=N.")
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"The function given as optimizer returned {kind_of(optimizer)}. It must return one.")
+    if set(model.parameters()).isdisjoint(weight for group in optimizer.param_groups for weight in group["params"]):
+        raise ConfigError("The optimizer has none of the model's parameters. Make it from model.parameters().")
+
+
+def kind_of(value: object) -> str:
+    return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _is_or_makes(value: object, kind: type) -> bool:
+    return isinstance(value, kind) or (isinstance(value, type) and issubclass(value, kind))
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+
+
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_WANTED: dict[str, tuple[Any, str]] = {
+    "accumulate": (lambda value: _is_count(value, 1), "a whole number from 1"),
+    "clip_norm": (lambda value: value is None or _is_positive(value), "a number above 0"),
+    "spill_cache": _FLAG,
+    "step_in_backward": _FLAG,
+    "step_on_host": _FLAG,
+    "checkpoint_activation": _FLAG,
+    "slices": (lambda value: value is None or _is_count(value, 1), "a whole number from 1"),
+    "prefetch": (lambda value: _is_count(value, 0), "a whole number from 0"),
+    "solver": (lambda value: value in SOLVERS, " or ".join(SOLVERS)),
+    "heuristic": (lambda value: value in HEURISTICS, f"one of {', '.join(HEURISTICS)}"),
+    "max_recompute": (_is_positive, "a number above 0"),
+}

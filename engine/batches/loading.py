@@ -1,0 +1,156 @@
+"""Read a dataset's batches, in this process or in workers.
+
+Invariant: a batch's samples and augmentation depend only on the seed, the epoch and the batch's index, and reading it
+leaves the model's generators alone. So workers, look-ahead and resuming cannot change a run.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+
+from ..data.checks import naming_files
+from ..runtime.randomness import derive_seed, private_stream
+from ..spec.budget import MIB
+from ..spec.errors import ConfigError, TightfitError
+from .batch import Batch, tensors_in
+
+PR_SET_PDEATHSIG = 1
+
+
+def split_data(data: Any, warn: Callable[[str], None]) -> tuple[Any, Any | None]:
+    """The training and validation sets among what the data target returned."""
+    train, val = data, None
+    if isinstance(data, Mapping):
+        if "train" not in data:
+            raise ConfigError(f"data returned the keys {list(data)}. Name the sets `train` and, optionally, `val`.")
+        train, val = data["train"], data.get("val", data.get("validation"))
+        ignored = [f"`{key}`" for key in data if key not in ("train", "val", "validation")]
+        if val is None and ignored:
+            warn(f"Nothing is validated: data's {', '.join(ignored)} will be ignored. Name the validation set `val`.")
+    for dataset in (train, val) if val is not None else (train,):
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        pair_of_sets = isinstance(dataset, tuple | list) and any(isinstance(part, Dataset) for part in dataset[:3])
+        if pair_of_sets or not (indexed or isinstance(dataset, IterableDataset)):
+            raise ConfigError(
+                f"data returned a {type(dataset).__name__}. It must return a Dataset with a length, an "
+                "IterableDataset, or a mapping with `train` and optionally `val`."
+            )
+    return train, val
+
+
+@dataclass(frozen=True)
+class Reader(Dataset[Batch | TightfitError]):
+    """One dataset, cut into batches. Its own items are whole batches, so that a worker can seed each."""
+
+    dataset: Any
+    batch_size: int
+    seed: int
+    shuffle: bool
+
+    def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
+        with private_stream(derive_seed(self.seed, "collate", epoch, index)), naming_files("data"):
+            return Batch(self._collate(items), len(items))
+
+    def _collate(self, items: list[Any]) -> Any:
+        collate = _collate_fn(self.dataset)
+        if collate is not None:
+            return collate(items)
+        try:
+            return default_collate(items)
+        except (RuntimeError, TypeError) as error:
+            if "memory" in str(error):
+                raise
+            raise ConfigError(
+                f"data has items that cannot be stacked into a batch ({error}). Give the dataset a `collate_fn`."
+            ) from error
+
+    def __getitem__(self, key: tuple[int, int, list[int]]) -> Batch | TightfitError:
+        epoch, index, rows = key
+        try:
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
+                fetch_many = getattr(self.dataset, "__getitems__", None)
+                items = fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows]
+                return Batch(self._collate(items), len(rows), key)
+        except TightfitError as error:
+            return error  # raised in a worker, it would come back with a traceback in its message
+
+    def read(self, places: Iterable[tuple[int, int]], workers: int) -> Iterator[Batch]:
+        """The batches at the given (epoch, index) places of a dataset with a length."""
+        keys = self._keys(places)
+        loaded = self._in_workers(keys, workers) if workers else map(self.__getitem__, keys)
+        try:
+            for batch in loaded:
+                if isinstance(batch, TightfitError):
+                    raise batch
+                yield batch
+                del batch  # or two batches are alive while the next is read
+        finally:
+            del loaded  # ends the workers now, even while a traceback holds this frame
+
+    @contextlib.contextmanager
+    def lent(self, batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+        """The batches for a trial run, in which a model may write into its input.
+
+        A copy of a large batch would raise the minimum budget, so that is lent as it is and read again if it changed.
+        """
+        lent = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
+        versions = [[tensor._version for tensor in tensors_in(batch.data)] for batch in batches]
+        yield lent
+        for batch, before in zip(batches, versions, strict=True):
+            if before != [tensor._version for tensor in tensors_in(batch.data)]:
+                fresh = cast(Batch, self[batch.key])
+                for tensor, values in zip(tensors_in(batch.data), tensors_in(fresh.data), strict=True):
+                    tensor.detach().copy_(values)
+
+    def stream(self, epoch: int) -> Iterator[list[Any]]:
+        """The items of each batch in one pass over an IterableDataset."""
+        with private_stream(derive_seed(self.seed, "start", epoch)), naming_files("data"):
+            source = iter(self.dataset)
+        for index in itertools.count():
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
+                items = list(itertools.islice(source, self.batch_size))
+            if not items:
+                return
+            yield items
+
+    def _keys(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, list[int]]]:
+        size = len(self.dataset)
+        for epoch, group in itertools.groupby(places, key=lambda place: place[0]):
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
+            order = torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)
+            for _, index in group:
+                yield epoch, index, list(map(int, order[index * self.batch_size : (index + 1) * self.batch_size]))
+
+    def _in_workers(self, keys: Iterable[Any], workers: int) -> Iterator[Batch | TightfitError]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=keys,
+            num_workers=workers,
+            worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # the loader draws a seed, which must not come from the model's stream
+        )
+        return iter(loader)
+
+
+def _collate_fn(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    """A Subset, as ``random_split`` makes, has that of the dataset underneath."""
+    own = getattr(dataset, "collate_fn", None)
+    return _collate_fn(dataset.dataset) if own is None and isinstance(dataset, Subset) else own
+
+
+def _start_worker(_: int) -> None:
+    """Outlive a signal to the whole group, which the job answers with a checkpoint, but never the job itself."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,141 @@
+"""Hold a strategy's plan to the budget: accept it with its predictions, or refuse and say what would work."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..planning.baseline import DRIFT
+from ..planning.simulator import Outcome
+from ..residency.plan import Plan
+from ..residency.trace import Kind, Trace
+from ..spec.budget import MIB, Budget, format_bytes
+from ..spec.errors import BudgetTooSmall
+from ..strategies import auto, checkpoint, dtr, none, offload, region
+from ..strategies.problem import Problem, Room
+from .process_budget import Allowance
+
+# Tensors that no pass sees, such as earlier losses.
+_STRAYS = 32 * 1024
+_LARGE_FLOOR = 768 * MIB  # more than the libraries take
+_FAST_TIER = 3e9  # bytes per second
+
+
+class Planner(Protocol):
+    def plan(self, problem: Problem, room: Room) -> Plan:
+        """The fastest plan that it finds for the room; one that does not fit, if it finds none."""
+
+    def leanest(self, problem: Problem) -> Plan: ...
+
+
+# A pipeline's stage is trained as an ordinary model.
+_PLANNERS: dict[str, Planner] = {
+    "auto": auto,
+    "none": none,
+    "checkpoint": checkpoint,
+    "offload": offload,
+    "region": region,
+    "dtr": dtr,
+    "gpipe": none,
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    problem: Problem
+    plan: Plan
+    outcome: Outcome
+    minimum_bytes: int
+
+    @property
+    def staying_bytes(self) -> int:
+        trace = self.problem.trace_of(self.plan)
+        return sum(trace.storages[index].nbytes for index in trace.lasting if index not in self.plan.absent)
+
+    @property
+    def step_seconds(self) -> float:
+        """The simulation covers a step's last pass and its update; the other passes have no update."""
+        updating = self.problem.trace_of(self.plan).seconds - self.problem.one_pass.seconds
+        return self.outcome.seconds + (self.problem.shape.passes - 1) * (self.outcome.seconds - updating)
+
+
+def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: float, reached: int) -> Decision:
+    """``share_bytes`` bounds the tensors; ``reached`` is the process's peak so far."""
+    planner = _PLANNERS[problem.options.name]
+    leanest = planner.leanest(problem)
+    lowest = problem.simulate(leanest)
+    least = min(lowest.peak_with_workspace * leanest.spare_room, problem.ordinary.peak_with_workspace)
+    minimum = allowance.budget_for(max(least, lowest.peak_with_workspace), reached)
+    process = Room(allowance.room, counts_workspace=True)
+    if budget.share in (None, 1) and process.holds(problem.ordinary):
+        rooms = [process]
+    elif share_bytes < allowance.room:
+        rooms = [Room(share_bytes - _STRAYS, counts_workspace=False)]
+    else:
+        # Spilling to the page cache costs less than faulting a heap back in; recomputing or crossing a bus costs more.
+        reuse = 0.35 if planner is auto and problem.costs.download > _FAST_TIER and not problem.costs.overlaps else 0.1
+        rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True), process]
+    for room in rooms if reached <= allowance.size else ():
+        plan = planner.plan(problem, room)
+        outcome = problem.simulate(plan)
+        if room.holds(outcome) and process.holds(outcome):
+            _limit(plan, outcome, room)
+            return Decision(problem, plan, outcome, minimum)
+    raise BudgetTooSmall(_refusal(problem, leanest, budget, allowance, share_bytes, minimum), minimum)
+
+
+def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
+    """A strategy that does not adapt keeps to its own peak where control flow leaves its plan."""
+    if plan.limit == math.inf:
+        room.bound(plan)
+        if plan.strategy in ("offload", "checkpoint"):
+            plan.limit = min(room.nbytes, room.taken(outcome) * 1.01 + _STRAYS)
+
+
+def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowance, share: float, least: int) -> str:
+    name, trace, lowest = problem.options.name, problem.trace_of(leanest), problem.simulate(leanest, explain=True)
+    parts = {
+        "the floor (Python, PyTorch, data)": allowance.floor,
+        "weights": lowest.at_peak[Kind.WEIGHT],
+        "gradients": lowest.at_peak[Kind.GRADIENT],
+        "optimizer state": lowest.at_peak[Kind.STATE],
+        "activations and workspace": lowest.peak_with_workspace - sum(lowest.at_peak[kind] for kind in _LASTING),
+    }
+    parts["start-up and safety margin"] = least - sum(parts.values())
+    given = f"auto ({format_bytes(allowance.size)} is free)" if budget == Budget() else str(budget)
+    as_share = ""
+    if budget.share is not None and allowance.budget_for(problem.ordinary.peak_with_workspace) <= allowance.size:
+        needed = lowest.peak * leanest.spare_room * (1 + DRIFT) + _STRAYS
+        as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
+    is_data = allowance.floor > max(allowance.size, _LARGE_FLOOR) and not problem.costs.overlaps
+    on_data = " The floor alone passes the budget: if the dataset is held in memory, read it from disk." * is_data
+    other = "" if name == "auto" else "use strategy=auto, "
+    return (
+        f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
+        f"{as_share}. At its peak that holds: {', '.join(f'{what} {_rounded(n)}' for what, n in parts.items())}. "
+        f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
+        f"{_alternatives(parts['activations and workspace'])}{on_data}"
+    )
+
+
+_LASTING = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
+
+
+def _rounded(nbytes: int) -> str:
+    return format_bytes(nbytes) if nbytes >= MIB else "under 1MiB"
+
+
+def _largest_unit(trace: Trace) -> str:
+    def working_set(position: int) -> int:
+        operator = trace.operators[position]
+        return operator.workspace + sum(trace.storages[index].nbytes for index in (*operator.reads, *operator.makes))
+
+    position = max((p for p, op in enumerate(trace.operators) if op.unit >= 0), key=working_set)
+    unit = trace.units[trace.operators[position].unit]
+    return f"The largest unit, {unit}, needs {format_bytes(working_set(position))} for one operator."
+
+
+def _alternatives(activations: int) -> str:
+    return (
+        f"Twice the microbatches, or precision=bf16, would each save up to {format_bytes(activations / 2)}, "
+        "but they change the result slightly."
+    )

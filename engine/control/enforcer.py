@@ -1,0 +1,203 @@
+"""Hold the process to its budget through a job's phases: building, profiling, and the steps under a plan."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..profiling.shape_only import hollow_result
+from ..runtime.gradients import Gradients
+from ..runtime.operators import OperatorInfo
+from ..runtime.runtime import Runtime
+from ..spec.budget import MIB, format_bytes
+from ..spec.errors import BudgetTooSmall
+from ..spec.options import MemoryOptions
+from .decision import Decision
+from .process_budget import Allowance
+
+# Tensors kept beyond an operator's own while building and profiling, where the peak to come is not known yet.
+_LEAN_SET_UP = 32 * MIB
+# A kernel's first call takes more than its later ones.
+_FIRST_CALLS = 32 * MIB
+# The floor that a hollow pass does not show, since it runs no large kernel.
+_UNSEEN_FLOOR = 64 * MIB
+# On a GPU, kernels and libraries load into the context at their first calls, beside what the allocator holds by then.
+_GPU_FIRST_CALLS = 1024 * MIB
+# What a GPU's floor does not show after profiling: the optimizer's kernels, and the allocator's partly used pages.
+_GPU_UNSEEN_FLOOR = 96 * MIB
+_OWN_PEAK = ("offload", "checkpoint", "gpipe")
+
+
+class Warden:
+    def __init__(self, runtime: Runtime, options: MemoryOptions, hollow: bool, owns_process: bool) -> None:
+        """``hollow`` runs the model by its shapes from the start, to plan for another machine."""
+        self._runtime, self._options, self._device = runtime, options, runtime.device
+        self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
+        sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
+        self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
+        self.allowance = Allowance(options.budget.size or self._free)
+        self.share_bytes = math.inf
+        self.predicted_peak: int | None = None
+        self._decision: Decision | None = None
+        self._gradients: Gradients | None = None
+        self._is_thrashing = self._is_over = self._must_finish = False
+        self._is_other_machine = hollow
+        self._set_up()
+        if hollow:
+            self._go_hollow(0)
+
+    @property
+    def is_hollow(self) -> bool:
+        return self._runtime.interceptor.substitute is not None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """A share has a figure for the whole process once the model is profiled."""
+        if self._options.budget.share is None:
+            return self.allowance.size
+        if self.share_bytes == math.inf:
+            return None
+        if self._decision is None:
+            return int(self.allowance.floor + self.share_bytes)
+        outcome = self._decision.outcome
+        tensors = int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak
+        comfort = self.allowance.comfort(self.allowance.expected_peak(tensors, self._decision.staying_bytes))
+        return self.allowance.budget_for(comfort - self.allowance.floor, self.predicted_peak or 0)
+
+    def reached(self) -> int:
+        """The peak so far, or more than the budget if an operator was found not to fit in it."""
+        return max(self._peak(), self.allowance.size + 1 if self._is_over else 0)
+
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        """Around the trial passes, after which it measures the floor."""
+        if self._decision is None:
+            self._device.trim(thorough=True)
+            self._set_up()
+        self._runtime.storages.on_exhausted = self._go_hollow
+        yield
+        with self._runtime.interceptor.paused():
+            self._device.trim()
+            values = self._runtime.storages.values()
+            # A hollow tensor has a size and no memory, and what was only fetched ahead may have none yet.
+            tensors = sum(
+                v.nbytes for v in values if v.resident and not v.pending and (v.queue is not None or not self.is_hollow)
+            )
+            self.allowance.floor = max(self._device.used_bytes() - tensors, 0) + self.is_hollow * _UNSEEN_FLOOR
+            self.allowance.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+        if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
+            self._runtime.interceptor.substitute = None
+
+    def follow(self, decision: Decision, gradients: Gradients) -> None:
+        self._decision, self._gradients = decision, gradients
+        expected = self.allowance.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
+        self.predicted_peak = max(expected, self._peak())
+        comfort = max(self.allowance.comfort(expected), self.predicted_peak)
+        is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
+        self._device.confine(self.allowance.ceiling if is_free else comfort, self.allowance.ceiling)
+        self._runtime.storages.on_exhausted = self._refuse_operator
+
+    def may_look_away(self) -> bool:
+        """Whether the next step can run with no watch on its operators."""
+        assert self._decision
+        peak = max(self._decision.outcome.peak_with_workspace, self._runtime.ledger.peak_bytes)
+        used = self._device.used_bytes()
+        if not self._device.asynchronous and used > self.allowance.floor + 2 * peak + 128 * MIB:
+            self._device.trim()
+            used = self._device.used_bytes()
+        return self._is_ample(peak) and used + peak // 2 < self.allowance.ceiling
+
+    def after_pass(self) -> None:
+        ledger = self._runtime.ledger
+        self._is_thrashing |= ledger.replay_seconds > ledger.replay_allowance
+
+    def check(self) -> None:
+        assert self._decision
+        tensors, peak = self._runtime.ledger.peak_bytes, self._peak()
+        if self._is_thrashing:
+            ratio = self._options.strategy.max_recompute
+            ample = max(self._decision.problem.ordinary.peak_with_workspace, 1.5 * tensors)
+            self._refuse(f"recomputing took over {ratio:g} times a pass's own time (strategy.max_recompute)", ample)
+        if peak > self.allowance.size or self._decision.plan.limit <= self.share_bytes < tensors:
+            self._refuse("a step needed more memory than the profiled ones", tensors)
+
+    @contextmanager
+    def without_refusal(self) -> Iterator[None]:
+        before, self._must_finish = self._must_finish, True
+        try:
+            yield
+        finally:
+            self._must_finish = before
+
+    def minimum_for(self, run: Callable[[], None]) -> int:
+        """Run by shapes alone, and find the operator that needs the most."""
+        if self._device.asynchronous:
+            return 0
+        runtime, most, real_peak = self._runtime, 0, self._runtime.ledger.peak_bytes
+
+        def substitute(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal most
+            estimate = runtime.interceptor.estimates.before(info, args, kwargs)
+            most = max(most, runtime.ledger.resident_bytes + estimate.nbytes + estimate.workspace)
+            return hollow_result(info, args, kwargs)
+
+        runtime.interceptor.substitute, runtime.is_idle, runtime.ledger.limit = substitute, False, _LEAN_SET_UP
+        self._device.confine(0, math.inf)
+        with suppress(Exception):  # A model may check values, which are all zero now.
+            run()
+        runtime.ledger.peak_bytes = real_peak
+        return self.allowance.budget_for(most + _FIRST_CALLS)
+
+    def clear_space(self, nbytes: int) -> None:
+        """For something other than tensors."""
+        self._runtime.storages.on_exhausted = None
+        with self._runtime.interceptor.paused():
+            self._device.trim(thorough=True)
+            self._runtime.ledger.make_room(0, nbytes)
+
+    def _is_ample(self, tensor_peak: int) -> bool:
+        return self._options.budget.share is None and self.allowance.is_ample(tensor_peak)
+
+    def _peak(self) -> int:
+        peak = self._device.peak_bytes()
+        return peak if peak > self._earlier_peak else self._device.used_bytes()
+
+    def _set_up(self) -> None:
+        reached, allowance = self._peak(), self.allowance
+        # A budget that is passed already is refused, but only the profile can tell what would work.
+        is_passed = reached > allowance.size
+        self._limit = Allowance(self._free if is_passed else min(allowance.size, self._free)).ceiling
+        is_lean = is_passed or self._options.budget.share is not None or self._options.strategy.name in _OWN_PEAK
+        if not self.is_hollow:
+            room = self._limit - reached - _GPU_FIRST_CALLS if self._device.asynchronous else math.inf
+            self._runtime.ledger.limit = _LEAN_SET_UP if is_lean else max(room, _LEAN_SET_UP)
+            self._device.confine(reached if is_lean else math.inf, self._limit - _FIRST_CALLS)
+        self._runtime.storages.on_exhausted = self._go_hollow
+
+    def _go_hollow(self, nbytes: int) -> None:
+        """An operator does not fit beside the floor. The rest runs by shapes alone, to find the minimum."""
+        if self._device.asynchronous:
+            self._device.confine(math.inf, math.inf)  # A GPU has no memory that is free until it is written.
+            self._runtime.ledger.limit = _LEAN_SET_UP
+        elif self._is_other_machine or self._device.used_bytes() + nbytes > self._limit:
+            self._is_over = not self._is_other_machine
+            self._runtime.interceptor.substitute = hollow_result
+            self._runtime.ledger.limit = _LEAN_SET_UP
+            self._device.confine(0, math.inf)
+
+    def _refuse_operator(self, nbytes: int) -> None:
+        """Once a step has updated a weight it has to finish, and ``check`` stops the run after it."""
+        assert self._gradients
+        must_finish = self._must_finish or self._gradients.has_updated
+        if self._device.used_bytes() + nbytes > self.allowance.size and not must_finish:
+            self._runtime.storages.on_exhausted = None
+            self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
+
+    def _refuse(self, cause: str, tensors: float) -> None:
+        assert self._decision
+        minimum = max(self.allowance.budget_for(tensors, self._peak()), self._decision.minimum_bytes)
+        raise BudgetTooSmall(
+            f"budget={self._options.budget} is too small: {cause}. "
+            f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",
+            minimum,
+        )

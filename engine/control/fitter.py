@@ -1,0 +1,270 @@
+"""Put one model and its optimizer under a strategy and a budget: build, profile, plan, then run the steps."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..memory.device import Device
+from ..memory.select import select_device
+from ..planning.baseline import ordinary_peak
+from ..planning.operator_log import write_log
+from ..planning.step import StepShape, early_parameters
+from ..planning.timeline import live_bytes
+from ..profiling.hardware import machine_costs
+from ..profiling.profiler import Forward, Profiler, initialize_lazy_modules
+from ..profiling.units import find_regions, find_units
+from ..residency.trace import Trace
+from ..runtime.gradients import Gradients
+from ..runtime.runtime import Runtime
+from ..spec.errors import BudgetTooSmall
+from ..spec.options import MemoryOptions
+from ..strategies.offload import check_slices
+from ..strategies.problem import Problem
+from . import plan_report
+from .decision import Decision, decide
+from .enforcer import Warden
+from .plan_report import Usage
+
+__all__ = ["COUNTED_STEPS", "Fitter", "StepShape", "Timings", "Usage"]
+
+COUNTED_STEPS = 3  # those that are profiled, and that a share is a share of
+_DRAWING_BYTES = 96 * 2**20
+
+
+@dataclass
+class Timings:
+    """Seconds since the last reset."""
+
+    base_compute: float = 0.0
+    remat_compute: float = 0.0
+    search: float = 0.0
+    cost: float = 0.0
+
+
+class Fitter:
+    def __init__(
+        self,
+        options: MemoryOptions,
+        *,
+        measure: bool = False,
+        plan_only: bool = False,
+        in_own_process: bool = True,
+        device: Device | None = None,
+    ) -> None:
+        """``measure`` counts tensors and times operators in every step. ``plan_only`` promises that none will run.
+
+        Unless ``in_own_process``, the peak that the process reached before now is not held against the budget.
+        """
+        self._options, self._measure = options, measure
+        self._device = device or select_device(options.device)
+        self.device = self._device.torch_device
+        if not in_own_process:  # Or the first allocation would add to what was only left over, and set a new peak.
+            self._device.trim(thorough=True)
+        self._costs = machine_costs(self._device, options)
+        self._runtime = Runtime(self._device, self._device.open_tier(options))
+        is_hollow = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
+        self._warden = Warden(self._runtime, options, is_hollow, in_own_process)
+        self._gradients: Gradients | None = None
+        self._decision: Decision | None = None
+        self._traces: list[Trace] = []
+        self._minimum: int | None = None
+        self._steps = 0
+        self._is_mid_step = False
+
+    def build(self, factory: Callable[[], nn.Module]) -> nn.Module:
+        """Call the factory within the budget, and put the model on the device."""
+        runtime = self._runtime
+        runtime.interceptor.strangers = runtime.ledger.passing
+        try:
+            with runtime.on():
+                model = factory().to(self.device)
+        finally:
+            runtime.interceptor.strangers = None
+        self._adopt(model)
+        return model
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
+        return self._warden.is_hollow
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether other parameters are trained than were planned for."""
+        return bool(self._gradients and self._gradients.is_stale)
+
+    def initialize(self, model: nn.Module, forward: Forward) -> None:
+        """Give a model's lazy modules, if it has any, their weights."""
+        initialize_lazy_modules(self._runtime, model, forward)
+
+    def attach(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, shape: StepShape, whole_peak: int | None = None
+    ) -> None:
+        """Take charge of a model and its optimizer. SGD and Adam get sparse gradients as dense ones.
+
+        If the model is a part of a larger one, ``whole_peak`` is what a share is a share of.
+        """
+        self._whole_peak = whole_peak
+        self._model, self._optimizer, self._shape = model, optimizer, shape
+        if self._options.strategy.name == "offload":
+            check_slices(self._options.strategy.slices, len(find_units(model)))
+
+    def plan(self, forwards: Sequence[Forward], sizes: Sequence[int] | None = None, name: str = "model") -> None:
+        """Profile passes, undo them, and plan for the largest; or raise BudgetTooSmall.
+
+        Each forward returns the loss, and ``sizes`` ranks their inputs. Call first with the passes of the first three
+        steps, and again between steps with those of a batch that is larger than any before.
+        """
+        runtime, strategy = self._runtime, self._options.strategy
+        if self._gradients and self._gradients.is_stale:
+            self._gradients.close()
+            self._gradients, self._traces = None, []
+        if self._gradients is None:
+            self.initialize(self._model, forwards[0])
+            self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer, strategy.step_on_host)
+        self._set_idle(False)
+        self._adopt(self._model, self._gradients.weights)
+        units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
+        profiler = Profiler(
+            runtime, self._model, units, self._gradients, self._costs, self._options.hardware.tflops is not None
+        )
+        with self._warden.profiling():
+            traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
+        may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
+        early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
+        largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
+        problem = Problem(largest, self._shape, early, self._costs, strategy, name)
+        self._traces = [largest]
+        self._install(problem, traces)
+
+    def backward(self, forward: Forward, *, last: bool) -> Tensor:
+        """One forward and backward pass. Gradients add up in ``.grad``, which the caller may change between passes.
+
+        In a step's ``last`` pass weights may be updated at once, so the learning rates must be set before it.
+        """
+        assert self._decision and self._gradients, "plan comes first"
+        if not (self._is_mid_step or self._runtime.is_idle):
+            self._runtime.arrange(self._gradients)
+        self._is_mid_step = not last
+        early = self._decision.problem.early if last and self._decision.plan.step_in_backward else ()
+        loss = self._runtime.run_pass(forward, self._gradients, early)
+        self._warden.after_pass()
+        return loss
+
+    def step(self, *, skip: bool = False) -> None:
+        """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
+        assert self._decision and self._gradients, "plan comes first"
+        with self._runtime.on():
+            self._gradients.step(skip)
+        self._steps += 1
+        self._is_mid_step = False
+        may_idle = self._steps >= COUNTED_STEPS and not (self._measure or self._decision.plan.step_in_backward)
+        self._set_idle(may_idle and self._decision.plan.is_empty and self._warden.may_look_away())
+
+    def check(self) -> None:
+        """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
+        self._warden.check()
+
+    def managed(self) -> AbstractContextManager[None]:
+        """Weights, gradients and optimizer state may be absent, so touch them only in here, one tensor at a time.
+
+        ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
+        """
+        return self._runtime.on()
+
+    def without_refusal(self) -> AbstractContextManager[None]:
+        """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
+        return self._warden.without_refusal()
+
+    def minimum_for(self, run: Callable[[], None]) -> int:
+        """A budget in which ``run``'s operators fit, or 0 if that is unknown. The model must not be used again."""
+        return self._warden.minimum_for(run)
+
+    def describe(self) -> str:
+        assert self._decision, "plan comes first"
+        return plan_report.describe(self._decision, self.usage())
+
+    def write_plan(self, folder: Path, *, picture: bool = False) -> None:
+        assert self._decision, "plan comes first"
+        plan_report.write_json(self._decision, self.usage(), folder / "plan.json")
+        if self._options.strategy.save_log:
+            write_log(self._decision.problem.one_pass, folder / "operators.jsonl")
+        if picture:
+            self._warden.clear_space(_DRAWING_BYTES)
+            plan_report.draw(self._decision, self.usage(), folder / "plan.png")
+
+    def usage(self) -> Usage:
+        warden, decision = self._warden, self._decision
+        usage = Usage(warden.budget_bytes, self._minimum, warden.allowance.floor or None, self._device.peak_bytes())
+        if decision:
+            usage.predicted_peak_bytes = warden.predicted_peak
+            usage.predicted_step_seconds = decision.step_seconds
+            usage.tensor_peak_bytes = self._runtime.ledger.peak_bytes if self._steps or self._measure else None
+        return usage
+
+    def memory_now(self) -> int:
+        return self._device.used_bytes()
+
+    def tensor_bytes(self) -> int:
+        """Bytes of the job's tensors that are on the device now."""
+        with self._runtime.interceptor.paused():
+            return self._runtime.ledger.resident_bytes
+
+    def reset_measures(self) -> None:
+        runtime, ledger = self._runtime, self._runtime.ledger
+        ledger.peak_bytes = self.tensor_bytes()
+        runtime.interceptor.operator_seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
+        if ledger.candidates:
+            ledger.candidates.scoring_seconds = 0.0
+
+    def timings(self) -> Timings:
+        runtime, ledger = self._runtime, self._runtime.ledger
+        scoring = ledger.candidates.scoring_seconds if ledger.candidates else 0.0
+        return Timings(
+            runtime.interceptor.operator_seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring
+        )
+
+    def timed(self, call: Callable[[], float]) -> tuple[float, float]:
+        """A call's result, and the seconds that the device spent on it."""
+        return self._device.timed(call)
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def close(self, *, keep_tensors: bool = False) -> None:
+        """Remove the hooks and give up the spill file. Without ``keep_tensors`` the model must not be used again."""
+        if self._gradients:
+            self._gradients.close()
+        self._runtime.close(keep_tensors)
+
+    def _adopt(self, model: nn.Module, more: Sequence[Tensor] = ()) -> None:
+        tensors = [t for t in (*model.parameters(), *model.buffers(), *more) if not nn.parameter.is_lazy(t)]
+        self._runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self._warden.is_hollow)
+
+    def _install(self, problem: Problem, traces: list[Trace]) -> None:
+        assert self._gradients
+        runtime, warden, budget = self._runtime, self._warden, self._options.budget
+        if budget.share is not None and self._steps < COUNTED_STEPS:
+            earlier = warden.share_bytes if self._decision else 0
+            warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
+        try:
+            decision = decide(problem, budget, warden.allowance, warden.share_bytes, warden.reached())
+        except BudgetTooSmall as refusal:
+            self._minimum = refusal.minimum_bytes
+            raise
+        runtime.ledger.forced_bytes = 0
+        is_first, self._decision, self._minimum = self._decision is None, decision, decision.minimum_bytes
+        warden.follow(decision, self._gradients)
+        if not warden.is_hollow:
+            runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
+        runtime.interceptor.times_operators = runtime.storages.times_replays = self._measure
+        if is_first:
+            self.reset_measures()
+
+    def _set_idle(self, is_idle: bool) -> None:
+        assert self._gradients
+        self._runtime.is_idle, self._gradients.is_managed = is_idle, not is_idle

@@ -1,0 +1,97 @@
+"""A decided plan for people to read: its text, plan.json and plan.png."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..spec.budget import MIB, format_bytes
+from .decision import Decision
+from .process_budget import Allowance
+
+FORMAT = 1
+
+
+@dataclass
+class Usage:
+    """The memory fields of result.json."""
+
+    budget_bytes: int | None = None
+    minimum_budget_bytes: int | None = None
+    floor_bytes: int | None = None
+    peak_bytes: int | None = None
+    tensor_peak_bytes: int | None = None
+    predicted_peak_bytes: int | None = None
+    predicted_step_seconds: float | None = None
+
+
+def describe(decision: Decision, usage: Usage) -> str:
+    peak, floor = format_bytes(usage.predicted_peak_bytes or 0), format_bytes(usage.floor_bytes or 0)
+    tensors, plain = format_bytes(decision.outcome.peak), format_bytes(decision.problem.ordinary.peak)
+    return "\n".join(
+        [
+            *decision.plan.lines,
+            f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training; "
+            f"{_rest(decision, usage)})",
+            f"predicted slowdown: {_slowdown(decision):.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
+            f"minimum budget: {format_bytes(decision.minimum_bytes, round_up=True)}",
+        ]
+    )
+
+
+def write_json(decision: Decision, usage: Usage, file: Path) -> None:
+    trace, plan = decision.problem.trace_of(decision.plan), decision.plan
+    named = plan.absent | {index for actions in plan.actions.values() for _, index in actions}
+    storages = {
+        index: {"kind": storage.kind.value, "name": storage.name or None, "bytes": storage.nbytes}
+        for index, storage in enumerate(trace.storages)
+        if index in named
+    }
+    figures = {name: value for name, value in asdict(usage).items() if name not in ("peak_bytes", "tensor_peak_bytes")}
+    contents = {
+        "format": FORMAT,
+        **figures,
+        "predicted_tensor_peak_bytes": decision.outcome.peak,
+        "predicted_slowdown": _slowdown(decision),
+        "units": trace.units,
+        **plan.as_json(),
+        "storages": storages,
+    }
+    rows = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in contents.items()]
+    file.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+def draw(decision: Decision, usage: Usage, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    floor = usage.floor_bytes or 0
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    curves = {
+        "plain training": decision.problem.ordinary,
+        f"strategy={decision.problem.options.name}": decision.outcome,
+    }
+    for (label, outcome), colour in zip(curves.items(), ("0.6", "C0"), strict=True):
+        axes.plot([(floor + nbytes) / MIB for nbytes in outcome.timeline], label=label, color=colour, linewidth=1)
+    axes.axhline(floor / MIB, color="0.3", linestyle=":", label="floor")
+    top = 1.25 * (floor + decision.problem.ordinary.peak)
+    if usage.budget_bytes:
+        where = "" if usage.budget_bytes < top else ", off the chart"
+        label = f"budget ({format_bytes(usage.budget_bytes)}{where})"
+        axes.axhline(usage.budget_bytes / MIB, color="C3", linestyle="--", label=label)
+    axes.set(xlabel="operator of the step", ylabel="predicted memory (MiB)", ylim=(0, top / MIB))
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def _rest(decision: Decision, usage: Usage) -> str:
+    """What the predicted peak holds beside the floor and the tensors."""
+    peak, floor, outcome = usage.predicted_peak_bytes or 0, usage.floor_bytes or 0, decision.outcome
+    size = format_bytes(max(peak - floor - outcome.peak, 0))
+    if peak > Allowance(sys.maxsize, floor).expected_peak(outcome.peak_with_workspace, decision.staying_bytes):
+        return f"{size} more was taken before training, to start and to profile"
+    return f"{size} of kernels' workspace and freed memory kept for reuse"
+
+
+def _slowdown(decision: Decision) -> float:
+    return decision.outcome.seconds / decision.problem.ordinary.seconds

@@ -1,0 +1,51 @@
+"""From a budget for the whole process to room for tensors, and from a tensor peak back to a budget."""
+
+from dataclasses import dataclass
+
+from ..spec.budget import MIB
+
+# Never planned into: what arrives between two readings of the meter, such as the next batch.
+_GUARD, _GUARD_SHARE = 10 * MIB, 0.01
+# What the floor grows by after profiling (the optimizer's, validation's and saving's code), and malloc's loose ends.
+_SPARE = 16 * MIB
+# The floor differs a little from run to run, and a named minimum must hold in the next one too.
+_NOISE, _NOISE_SHARE = 8 * MIB, 0.015
+# Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
+_REUSE, _REUSE_SHARE = 32 * MIB, 0.6
+# How far a process may pass its expected peak before it pays for giving freed memory back.
+_LEEWAY = 0.08
+
+
+@dataclass
+class Allowance:
+    size: int  # for the whole process
+    floor: int = 0  # what it takes beside the tensors
+
+    @property
+    def ceiling(self) -> int:
+        return int(self.size * (1 - _GUARD_SHARE)) - _GUARD
+
+    @property
+    def room(self) -> int:
+        return self.ceiling - self.floor - _SPARE
+
+    def comfortable_room(self, least: int, share: float) -> int:
+        """The room less a share for reuse, without which each step would fault its memory in many times over."""
+        return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
+
+    def expected_peak(self, tensor_peak: int, staying: int) -> int:
+        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed."""
+        return min(self.floor + tensor_peak + _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)), self.ceiling)
+
+    def comfort(self, expected_peak: int) -> int:
+        """Up to here, freed memory is kept for reuse."""
+        return min(int(expected_peak * (1 + _LEEWAY)), self.ceiling)
+
+    def is_ample(self, tensor_peak: int) -> bool:
+        """Whether the budget holds with no watch on each operator, however the allocator fragments."""
+        return self.floor + 2 * tensor_peak + 256 * MIB <= self.ceiling
+
+    def budget_for(self, tensor_peak: float, reached: int = 0) -> int:
+        """A budget that works for this peak, in whole MiB. ``reached`` is the process's peak so far."""
+        needed = max((self.floor + _SPARE + tensor_peak + _GUARD) / (1 - _GUARD_SHARE), reached)
+        return -(-int(needed * (1 + _NOISE_SHARE) + _NOISE) // MIB) * MIB

@@ -1,0 +1,1 @@
+"""The processes of one job, and data parallelism among them."""

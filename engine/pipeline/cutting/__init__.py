@@ -1,0 +1,1 @@
+"""Find where a model can be cut exactly, and balance the stages."""

@@ -1,0 +1,1 @@
+"""Run a part of an unedited forward pass, which both cutting and running do."""

@@ -1,0 +1,1 @@
+"""Run the stages, each in a process of its own."""

@@ -1,0 +1,71 @@
+"""Deferred batch norm: one update of the running statistics per batch, where micro-batches would make several.
+
+Each micro-batch is still normalized by its own statistics. The modules keep their class, weights and names.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..partial.absent import Absent
+from ..partial.module_hooks import Gates
+
+
+class _Moments:
+    """Count, mean and squared deviations per channel. Sums of plain squares would cancel when the mean is large."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.count = x.numel() // x.shape[1]
+        wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        variance, self.mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
+        self.squares = variance * self.count
+
+    def merge(self, other: "_Moments") -> None:
+        gap, total = other.mean - self.mean, self.count + other.count
+        self.squares = self.squares + other.squares + gap.square() * (self.count * other.count / total)
+        self.mean = self.mean + gap * (other.count / total)
+        self.count = total
+
+
+class DeferredBatchNorm:
+    """Takes over the running statistics of those batch norms among ``modules`` that this stage holds."""
+
+    def __init__(self, modules: Sequence[nn.Module], gates: Gates) -> None:
+        self._gates = gates
+        self._moments: dict[Any, _Moments] = {}
+        self._counting = False
+        for module in modules:
+            tracks = isinstance(module, _BatchNorm) and module.track_running_stats
+            if tracks and not isinstance(module.running_mean, Absent):
+                # It still reads its statistics in eval mode, but no longer writes them in training.
+                vars(module)["track_running_stats"] = False
+                module.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """Count the samples of this pass. Recomputation and rehearsal stay outside."""
+        self._counting = True
+        try:
+            yield
+        finally:
+            self._counting = False
+
+    def commit(self) -> None:
+        """Update as one call on the whole batch would have."""
+        for norm, moments in self._moments.items():
+            norm.num_batches_tracked += 1
+            rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            norm.running_mean.mul_(1 - rate).add_(moments.mean, alpha=rate)
+            norm.running_var.mul_(1 - rate).add_(moments.squares / max(moments.count - 1, 1), alpha=rate)
+        self._moments.clear()
+
+    def _count(self, norm: nn.Module, args: tuple, kwargs: dict) -> None:
+        if self._counting and norm.training:
+            with self._gates.unwatched():
+                moments = _Moments(args[0] if args else kwargs["input"])
+                if self._moments.setdefault(norm, moments) is not moments:
+                    self._moments[norm].merge(moments)

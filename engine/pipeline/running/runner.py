@@ -1,0 +1,172 @@
+"""The training loop's runner for one stage of a pipeline. Stage i is the process of rank i."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...batches.batch import Batch
+from ...batches.iterator import Deal
+from ...control.fitter import Fitter, StepShape
+from ...distributed.ranks import Ranks
+from ...profiling.units import find_units
+from ...runtime.randomness import derive_seed, generators_kept, seed_all
+from ...runtime.updates import is_streamable
+from ...spec.job import Job
+from ...training.objective import Objective, Score
+from ...training.whole_model import build_model
+from ..cutting.cutter import Cutter
+from ..layout import Layout
+from ..partial.cut import Handover
+from ..partial.module_hooks import Gates
+from .dry_run import rehearse
+from .links import Links
+from .plan import describe_plan, gather_plan
+from .schedule import LoneSchedule, Schedule
+from .stage import Stage
+from .tied import TiedWeights
+
+
+class PipelineRunner:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
+        self._job, self._fitter, self._objective, self._ranks = job, fitter, objective, ranks
+        self.deal = Deal(job.accumulate)
+
+    def build(self, sample: Batch, shape: StepShape) -> None:
+        job, fitter, ranks = self._job, self._fitter, self._ranks
+        with ranks.together():
+            self.model = build_model(job, fitter)
+            with generators_kept(fitter.device):
+                first = self._copier(sample.split(job.microbatches)[0])
+                fitter.initialize(self.model, lambda: self._loss(1.0, first()))
+            gates = Gates([unit.modules for unit in find_units(self.model)])
+            layout = self._cut(gates, sample) if ranks.first else None
+        self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
+        with fitter.managed():
+            self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
+        self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
+        self._tied = TiedWeights(self.model, self._layout, ranks.rank)
+        self._held = self._held_tensors()
+        # A stage may be frozen all through, and an optimizer refuses an empty list.
+        trained = [weight for weight in self._held.parameters() if weight.requires_grad]
+        self.optimizer = job.optimizer(trained or [nn.Parameter(torch.zeros(1, device=fitter.device), False)])
+        fitter.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
+        if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
+            seed_all(derive_seed(job.seed, "stage", ranks.rank))
+
+    def plan(self, batches: Sequence[Batch], factor: float) -> None:
+        # The largest in samples, in bytes and in length: mostly one batch.
+        largest = {max(range(len(batches)), key=lambda i: batches[i].extent[axis]) for axis in range(3)}
+        rehearsals = [self._rehearsal(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
+        self._fitter.plan(rehearsals, name=self._job.name)
+
+    def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
+        stage, shares = self._stage, batch.shares(self._job.microbatches)
+
+        def work(index: int, received: Handover) -> Handover | Tensor:
+            piece, share = shares[index]
+            loss, recompute = partial(self._loss, factor * share), stage.recomputes(index, len(shares))
+            with stage.batch_norm.counting():
+                return stage.forward(index, loss, self._copier(piece), received, recompute=recompute)
+
+        with self._ranks.together(), self._fitter.managed():
+            losses = self._schedule.run(len(shares), work, backward=True)
+            stage.batch_norm.commit()
+            if is_streamable(self.optimizer):  # these are given dense gradients under every strategy
+                for weight in self._held.parameters():
+                    if weight.grad is not None and weight.grad.is_sparse:
+                        weight.grad = weight.grad.to_dense()
+        return losses
+
+    def sum_tied_gradients(self) -> None:
+        with self._fitter.managed(), self._fitter.without_refusal():
+            self._tied.sum_gradients()
+
+    def evaluate(self, batch: Batch) -> Score:
+        shares = batch.shares(self._job.microbatches)
+
+        def work(index: int, received: Handover) -> Any:
+            piece, share = shares[index]
+            return self._stage.infer(partial(self._score, share * batch.samples), self._copier(piece), received)
+
+        with self._ranks.together(), self._fitter.managed():
+            scores = self._schedule.run(len(shares), work, backward=False)
+        return sum(scores, Score())
+
+    def holds(self, name: str) -> bool:
+        return self._ranks.rank in self._layout.holders_of(name)
+
+    def owns(self, name: str) -> bool:
+        return self._ranks.rank == self._layout.holders_of(name)[0]
+
+    def describe(self) -> str:
+        return describe_plan(self._job.name, self._gather_plan())
+
+    def write_plan(self, folder: Path | None, *, picture: bool) -> None:
+        plan = self._gather_plan()
+        if folder is not None:
+            (folder / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
+
+    def _cut(self, gates: Gates, sample: Batch) -> Layout:
+        job, pieces = self._job, sample.split(self._job.microbatches)
+        scale = _copies_per_weight(job, self._fitter.device)
+        units, fitter = find_units(self.model), self._fitter
+        with self._fitter.managed():
+            loss = partial(self._loss, 1.0)
+            cutter = Cutter(self.model, units, gates, loss, pieces, fitter.device, lambda: fitter.is_hollow)
+            return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
+
+    def _held_tensors(self) -> nn.Module:
+        held = nn.Module()
+        for index, (name, weight) in enumerate(self.model.named_parameters()):
+            if self.holds(name):
+                held.register_parameter(f"weight{index}", weight)
+        for index, (name, buffer) in enumerate(self.model.named_buffers()):
+            if self.holds(name):
+                held.register_buffer(f"buffer{index}", buffer)
+        return nn.ModuleDict({f"stage {self._ranks.rank}": held})  # the name that a refusal gives it
+
+    def _rehearsal(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
+        """Get a real micro-batch to each stage, so that each can then rehearse a batch alone."""
+        pieces = batch.split(self._job.microbatches)
+        loss, data, arrived = partial(self._loss, factor), self._copier(pieces[0]), []
+
+        def work(_: int, received: Handover) -> Any:
+            arrived.append(received)
+            return None if self._stage.last else self._stage.infer(loss, data, received.detached(copy=True))
+
+        with self._ranks.together(), self._fitter.managed(), self._stage.snapshot().visited():
+            self._schedule.run(1, work, backward=False)
+        return partial(rehearse, self._stage, len(pieces), loss, data, arrived[0])
+
+    def _copier(self, piece: Batch) -> Callable[[], Any]:
+        """Micro-batches are views of one tensor, and a model that wrote to one would spoil the others' backward."""
+        return lambda: piece.to(self._fitter.device).clone().data
+
+    def _loss(self, factor: float, data: Any) -> Tensor:
+        with self._objective.autocast():
+            return self._objective.loss(self._objective.output(self.model, data), data, factor)
+
+    def _score(self, samples: float, data: Any) -> Score:
+        with self._objective.autocast():
+            return self._objective.score(self._objective.output(self.model, data), data, samples)
+
+    def _gather_plan(self) -> dict[str, Any]:
+        weight_bytes = sum(weight.nbytes for weight in self._held.parameters())
+        return gather_plan(self._job, self._layout, self._ranks, self._fitter.usage(), weight_bytes)
+
+
+def _copies_per_weight(job: Job, device: torch.device) -> float:
+    """The weight, its gradient, and whatever the job's optimizer keeps of the same size."""
+    weight = nn.Parameter(torch.zeros(4, 4, device=device))
+    weight.grad = torch.zeros_like(weight)
+    optimizer = job.optimizer([weight])
+    optimizer.step()
+    return 2 + sum(isinstance(v, Tensor) and v.shape == weight.shape for v in optimizer.state[weight].values())

@@ -1,0 +1,1 @@
+"""The region solver and its simulator."""

@@ -1,0 +1,1 @@
+"""The ledger that the runtime and the simulator share, with the trace and the plan. No torch."""

@@ -1,0 +1,138 @@
+"""Guard the Tensor methods that read memory without calling an operator, and so would miss an absent storage."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..compat.patching import replaced
+from ..residency.graph import Value
+from .interceptor import Interceptor
+from .operators import is_plain
+from .storages import storage_of
+
+# How many addresses a caller is taken to gather for one use. Earlier ones are shed only at the next operator.
+_ADDRESSES_AT_ONCE = 8
+
+
+def _read(interceptor: Interceptor, value: Value) -> None:
+    interceptor.ledger.acquire([value])
+    interceptor.ledger.unlock([value])
+
+
+def _address(interceptor: Interceptor, value: Value) -> None:
+    """The caller may read or write through the address, as a hand-launched kernel does, until the next operator."""
+    slot = value.payload.slot
+    if slot and slot.addressable and not (value.consumers or value.recipe):
+        # Most callers only compare addresses, so it is not loaded.
+        interceptor.storages.shed(interceptor.lingering[-_ADDRESSES_AT_ONCE:])
+        if not value.resident:
+            value.locks += 1
+            interceptor.lingering.append(value)
+        return
+    interceptor.ledger.acquire([value])
+    interceptor.lingering.append(value)
+    interceptor.ledger.prepare_write(value, keep_copy=True)
+    interceptor.ledger.wrote(value)
+
+
+def _share(interceptor: Interceptor, value: Value) -> None:
+    """Another library gets the memory itself, for as long as it likes."""
+    _read(interceptor, value)
+    _address(interceptor, value)
+    if interceptor.observer:
+        interceptor.ledger.acquire([value])
+        interceptor.lingering.append(value)
+        interceptor.observer.before_write(value)
+    interceptor.storages.pin(value)
+
+
+def _in_turn(interceptor: Interceptor, value: Value) -> None:
+    """The caller reads one storage after another, and is done with the earlier ones."""
+    interceptor.let_go()
+    interceptor.ledger.acquire([value])
+    interceptor.lingering.append(value)
+
+
+_GUARDS = {
+    "tolist": _read,
+    "__repr__": _read,
+    "data_ptr": _address,
+    **({"const_data_ptr": _address} if hasattr(Tensor, "const_data_ptr") else {}),
+    "untyped_storage": _address,
+    "numpy": _share,
+    "__dlpack__": _share,
+}
+
+
+@contextmanager
+def guarded(interceptor: Interceptor) -> Iterator[None]:
+    methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
+    methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
+    savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in ("_save", "_legacy_save")}
+    with replaced(Tensor, methods), replaced(torch.serialization, savers):
+        yield
+
+
+def _cuda_array_interface(interceptor: Interceptor) -> property:
+    """CuPy and Numba keep the address. They ask any tensor, and one that refuses shares nothing."""
+    describe = vars(Tensor)["__cuda_array_interface__"].fget
+    share = _wrap(describe, _share, interceptor)
+
+    def get(tensor: Tensor) -> Any:
+        describe(tensor)
+        return share(tensor)
+
+    return property(get)
+
+
+def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[..., None]:
+    """``torch.save`` gathers every storage before it writes any. It asks each one's size just before each use."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        if not _is_watched(interceptor):
+            return save(*args, **kwargs)
+        uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in ("nbytes", "_write_file")}
+        uses["data_ptr"] = _identity_or_address
+        gathering = {"untyped_storage": _wrap(storage_of, _in_turn, interceptor)}
+        with replaced(UntypedStorage, uses), replaced(Tensor, gathering):
+            return save(*args, **kwargs)
+
+    return wrapper
+
+
+def _identity_or_address(storage: UntypedStorage) -> int:
+    """``torch.save`` tells storages apart by their addresses, and one that has left hands its address on."""
+    address: int = torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, unused-ignore]
+    is_compared = sys._getframe(1).f_globals is vars(torch.serialization)
+    return id(storage) if address and is_compared and storage.resizable() else address
+
+
+def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:
+    @functools.wraps(method)
+    def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if _is_watched(interceptor) and (value := _find(interceptor, holder)):
+            with interceptor.paused():
+                guard(interceptor, value)
+            if interceptor.observer:
+                interceptor.observer.escape()
+        return method(holder, *args, **kwargs)
+
+    return wrapper
+
+
+def _is_watched(interceptor: Interceptor) -> bool:
+    """Other threads, such as a data loader's, have no mode and only tensors of their own."""
+    return not interceptor.busy and bool(torch._C._len_torch_dispatch_stack()) and not interceptor.is_forked
+
+
+def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:
+    if isinstance(holder, UntypedStorage):
+        return interceptor.storages.find(holder)
+    if torch.nn.parameter.is_lazy(holder) or not is_plain(holder):
+        return None
+    return interceptor.storages.find(storage_of(holder))

@@ -1,0 +1,1 @@
+"""Checkpoints and saved weights, written and read within the budget."""

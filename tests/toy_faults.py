@@ -1,0 +1,92 @@
+"""Ways for a job's own process to go wrong. They live apart from the tests so that child processes can import them."""
+
+import itertools
+import os
+import resource
+import shutil
+import signal
+import zlib
+
+import torch
+from torch import nn
+from toy_jobs import Augmented, mlp
+
+from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.spec.errors import BudgetTooSmall
+
+
+def kill_self():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def break_down():
+    raise ValueError("the cause")
+
+
+def die_at_disk_call(number):
+    calls = itertools.count(1)
+
+    def counted(function):
+        def call(*args, **kwargs):
+            if next(calls) == number:
+                kill_self()
+            return function(*args, **kwargs)
+
+        return call
+
+    for module, name in ((zlib, "crc32"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
+        setattr(module, name, counted(getattr(module, name)))
+
+
+def limit_file_size():
+    """Writes past 3000 bytes fail as on a full disk: in part, and then with an error."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+
+
+def refuse_from_now_on():
+    def check(self):
+        raise BudgetTooSmall("budget is too small.", 1000 + int(os.environ["RANK"]))
+
+    Fitter.check = check
+
+
+def signalled_model():
+    os.kill(os.getpid(), signal.SIGTERM)
+    return mlp()
+
+
+class MarksItsReaders(Augmented):
+    """Each process that reads it holds a pipe open for as long as it lives."""
+
+    def __init__(self, pipe):
+        super().__init__()
+        self.pipe, self.marked = pipe, False
+
+    def __getitem__(self, index):
+        if not self.marked:
+            self.marked = os.write(os.open(self.pipe, os.O_WRONLY), b"x")
+        return super().__getitem__(index)
+
+
+class Branching(nn.Module):
+    """A batch uses one of two heads and never the third; the norms follow two different rules."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.BatchNorm1d(8, momentum=None))
+        self.heads = nn.ModuleList(nn.Linear(8, 3) for _ in range(3))
+        self.large = nn.Parameter(torch.zeros(600_000))  # more than a bucket
+
+    def forward(self, x):
+        return self.heads[int(x[0, 0] > 0)](self.stem(x)) * (1 + self.large[::100_000].sum())
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.register_buffer("seen", torch.zeros(6))
+
+    def forward(self, x):
+        self.seen += x.sum(0)
+        return self.body(x)
