@@ -66,7 +66,7 @@ def table(summaries: list[Summary]) -> str:
 
 
 def draw(summaries: list[Summary], file: Path) -> None:
-    """A panel for each workload. A hollow mark is a point that was not shown to be exact."""
+    """A panel for each workload. A shape-only mark is a point that was not shown to be exact."""
     from matplotlib.figure import Figure
 
     shown = [s for s in summaries if s.time_ratio is not None]
@@ -89,7 +89,7 @@ def draw(summaries: list[Summary], file: Path) -> None:
         axes.margins(0.15)
         axes.grid(alpha=0.25)
     keys = [axes.scatter([], [], color=color, marker=marker, label=label) for color, marker, label in _STYLES.values()]
-    keys.append(axes.scatter([], [], facecolors="none", edgecolors="black", label="hollow: not exact"))
+    keys.append(axes.scatter([], [], facecolors="none", edgecolors="black", label="shape-only: not exact"))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), fontsize=8, frameon=False)
     figure.savefig(file, dpi=120)
 

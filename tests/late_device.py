@@ -36,7 +36,7 @@ class Copy:
             target.copy_(source)
 
 
-class LateLanes:
+class LateStreams:
     """Kernels run at once on the CPU, so a copy that did not wait for them is taken to have raced with one."""
 
     def __init__(self, ignored_wait=None):
@@ -49,37 +49,37 @@ class LateLanes:
     def pinned(self, nbytes):
         return torch.empty(nbytes, dtype=torch.uint8)
 
-    def mark(self, lane):
-        return lane, 0 if lane == "compute" else len(self.queued[lane])
+    def mark(self, stream):
+        return stream, 0 if stream == "compute" else len(self.queued[stream])
 
-    def wait(self, lane, event):
-        if (lane, event[0]) == self.ignored_wait:
+    def wait(self, stream, event):
+        if (stream, event[0]) == self.ignored_wait:
             return
         if event[0] == "compute":
-            self.follows_compute[lane] = True
-        elif lane == "compute":
+            self.follows_compute[stream] = True
+        elif stream == "compute":
             self.run_until(*event)
         else:
-            self.queued[lane].append(event)
+            self.queued[stream].append(event)
 
     def wait_on_host(self, event):
         self.host_waits += 1
         if self.ignored_wait != ("host", event[0]):
             self.run_until(*event)
 
-    def copy(self, lane, target, source):
-        host, device = (source, target) if lane == "upload" else (target, source)
-        self.queued[lane].append(Copy(host, device, lane == "upload", self.follows_compute[lane]))
-        self.follows_compute[lane] = False
+    def copy(self, stream, target, source):
+        host, device = (source, target) if stream == "upload" else (target, source)
+        self.queued[stream].append(Copy(host, device, stream == "upload", self.follows_compute[stream]))
+        self.follows_compute[stream] = False
         self.copies += 1
 
-    def lend(self, lane, tensor):
-        self.queued[lane][-1].lent = tensor.clone()
+    def record_stream(self, stream, tensor):
+        self.queued[stream][-1].lent = tensor.clone()
 
-    def run_until(self, lane, count):
-        while self.done[lane] < count:
-            work, self.queued[lane][self.done[lane]] = self.queued[lane][self.done[lane]], None
-            self.done[lane] += 1
+    def run_until(self, stream, count):
+        while self.done[stream] < count:
+            work, self.queued[stream][self.done[stream]] = self.queued[stream][self.done[stream]], None
+            self.done[stream] += 1
             work.run() if isinstance(work, Copy) else self.run_until(*work)
 
 
@@ -87,14 +87,14 @@ class LateDevice(Cpu):
     def __init__(self, ignored_wait=None):
         super().__init__()
         self.name = "late"
-        self.lanes = LateLanes(ignored_wait)
+        self.streams = LateStreams(ignored_wait)
 
     def open_tier(self, options):
         disk = DiskTier(self.torch_device, options.spill_dir, mapped=False)
         return StagedTier(
-            self.torch_device, self.lanes, 2**32 if options.host_budget is None else options.host_budget, disk
+            self.torch_device, self.streams, 2**32 if options.host_budget is None else options.host_budget, disk
         )
 
     def synchronize(self):
-        for lane, queued in self.lanes.queued.items():
-            self.lanes.run_until(lane, len(queued))
+        for stream, queued in self.streams.queued.items():
+            self.streams.run_until(stream, len(queued))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..spec.errors import ConfigError
 
-Extent = tuple[int, int, int]
+Dimensions = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Batch:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(self.data))
 
     @property
-    def extent(self) -> Extent:
+    def dimensions(self) -> Dimensions:
         """Samples, bytes and the longest row. A batch that passes another in none of them needs no more memory."""
         rows = [tensor.numel() // len(tensor) for tensor in tensors_in(self.data) if tensor.dim() and len(tensor)]
         return self.samples, self.nbytes, max(rows, default=0)
 
 
-def is_within(extent: Extent, others: Iterable[Extent]) -> bool:
-    return any(all(a <= b for a, b in zip(extent, other, strict=True)) for other in others)
+def is_within(dimensions: Dimensions, others: Iterable[Dimensions]) -> bool:
+    return any(all(a <= b for a, b in zip(dimensions, other, strict=True)) for other in others)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

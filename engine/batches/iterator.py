@@ -1,4 +1,4 @@
-"""Deal a dataset's batches into windows, one per optimizer step, and in turn among data-parallel replicas.
+"""Shard a dataset's batches into windows, one per optimizer step, and in turn among data-parallel replicas.
 
 A window never spans two epochs, so an epoch's last one may be short, and a replica may have no batch in it.
 """
@@ -45,7 +45,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Shard:
     accumulate: int = 1
     replica: int = 0
     replicas: int = 1
@@ -55,17 +55,17 @@ class Deal:
         return self.accumulate * self.replicas
 
 
-class Feed:
+class BatchIterator:
     """The windows from a position on, over endless epochs or up to ``epochs``."""
 
-    def __init__(self, reader: Reader, deal: Deal, workers: int, start: Position, epochs: int | None = None) -> None:
-        self._reader, self._deal = reader, deal
+    def __init__(self, reader: Reader, shard: Shard, workers: int, start: Position, epochs: int | None = None) -> None:
+        self._reader, self._shard = reader, shard
         self._peeked: deque[Window] = deque()
         self._batches: Any = None
         streamed = isinstance(reader.dataset, IterableDataset)
         self._windows: Any = self._streamed(start, epochs) if streamed else self._indexed(start, epochs, workers)
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "BatchIterator":
         return self
 
     def __next__(self) -> Window:
@@ -87,14 +87,14 @@ class Feed:
             self._batches.close()
 
     def _spans(self, start: Position, epochs: int | None) -> Iterator[tuple[int, range]]:
-        count, width = batch_count(self._reader), self._deal.width
+        count, width = batch_count(self._reader), self._shard.width
         for epoch in _epochs(start, epochs) if count else ():
             for first in range(start.batch if epoch == start.epoch else 0, count, width):
                 yield epoch, range(first, min(first + width, count))
 
     def _indexed(self, start: Position, epochs: int | None, workers: int) -> Iterator[Window]:
         size, batch_size = len(self._reader.dataset), self._reader.batch_size
-        own = slice(self._deal.replica, None, self._deal.replicas)
+        own = slice(self._shard.replica, None, self._shard.replicas)
         places = ((epoch, index) for epoch, span in self._spans(start, epochs) for index in span[own])
         self._batches = self._reader.read(places, workers)
         for epoch, span in self._spans(start, epochs):
@@ -111,10 +111,10 @@ class Feed:
             if following is None and not skipped:
                 return
             while following is not None:
-                span = [following, *itertools.islice(stream, self._deal.width - 1)]
+                span = [following, *itertools.islice(stream, self._shard.width - 1)]
                 following = next(stream, None)
                 end = Position(epoch + 1, 0) if following is None else Position(epoch, following[0])
-                mine = span[self._deal.replica :: self._deal.replicas]
+                mine = span[self._shard.replica :: self._shard.replicas]
                 own = [self._reader.collate(items, epoch, index) for index, items in mine]
                 yield Window(end, sum(len(items) for _, items in span), len(span), len(own), iter(()), deque(own))
 

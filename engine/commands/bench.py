@@ -35,7 +35,7 @@ def bench(session: Session, result: Result) -> None:
     for index in range(options.n_inputs):
         for rep in range(-options.dry_run, options.n_reps):
             # Read anew each time, since a model may write into its input.
-            window = next(session.feed(position))
+            window = next(session.iterator(position))
             figures = _repeat(session, stepper, window)
             if rep >= 0:
                 rows.append({"input": index, "rep": rep, "num_retries": 0, **figures})

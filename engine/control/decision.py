@@ -12,7 +12,7 @@ from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
 from ..strategies import auto, checkpoint, dtr, none, offload, region
 from ..strategies.problem import Problem, Room
-from .process_budget import Allowance
+from .process_budget import ProcessBudget
 
 # Tensors that no pass sees, such as earlier losses.
 _STRAYS = 32 * 1024
@@ -49,7 +49,7 @@ class Decision:
     @property
     def staying_bytes(self) -> int:
         trace = self.problem.trace_of(self.plan)
-        return sum(trace.storages[index].nbytes for index in trace.lasting if index not in self.plan.absent)
+        return sum(trace.storages[index].nbytes for index in trace.persistent if index not in self.plan.absent)
 
     @property
     def step_seconds(self) -> float:
@@ -58,29 +58,34 @@ class Decision:
         return self.outcome.seconds + (self.problem.shape.passes - 1) * (self.outcome.seconds - updating)
 
 
-def decide(problem: Problem, budget: Budget, allowance: Allowance, share_bytes: float, reached: int) -> Decision:
+def decide(
+    problem: Problem, budget: Budget, process_budget: ProcessBudget, share_bytes: float, reached: int
+) -> Decision:
     """``share_bytes`` bounds the tensors; ``reached`` is the process's peak so far."""
     planner = _PLANNERS[problem.options.name]
     leanest = planner.leanest(problem)
     lowest = problem.simulate(leanest)
     least = min(lowest.peak_with_workspace * leanest.spare_room, problem.ordinary.peak_with_workspace)
-    minimum = allowance.budget_for(max(least, lowest.peak_with_workspace), reached)
-    process = Room(allowance.room, counts_workspace=True)
+    minimum = process_budget.budget_for(max(least, lowest.peak_with_workspace), reached)
+    process = Room(process_budget.room, counts_workspace=True)
     if budget.share in (None, 1) and process.holds(problem.ordinary):
         rooms = [process]
-    elif share_bytes < allowance.room:
+    elif share_bytes < process_budget.room:
         rooms = [Room(share_bytes - _STRAYS, counts_workspace=False)]
     else:
         # Spilling to the page cache costs less than faulting a heap back in; recomputing or crossing a bus costs more.
         reuse = 0.35 if planner is auto and problem.costs.download > _FAST_TIER and not problem.costs.overlaps else 0.1
-        rooms = [Room(allowance.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True), process]
-    for room in rooms if reached <= allowance.size else ():
+        rooms = [
+            Room(process_budget.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True),
+            process,
+        ]
+    for room in rooms if reached <= process_budget.size else ():
         plan = planner.plan(problem, room)
         outcome = problem.simulate(plan)
         if room.holds(outcome) and process.holds(outcome):
             _limit(plan, outcome, room)
             return Decision(problem, plan, outcome, minimum)
-    raise BudgetTooSmall(_refusal(problem, leanest, budget, allowance, share_bytes, minimum), minimum)
+    raise BudgetTooSmall(_refusal(problem, leanest, budget, process_budget, share_bytes, minimum), minimum)
 
 
 def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
@@ -91,22 +96,27 @@ def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
             plan.limit = min(room.nbytes, room.taken(outcome) * 1.01 + _STRAYS)
 
 
-def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowance, share: float, least: int) -> str:
+def _refusal(
+    problem: Problem, leanest: Plan, budget: Budget, process_budget: ProcessBudget, share: float, least: int
+) -> str:
     name, trace, lowest = problem.options.name, problem.trace_of(leanest), problem.simulate(leanest, explain=True)
     parts = {
-        "the floor (Python, PyTorch, data)": allowance.floor,
+        "the floor (Python, PyTorch, data)": process_budget.floor,
         "weights": lowest.at_peak[Kind.WEIGHT],
         "gradients": lowest.at_peak[Kind.GRADIENT],
         "optimizer state": lowest.at_peak[Kind.STATE],
-        "activations and workspace": lowest.peak_with_workspace - sum(lowest.at_peak[kind] for kind in _LASTING),
+        "activations and workspace": lowest.peak_with_workspace - sum(lowest.at_peak[kind] for kind in _PERSISTENT),
     }
     parts["start-up and safety margin"] = least - sum(parts.values())
-    given = f"auto ({format_bytes(allowance.size)} is free)" if budget == Budget() else str(budget)
+    given = f"auto ({format_bytes(process_budget.size)} is free)" if budget == Budget() else str(budget)
     as_share = ""
-    if budget.share is not None and allowance.budget_for(problem.ordinary.peak_with_workspace) <= allowance.size:
+    if (
+        budget.share is not None
+        and process_budget.budget_for(problem.ordinary.peak_with_workspace) <= process_budget.size
+    ):
         needed = lowest.peak * leanest.spare_room * (1 + DRIFT) + _STRAYS
         as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
-    is_data = allowance.floor > max(allowance.size, _LARGE_FLOOR) and not problem.costs.overlaps
+    is_data = process_budget.floor > max(process_budget.size, _LARGE_FLOOR) and not problem.costs.overlaps
     on_data = " The floor alone passes the budget: if the dataset is held in memory, read it from disk." * is_data
     other = "" if name == "auto" else "use strategy=auto, "
     return (
@@ -117,7 +127,7 @@ def _refusal(problem: Problem, leanest: Plan, budget: Budget, allowance: Allowan
     )
 
 
-_LASTING = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
+_PERSISTENT = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
 
 
 def _rounded(nbytes: int) -> str:

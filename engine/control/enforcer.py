@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..profiling.shape_only import hollow_result
+from ..profiling.shape_only import shape_only_result
 from ..runtime.gradients import Gradients
 from ..runtime.operators import OperatorInfo
 from ..runtime.runtime import Runtime
@@ -13,13 +13,13 @@ from ..spec.budget import MIB, format_bytes
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
 from .decision import Decision
-from .process_budget import Allowance
+from .process_budget import ProcessBudget
 
 # Tensors kept beyond an operator's own while building and profiling, where the peak to come is not known yet.
 _LEAN_SET_UP = 32 * MIB
 # A kernel's first call takes more than its later ones.
 _FIRST_CALLS = 32 * MIB
-# The floor that a hollow pass does not show, since it runs no large kernel.
+# The floor that a shape-only pass does not show, since it runs no large kernel.
 _UNSEEN_FLOOR = 64 * MIB
 # On a GPU, kernels and libraries load into the context at their first calls, beside what the allocator holds by then.
 _GPU_FIRST_CALLS = 1024 * MIB
@@ -28,45 +28,45 @@ _GPU_UNSEEN_FLOOR = 96 * MIB
 _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
-class Warden:
-    def __init__(self, runtime: Runtime, options: MemoryOptions, hollow: bool, owns_process: bool) -> None:
-        """``hollow`` runs the model by its shapes from the start, to plan for another machine."""
+class BudgetEnforcer:
+    def __init__(self, runtime: Runtime, options: MemoryOptions, shape_only: bool, owns_process: bool) -> None:
+        """``shape_only`` runs the model by its shapes from the start, to plan for another machine."""
         self._runtime, self._options, self._device = runtime, options, runtime.device
         self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
         sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
         self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
-        self.allowance = Allowance(options.budget.size or self._free)
+        self.process_budget = ProcessBudget(options.budget.size or self._free)
         self.share_bytes = math.inf
         self.predicted_peak: int | None = None
         self._decision: Decision | None = None
         self._gradients: Gradients | None = None
         self._is_thrashing = self._is_over = self._must_finish = False
-        self._is_other_machine = hollow
+        self._is_other_machine = shape_only
         self._set_up()
-        if hollow:
-            self._go_hollow(0)
+        if shape_only:
+            self._go_shape_only(0)
 
     @property
-    def is_hollow(self) -> bool:
+    def is_shape_only(self) -> bool:
         return self._runtime.interceptor.substitute is not None
 
     @property
     def budget_bytes(self) -> int | None:
         """A share has a figure for the whole process once the model is profiled."""
         if self._options.budget.share is None:
-            return self.allowance.size
+            return self.process_budget.size
         if self.share_bytes == math.inf:
             return None
         if self._decision is None:
-            return int(self.allowance.floor + self.share_bytes)
+            return int(self.process_budget.floor + self.share_bytes)
         outcome = self._decision.outcome
         tensors = int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak
-        comfort = self.allowance.comfort(self.allowance.expected_peak(tensors, self._decision.staying_bytes))
-        return self.allowance.budget_for(comfort - self.allowance.floor, self.predicted_peak or 0)
+        comfort = self.process_budget.comfort(self.process_budget.expected_peak(tensors, self._decision.staying_bytes))
+        return self.process_budget.budget_for(comfort - self.process_budget.floor, self.predicted_peak or 0)
 
     def reached(self) -> int:
         """The peak so far, or more than the budget if an operator was found not to fit in it."""
-        return max(self._peak(), self.allowance.size + 1 if self._is_over else 0)
+        return max(self._peak(), self.process_budget.size + 1 if self._is_over else 0)
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
@@ -74,27 +74,29 @@ class Warden:
         if self._decision is None:
             self._device.trim(thorough=True)
             self._set_up()
-        self._runtime.storages.on_exhausted = self._go_hollow
+        self._runtime.storages.on_exhausted = self._go_shape_only
         yield
         with self._runtime.interceptor.paused():
             self._device.trim()
             values = self._runtime.storages.values()
-            # A hollow tensor has a size and no memory, and what was only fetched ahead may have none yet.
+            # A shape-only tensor has a size and no memory, and what was only fetched ahead may have none yet.
             tensors = sum(
-                v.nbytes for v in values if v.resident and not v.pending and (v.queue is not None or not self.is_hollow)
+                v.nbytes
+                for v in values
+                if v.resident and not v.pending and (v.queue is not None or not self.is_shape_only)
             )
-            self.allowance.floor = max(self._device.used_bytes() - tensors, 0) + self.is_hollow * _UNSEEN_FLOOR
-            self.allowance.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+            self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
+            self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
         if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
             self._runtime.interceptor.substitute = None
 
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
-        expected = self.allowance.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
+        expected = self.process_budget.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
         self.predicted_peak = max(expected, self._peak())
-        comfort = max(self.allowance.comfort(expected), self.predicted_peak)
+        comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
         is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
-        self._device.confine(self.allowance.ceiling if is_free else comfort, self.allowance.ceiling)
+        self._device.confine(self.process_budget.ceiling if is_free else comfort, self.process_budget.ceiling)
         self._runtime.storages.on_exhausted = self._refuse_operator
 
     def may_look_away(self) -> bool:
@@ -102,10 +104,10 @@ class Warden:
         assert self._decision
         peak = max(self._decision.outcome.peak_with_workspace, self._runtime.ledger.peak_bytes)
         used = self._device.used_bytes()
-        if not self._device.asynchronous and used > self.allowance.floor + 2 * peak + 128 * MIB:
+        if not self._device.asynchronous and used > self.process_budget.floor + 2 * peak + 128 * MIB:
             self._device.trim()
             used = self._device.used_bytes()
-        return self._is_ample(peak) and used + peak // 2 < self.allowance.ceiling
+        return self._is_ample(peak) and used + peak // 2 < self.process_budget.ceiling
 
     def after_pass(self) -> None:
         ledger = self._runtime.ledger
@@ -118,7 +120,7 @@ class Warden:
             ratio = self._options.strategy.max_recompute
             ample = max(self._decision.problem.ordinary.peak_with_workspace, 1.5 * tensors)
             self._refuse(f"recomputing took over {ratio:g} times a pass's own time (strategy.max_recompute)", ample)
-        if peak > self.allowance.size or self._decision.plan.limit <= self.share_bytes < tensors:
+        if peak > self.process_budget.size or self._decision.plan.limit <= self.share_bytes < tensors:
             self._refuse("a step needed more memory than the profiled ones", tensors)
 
     @contextmanager
@@ -139,14 +141,14 @@ class Warden:
             nonlocal most
             estimate = runtime.interceptor.estimates.before(info, args, kwargs)
             most = max(most, runtime.ledger.resident_bytes + estimate.nbytes + estimate.workspace)
-            return hollow_result(info, args, kwargs)
+            return shape_only_result(info, args, kwargs)
 
         runtime.interceptor.substitute, runtime.is_idle, runtime.ledger.limit = substitute, False, _LEAN_SET_UP
         self._device.confine(0, math.inf)
         with suppress(Exception):  # A model may check values, which are all zero now.
             run()
         runtime.ledger.peak_bytes = real_peak
-        return self.allowance.budget_for(most + _FIRST_CALLS)
+        return self.process_budget.budget_for(most + _FIRST_CALLS)
 
     def clear_space(self, nbytes: int) -> None:
         """For something other than tensors."""
@@ -156,32 +158,32 @@ class Warden:
             self._runtime.ledger.make_room(0, nbytes)
 
     def _is_ample(self, tensor_peak: int) -> bool:
-        return self._options.budget.share is None and self.allowance.is_ample(tensor_peak)
+        return self._options.budget.share is None and self.process_budget.is_ample(tensor_peak)
 
     def _peak(self) -> int:
         peak = self._device.peak_bytes()
         return peak if peak > self._earlier_peak else self._device.used_bytes()
 
     def _set_up(self) -> None:
-        reached, allowance = self._peak(), self.allowance
+        reached, process_budget = self._peak(), self.process_budget
         # A budget that is passed already is refused, but only the profile can tell what would work.
-        is_passed = reached > allowance.size
-        self._limit = Allowance(self._free if is_passed else min(allowance.size, self._free)).ceiling
+        is_passed = reached > process_budget.size
+        self._limit = ProcessBudget(self._free if is_passed else min(process_budget.size, self._free)).ceiling
         is_lean = is_passed or self._options.budget.share is not None or self._options.strategy.name in _OWN_PEAK
-        if not self.is_hollow:
+        if not self.is_shape_only:
             room = self._limit - reached - _GPU_FIRST_CALLS if self._device.asynchronous else math.inf
             self._runtime.ledger.limit = _LEAN_SET_UP if is_lean else max(room, _LEAN_SET_UP)
             self._device.confine(reached if is_lean else math.inf, self._limit - _FIRST_CALLS)
-        self._runtime.storages.on_exhausted = self._go_hollow
+        self._runtime.storages.on_exhausted = self._go_shape_only
 
-    def _go_hollow(self, nbytes: int) -> None:
+    def _go_shape_only(self, nbytes: int) -> None:
         """An operator does not fit beside the floor. The rest runs by shapes alone, to find the minimum."""
         if self._device.asynchronous:
             self._device.confine(math.inf, math.inf)  # A GPU has no memory that is free until it is written.
             self._runtime.ledger.limit = _LEAN_SET_UP
         elif self._is_other_machine or self._device.used_bytes() + nbytes > self._limit:
             self._is_over = not self._is_other_machine
-            self._runtime.interceptor.substitute = hollow_result
+            self._runtime.interceptor.substitute = shape_only_result
             self._runtime.ledger.limit = _LEAN_SET_UP
             self._device.confine(0, math.inf)
 
@@ -189,13 +191,13 @@ class Warden:
         """Once a step has updated a weight it has to finish, and ``check`` stops the run after it."""
         assert self._gradients
         must_finish = self._must_finish or self._gradients.has_updated
-        if self._device.used_bytes() + nbytes > self.allowance.size and not must_finish:
+        if self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
             self._runtime.storages.on_exhausted = None
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 
     def _refuse(self, cause: str, tensors: float) -> None:
         assert self._decision
-        minimum = max(self.allowance.budget_for(tensors, self._peak()), self._decision.minimum_bytes)
+        minimum = max(self.process_budget.budget_for(tensors, self._peak()), self._decision.minimum_bytes)
         raise BudgetTooSmall(
             f"budget={self._options.budget} is too small: {cause}. "
             f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",

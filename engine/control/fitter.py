@@ -26,7 +26,7 @@ from ..strategies.offload import check_slices
 from ..strategies.problem import Problem
 from . import plan_report
 from .decision import Decision, decide
-from .enforcer import Warden
+from .enforcer import BudgetEnforcer
 from .plan_report import Usage
 
 __all__ = ["COUNTED_STEPS", "Fitter", "StepShape", "Timings", "Usage"]
@@ -66,8 +66,8 @@ class Fitter:
             self._device.trim(thorough=True)
         self._costs = machine_costs(self._device, options)
         self._runtime = Runtime(self._device, self._device.open_tier(options))
-        is_hollow = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
-        self._warden = Warden(self._runtime, options, is_hollow, in_own_process)
+        is_shape_only = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
+        self._enforcer = BudgetEnforcer(self._runtime, options, is_shape_only, in_own_process)
         self._gradients: Gradients | None = None
         self._decision: Decision | None = None
         self._traces: list[Trace] = []
@@ -78,7 +78,7 @@ class Fitter:
     def build(self, factory: Callable[[], nn.Module]) -> nn.Module:
         """Call the factory within the budget, and put the model on the device."""
         runtime = self._runtime
-        runtime.interceptor.strangers = runtime.ledger.passing
+        runtime.interceptor.strangers = runtime.ledger.transient
         try:
             with runtime.on():
                 model = factory().to(self.device)
@@ -88,9 +88,9 @@ class Fitter:
         return model
 
     @property
-    def is_hollow(self) -> bool:
+    def is_shape_only(self) -> bool:
         """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
-        return self._warden.is_hollow
+        return self._enforcer.is_shape_only
 
     @property
     def is_stale(self) -> bool:
@@ -132,7 +132,7 @@ class Fitter:
         profiler = Profiler(
             runtime, self._model, units, self._gradients, self._costs, self._options.hardware.tflops is not None
         )
-        with self._warden.profiling():
+        with self._enforcer.profiling():
             traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
         may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
         early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
@@ -152,7 +152,7 @@ class Fitter:
         self._is_mid_step = not last
         early = self._decision.problem.early if last and self._decision.plan.step_in_backward else ()
         loss = self._runtime.run_pass(forward, self._gradients, early)
-        self._warden.after_pass()
+        self._enforcer.after_pass()
         return loss
 
     def step(self, *, skip: bool = False) -> None:
@@ -163,11 +163,11 @@ class Fitter:
         self._steps += 1
         self._is_mid_step = False
         may_idle = self._steps >= COUNTED_STEPS and not (self._measure or self._decision.plan.step_in_backward)
-        self._set_idle(may_idle and self._decision.plan.is_empty and self._warden.may_look_away())
+        self._set_idle(may_idle and self._decision.plan.is_empty and self._enforcer.may_look_away())
 
     def check(self) -> None:
         """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
-        self._warden.check()
+        self._enforcer.check()
 
     def managed(self) -> AbstractContextManager[None]:
         """Weights, gradients and optimizer state may be absent, so touch them only in here, one tensor at a time.
@@ -178,11 +178,11 @@ class Fitter:
 
     def without_refusal(self) -> AbstractContextManager[None]:
         """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
-        return self._warden.without_refusal()
+        return self._enforcer.without_refusal()
 
     def minimum_for(self, run: Callable[[], None]) -> int:
         """A budget in which ``run``'s operators fit, or 0 if that is unknown. The model must not be used again."""
-        return self._warden.minimum_for(run)
+        return self._enforcer.minimum_for(run)
 
     def describe(self) -> str:
         assert self._decision, "plan comes first"
@@ -194,14 +194,16 @@ class Fitter:
         if self._options.strategy.save_log:
             write_log(self._decision.problem.one_pass, folder / "operators.jsonl")
         if picture:
-            self._warden.clear_space(_DRAWING_BYTES)
+            self._enforcer.clear_space(_DRAWING_BYTES)
             plan_report.draw(self._decision, self.usage(), folder / "plan.png")
 
     def usage(self) -> Usage:
-        warden, decision = self._warden, self._decision
-        usage = Usage(warden.budget_bytes, self._minimum, warden.allowance.floor or None, self._device.peak_bytes())
+        enforcer, decision = self._enforcer, self._decision
+        usage = Usage(
+            enforcer.budget_bytes, self._minimum, enforcer.process_budget.floor or None, self._device.peak_bytes()
+        )
         if decision:
-            usage.predicted_peak_bytes = warden.predicted_peak
+            usage.predicted_peak_bytes = enforcer.predicted_peak
             usage.predicted_step_seconds = decision.step_seconds
             usage.tensor_peak_bytes = self._runtime.ledger.peak_bytes if self._steps or self._measure else None
         return usage
@@ -243,23 +245,23 @@ class Fitter:
 
     def _adopt(self, model: nn.Module, more: Sequence[Tensor] = ()) -> None:
         tensors = [t for t in (*model.parameters(), *model.buffers(), *more) if not nn.parameter.is_lazy(t)]
-        self._runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self._warden.is_hollow)
+        self._runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self._enforcer.is_shape_only)
 
     def _install(self, problem: Problem, traces: list[Trace]) -> None:
         assert self._gradients
-        runtime, warden, budget = self._runtime, self._warden, self._options.budget
+        runtime, enforcer, budget = self._runtime, self._enforcer, self._options.budget
         if budget.share is not None and self._steps < COUNTED_STEPS:
-            earlier = warden.share_bytes if self._decision else 0
-            warden.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
+            earlier = enforcer.share_bytes if self._decision else 0
+            enforcer.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
         try:
-            decision = decide(problem, budget, warden.allowance, warden.share_bytes, warden.reached())
+            decision = decide(problem, budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached())
         except BudgetTooSmall as refusal:
             self._minimum = refusal.minimum_bytes
             raise
         runtime.ledger.forced_bytes = 0
         is_first, self._decision, self._minimum = self._decision is None, decision, decision.minimum_bytes
-        warden.follow(decision, self._gradients)
-        if not warden.is_hollow:
+        enforcer.follow(decision, self._gradients)
+        if not enforcer.is_shape_only:
             runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
         runtime.interceptor.times_operators = runtime.storages.times_replays = self._measure
         if is_first:

@@ -17,7 +17,7 @@ _LEEWAY = 0.08
 
 
 @dataclass
-class Allowance:
+class ProcessBudget:
     size: int  # for the whole process
     floor: int = 0  # what it takes beside the tensors
 

@@ -15,7 +15,7 @@ from .cuda_allocator import PAGE, Allocator
 from .device import Device
 from .disk import DiskTier
 from .nvml import GpuMeter
-from .staged import Lane, StagedTier
+from .staged import StagedTier, Stream
 from .tier import Tier
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Cuda(Device):
         self._shares_ram = bool(properties.is_integrated)
         self._allocator = Allocator(device, properties.total_memory)
         self._meter = GpuMeter(str(properties.uuid))
-        self._streams = _Streams(device)
+        self._streams = _CudaStreams(device)
         self._context = self._peak = self._most_reserved = self._last_free = 0
         self._comfort = self._ceiling = float("inf")
         self._credit = 0.0
@@ -136,7 +136,7 @@ class Cuda(Device):
         self._allocator.close()
 
 
-class _Streams:
+class _CudaStreams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._copying = {"upload": torch.cuda.Stream(device), "download": torch.cuda.Stream(device)}
@@ -150,25 +150,25 @@ class _Streams:
         log.warning("The driver pins no more RAM, so the disk takes the rest of host_budget.")
         return None
 
-    def mark(self, lane: Lane) -> object:
-        return self._stream(lane).record_event()
+    def mark(self, stream: Stream) -> object:
+        return self._stream(stream).record_event()
 
-    def wait(self, lane: Lane, event: Any) -> None:
-        self._stream(lane).wait_event(event)
+    def wait(self, stream: Stream, event: Any) -> None:
+        self._stream(stream).wait_event(event)
 
     def wait_on_host(self, event: Any) -> None:
         event.synchronize()
 
-    def copy(self, lane: Lane, target: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(self._stream(lane)):
+    def copy(self, stream: Stream, target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._stream(stream)):
             target.copy_(source, non_blocking=True)
 
-    def lend(self, lane: Lane, tensor: Tensor) -> None:
-        tensor.record_stream(self._stream(lane))
+    def record_stream(self, stream: Stream, tensor: Tensor) -> None:
+        tensor.record_stream(self._stream(stream))
 
     def drain(self) -> None:
         for stream in self._copying.values():
             stream.synchronize()
 
-    def _stream(self, lane: Lane) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(self._device) if lane == "compute" else self._copying[lane]
+    def _stream(self, stream: Stream) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device) if stream == "compute" else self._copying[stream]

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from ..residency.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
-from .tier import CAN_SWAP, Extents, Slot, as_bytes, free, memory_at, swap
+from .tier import CAN_SWAP, PoolAllocator, Slot, as_bytes, free, memory_at, swap
 
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
@@ -41,14 +41,14 @@ class DiskTier:
         self._file: SpillFile | None = None
         self._mapped_bytes = 0
         self.writer = ThreadPoolExecutor(1, "tightfit-writer")  # Its thread starts with the first write.
-        self._small = Extents(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
-        self._large = Extents(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+        self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
+        self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
 
     def allocate(self, nbytes: int) -> Slot:
-        extents = self._small if nbytes < _HUGE_PAGE // 2 else self._large
-        place = extents.take(nbytes)
+        allocator = self._small if nbytes < _HUGE_PAGE // 2 else self._large
+        place = allocator.take(nbytes)
         assert place is not None, "a file always grows, or raises"
-        return self._slot_type(self, extents, *place, nbytes)
+        return self._slot_type(self, allocator, *place, nbytes)
 
     def close(self) -> None:
         self.writer.shutdown()
@@ -68,8 +68,10 @@ class DiskTier:
 
 
 class _DiskSlot(Slot):
-    def __init__(self, tier: DiskTier, extents: Extents[_Segment], segment: _Segment, start: int, nbytes: int) -> None:
-        self._tier, self._extents, self._segment, self._start, self._nbytes = tier, extents, segment, start, nbytes
+    def __init__(
+        self, tier: DiskTier, allocator: PoolAllocator[_Segment], segment: _Segment, start: int, nbytes: int
+    ) -> None:
+        self._tier, self._allocator, self._segment, self._start, self._nbytes = tier, allocator, segment, start, nbytes
         self._file, self._offset = segment.file, segment.offset + start
         self._unsynced = False
         self._writing: Future[None] | None = None
@@ -95,7 +97,7 @@ class _DiskSlot(Slot):
 
     def release(self) -> None:
         self._end_write()
-        self._extents.give_back(self._segment, self._start, self._nbytes)
+        self._allocator.give_back(self._segment, self._start, self._nbytes)
 
     def _write_from(self, address: int) -> None:
         self._file.write(memory_at(address, self._nbytes), self._offset)

@@ -1,6 +1,6 @@
 """The tier behind an accelerator: pinned host memory up to a budget, then the disk.
 
-Copies run on two lanes beside the compute lane, and only events order them, so the host waits only for
+Copies run on two streams beside the compute stream, and only events order them, so the host waits only for
 bytes that it is to compute with itself.
 """
 
@@ -11,45 +11,45 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from .tier import Extents, Slot, Tier, as_bytes
+from .tier import PoolAllocator, Slot, Tier, as_bytes
 
-Lane = Literal["compute", "upload", "download"]
+Stream = Literal["compute", "upload", "download"]
 _POOL = 256 * 2**20
 
 
-class Lanes(Protocol):
+class Streams(Protocol):
     """Queues of work that run in order, each at its own pace: CUDA's streams."""
 
     def pinned(self, nbytes: int) -> Tensor | None:
         """Host memory that copies can use while the host goes on, or None if no more can be had."""
 
-    def mark(self, lane: Lane) -> object:
-        """An event that comes when the lane has done all that it has been given so far."""
+    def mark(self, stream: Stream) -> object:
+        """An event that comes when the stream has done all that it has been given so far."""
 
-    def wait(self, lane: Lane, event: object) -> None:
-        """Hold the lane's later work until the event."""
+    def wait(self, stream: Stream, event: object) -> None:
+        """Hold the stream's later work until the event."""
 
     def wait_on_host(self, event: object) -> None:
         """Return once the event has come."""
 
-    def copy(self, lane: Lane, target: Tensor, source: Tensor) -> None: ...
+    def copy(self, stream: Stream, target: Tensor, source: Tensor) -> None: ...
 
-    def lend(self, lane: Lane, tensor: Tensor) -> None:
-        """If this device memory is freed, keep it from reuse until the lane is done with it."""
+    def record_stream(self, stream: Stream, tensor: Tensor) -> None:
+        """If this device memory is freed, keep it from reuse until the stream is done with it."""
 
 
 class StagedTier:
-    def __init__(self, device: torch.device, lanes: Lanes, host_budget: int, overflow: Tier) -> None:
-        self.device, self.lanes = device, lanes
+    def __init__(self, device: torch.device, streams: Streams, host_budget: int, overflow: Tier) -> None:
+        self.device, self.streams = device, streams
         self._unclaimed, self._overflow = host_budget, overflow
-        self.extents = Extents(512, self._grow)
+        self.allocator = PoolAllocator(512, self._grow)
 
     def allocate(self, nbytes: int) -> Slot:
-        place = self.extents.take(nbytes)
+        place = self.allocator.take(nbytes)
         return self._overflow.allocate(nbytes) if place is None else _PinnedSlot(self, *place, nbytes)
 
     def close(self) -> None:
-        self.extents.clear()  # Or the pools would stay pinned until the garbage collector came by.
+        self.allocator.clear()  # Or the pools would stay pinned until the garbage collector came by.
         self._overflow.close()
 
     def _grow(self, size: int) -> tuple[Tensor, int] | None:
@@ -59,14 +59,14 @@ class StagedTier:
             return None
         length = max(needed, min(_POOL, 1 << (self._unclaimed.bit_length() - 1)))
         with torch.inference_mode(False):  # A pool that validation opens is written to in training too.
-            pool = self.lanes.pinned(length)
+            pool = self.streams.pinned(length)
         self._unclaimed = 0 if pool is None else self._unclaimed - length
         return None if pool is None else (pool, length)
 
 
 class _PinnedSlot(Slot):
     def __init__(self, tier: StagedTier, pool: Tensor, offset: int, nbytes: int) -> None:
-        self._tier, self._lanes, self._pool, self._offset = tier, tier.lanes, pool, offset
+        self._tier, self._streams, self._pool, self._offset = tier, tier.streams, pool, offset
         self._host = pool[offset : offset + nbytes]
         self._written: object = None
         self._fetched: object = None
@@ -75,7 +75,7 @@ class _PinnedSlot(Slot):
         self._download(self._host, as_bytes(storage))
 
     def write_zeros(self) -> None:
-        # Through the download lane, since the range's last tenant may still have a copy queued there.
+        # Through the download stream, since the range's last tenant may still have a copy queued there.
         zeros = torch.zeros(min(len(self._host), 2**22), dtype=torch.uint8, device=self._tier.device)
         for piece in self._host.split(len(zeros)):
             self._download(piece, zeros[: len(piece)])
@@ -85,13 +85,13 @@ class _PinnedSlot(Slot):
         self._upload(as_bytes(storage), self._host)
 
     def wait(self, storage: UntypedStorage | None) -> None:
-        self._lanes.wait("compute", self._fetched)
+        self._streams.wait("compute", self._fetched)
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
         if on_host:
             for event in filter(None, (self._written, self._fetched)):  # A queued upload must read the old bytes.
-                self._lanes.wait_on_host(event)
+                self._streams.wait_on_host(event)
             yield self._host[start:stop]
             return
         piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
@@ -102,19 +102,19 @@ class _PinnedSlot(Slot):
             self._download(self._host[start:stop], piece)
 
     def release(self) -> None:
-        self._tier.extents.give_back(self._pool, self._offset, len(self._host))
+        self._tier.allocator.give_back(self._pool, self._offset, len(self._host))
 
     def _download(self, host: Tensor, source: Tensor) -> None:
-        lanes = self._lanes
-        lanes.wait("download", lanes.mark("compute"))  # The kernels that fill the source may still be queued.
-        lanes.copy("download", host, source)
-        lanes.lend("download", source)
-        self._written = lanes.mark("download")
+        streams = self._streams
+        streams.wait("download", streams.mark("compute"))  # The kernels that fill the source may still be queued.
+        streams.copy("download", host, source)
+        streams.record_stream("download", source)
+        self._written = streams.mark("download")
 
     def _upload(self, target: Tensor, host: Tensor) -> None:
-        lanes = self._lanes
-        lanes.wait("upload", lanes.mark("compute"))  # Queued kernels may still use the target's memory.
-        lanes.wait("upload", self._written)
-        lanes.copy("upload", target, host)
-        lanes.lend("upload", target)
-        self._fetched = lanes.mark("upload")
+        streams = self._streams
+        streams.wait("upload", streams.mark("compute"))  # Queued kernels may still use the target's memory.
+        streams.wait("upload", self._written)
+        streams.copy("upload", target, host)
+        streams.record_stream("upload", target)
+        self._fetched = streams.mark("upload")

@@ -64,7 +64,7 @@ class Tier(Protocol):
     def close(self) -> None: ...
 
 
-class Extents(Generic[Region]):
+class PoolAllocator(Generic[Region]):
     """Carve ranges out of large regions, and reuse those given back. Sizes fall in classes an eighth apart."""
 
     def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int] | None]) -> None:

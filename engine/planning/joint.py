@@ -71,14 +71,14 @@ class _Solver:
             return []
         touches, size = trace.touches[index], storage.nbytes
         load, save = self.costs.upload_seconds(size), self.costs.download_seconds(size)
-        is_lasting = storage.kind in (Kind.WEIGHT, Kind.STATE) or storage.owner is not None
-        if is_lasting and not trace.writers[index] and storage.kind is Kind.WEIGHT:
+        is_persistent = storage.kind in (Kind.WEIGHT, Kind.STATE) or storage.owner is not None
+        if is_persistent and not trace.writers[index] and storage.kind is Kind.WEIGHT:
             save = 0.0  # Never written, so never written back.
         gaps = [_Gap(index, size, a, b, [slice(a + 1, b)], load + save) for a, b in pairwise(touches) if b > a + 1]
         if not touches:
             seconds = self.costs.stream_seconds(size) if save else self.costs.latency
             gaps.append(_Gap(index, size, None, None, [slice(0, count)], seconds, is_home=True))
-        elif is_lasting:
+        elif is_persistent:
             spans = [slice(0, touches[0]), slice(touches[-1] + 1, count)]
             gaps.append(_Gap(index, size, touches[-1], touches[0], spans, load + save, is_home=True))
         elif (death := trace.deaths.get(index, count - 1)) > touches[-1]:
@@ -173,8 +173,8 @@ class _Solver:
         before = self.memory.copy()
         for other in away:
             self.memory[back : other.spans[0].stop] += other.nbytes
-        passing = sum(storages[index].nbytes for position in positions for index in operators[position].makes)
-        self.memory[back] += max(passing - gap.nbytes, 0) + max(operators[p].workspace for p in positions)
+        transient = sum(storages[index].nbytes for position in positions for index in operators[position].makes)
+        self.memory[back] += max(transient - gap.nbytes, 0) + max(operators[p].workspace for p in positions)
         if self.memory.max() > self.limit:
             self.memory = before
             return

@@ -22,7 +22,7 @@ def write_log(trace: Trace, file: Path) -> None:
 
 def _lines(trace: Trace) -> Iterator[Line]:
     yield {"INSTRUCTION": "ANNOTATE", "ANNOTATION": "START"}
-    for index in trace.lasting:
+    for index in trace.persistent:
         yield {"INSTRUCTION": "CONSTANT", "NAME": f"x{index}"}
         yield _memory(trace, index)
     gradients = {index for index, storage in enumerate(trace.storages) if storage.kind is Kind.GRADIENT}

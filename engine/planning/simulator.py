@@ -41,12 +41,12 @@ class _Simulation:
         self.highest = 0
         self.arrivals: dict[Value, float] = {}
         self.values = [Value(storage.nbytes) for storage in trace.storages]
-        for index in trace.lasting:
+        for index in trace.persistent:
             value, movable = self.values[index], trace.storages[index].movable
             if index in plan.absent:
                 value.saved, value.queue = True, self.ledger.streamed
             else:
-                self.ledger.add(value, self.ledger.lasting if movable else None)
+                self.ledger.add(value, self.ledger.persistent if movable else None)
         self.ledger.follow(plan)
 
     def run(self, explain_at: int | None) -> Outcome:
@@ -92,13 +92,13 @@ class _Simulation:
         if made or operator.writes:
             ledger.make_room(sum(value.nbytes for value in made), operator.workspace)
         for index in operator.makes:
-            ledger.add(values[index], ledger.passing if self.trace.storages[index].movable else None)
+            ledger.add(values[index], ledger.transient if self.trace.storages[index].movable else None)
         self.highest = max(self.highest, ledger.resident_bytes + operator.workspace)
         recipe = bits = None
         if recorded and operator.packing and self.plan.packs_masks:
             bits = Value(operator.packing.nbytes)
             ledger.make_room(bits.nbytes)
-            ledger.add(bits, ledger.passing)
+            ledger.add(bits, ledger.transient)
             recipe = Recipe([bits])
             recipe.seconds = operator.packing.seconds
             self.now += recipe.seconds

@@ -11,10 +11,10 @@ from ..residency.trace import PIECE, Trace
 def live_bytes(trace: Trace, workspace: bool, without: Collection[int] = ()) -> NDArray[np.int64]:
     """At each operator, the bytes of all live storages, and of the pieces of those in ``without`` that it streams."""
     changes = np.zeros(len(trace.operators) + 1, np.int64)
-    lasting = set(trace.lasting)
+    persistent = set(trace.persistent)
     for index, storage in enumerate(trace.storages):
         if index not in without:
-            changes[0 if index in lasting else trace.writers[index][0]] += storage.nbytes
+            changes[0 if index in persistent else trace.writers[index][0]] += storage.nbytes
             changes[trace.deaths.get(index, len(trace.operators) - 1) + 1] -= storage.nbytes
     extra = [
         (operator.workspace if workspace else 0)

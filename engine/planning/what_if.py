@@ -76,7 +76,7 @@ def main() -> int:
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
-    constants = sum(trace.storages[index].nbytes for index in trace.lasting)
+    constants = sum(trace.storages[index].nbytes for index in trace.persistent)
     widest = max(sum(trace.storages[i].nbytes for i in (*op.reads, *op.makes)) for op in trace.operators)
     print(
         f"peak {format_bytes(replay(trace, 'lru', 1.0).peak)}, constants {format_bytes(constants)}, "

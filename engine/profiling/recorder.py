@@ -95,7 +95,7 @@ class Recorder:
             operator.unit = number.get(operator.unit, 0)
         for value, storage in zip(self._values, self._storages, strict=True):
             storage.units = tuple(sorted(number[unit] for unit in storage.units))
-            storage.nbytes, storage.pinned = value.nbytes, value.payload.escaped
+            storage.nbytes, storage.pinned = value.nbytes, value.payload.exposed
         for index in (index for value, index in self._indices.items() if value in abandoned):
             self._storages[index].kind = Kind.INPUT
             if reader := next((op for op in reversed(self._operators) if index in op.reads), None):

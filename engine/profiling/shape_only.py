@@ -18,7 +18,7 @@ _LARGE = 2**20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-def hollow_result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def shape_only_result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = list(tensors_in((args, tuple(kwargs.values()))))
     try:
         result, inputs = infer_outputs(info, args, kwargs)

@@ -62,8 +62,8 @@ class Ledger:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         # What is spilled on demand, least recently used first: what the plan streams anyway, then (after any
-        # dropping) the other lasting values, then activations.
-        self.streamed, self.lasting, self.passing = Queue(), Queue(), Queue()
+        # dropping) the other persistent values, then activations.
+        self.streamed, self.persistent, self.transient = Queue(), Queue(), Queue()
         self.candidates: Candidates | None = None
         self.limit = float("inf")
         self.counts_workspace = False
@@ -169,7 +169,7 @@ class Ledger:
         self.make_room(value.nbytes)
         earlier = self._supersede(value)
         self.backend.copy(value, earlier)
-        self.add(earlier, None if value.queue is None else self.passing)
+        self.add(earlier, None if value.queue is None else self.transient)
 
     def wrote(self, value: Value) -> None:
         """A value was changed by an operator that is not recorded."""
@@ -244,7 +244,7 @@ class Ledger:
         if self.candidates and may_drop and (victim := self.candidates.choose(self.clock)):
             self.drop(victim)
             return True
-        if victim := _oldest(self.lasting) or _oldest(self.passing):
+        if victim := _oldest(self.persistent) or _oldest(self.transient):
             self.forced_bytes += victim.nbytes
             self.spill(victim)
             return True
@@ -371,7 +371,7 @@ class Ledger:
     def _supersede(self, value: Value) -> Value:
         """Hand a value's place in the graph to a new dead value, which stands for its earlier contents."""
         earlier = Value(value.nbytes)
-        earlier.live, earlier.queue = False, None if value.queue is None else self.passing
+        earlier.live, earlier.queue = False, None if value.queue is None else self.transient
         earlier.recipe, earlier.consumers = value.recipe, value.consumers
         for recipe in value.consumers:
             recipe.inputs[recipe.inputs.index(value)] = earlier

@@ -16,7 +16,7 @@ class Plan:
 
     strategy: str
     step_in_backward: bool = False
-    absent: set[int] = field(default_factory=set)  # lasting storages whose home is the slow tier
+    absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
     heuristic: str | None = None  # picks what to drop on demand; None: spill instead

@@ -82,7 +82,7 @@ class Trace:
     number: int = 0  # of the pass that it stands for, from the start of the run
 
     @cached_property
-    def lasting(self) -> list[int]:
+    def persistent(self) -> list[int]:
         """The storages that are there before the first operator."""
         made = {index for operator in self.operators for index in operator.makes}
         return [index for index in range(len(self.storages)) if index not in made]

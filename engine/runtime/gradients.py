@@ -179,7 +179,7 @@ class Gradients:
             return storages.blank(weight)
         storages.ledger.make_room(weight.nbytes)
         zeros = torch.zeros_like(weight)
-        storages.value_of(zeros, storages.ledger.lasting)
+        storages.value_of(zeros, storages.ledger.persistent)
         return zeros
 
 

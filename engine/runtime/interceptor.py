@@ -180,7 +180,7 @@ class Interceptor(PlainMode):
             self.ledger.admit(storage.nbytes())
         value = self.storages.enter(storage, self.strangers, in_pass or self.strangers is not None)
         # Borrowed memory, such as a NumPy array's, can change unseen before a replay reads it.
-        value.payload.escaped = in_pass and not storage.resizable()
+        value.payload.exposed = in_pass and not storage.resizable()
         return value
 
     def _run(self, event: Event, record: bool) -> None:
@@ -256,7 +256,7 @@ class Interceptor(PlainMode):
             if not is_plain(tensor):
                 self._pin_parts(event)
             elif storages.find(storage := storage_of(tensor)) is None:
-                made.append(storages.enter(storage, self.ledger.passing))
+                made.append(storages.enter(storage, self.ledger.transient))
                 nbytes += made[-1].nbytes
                 if event.info.base == "_cudnn_init_dropout_state":  # cuDNN writes to it unseen, and it outlives the job
                     storages.pin(made[-1])

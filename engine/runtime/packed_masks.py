@@ -35,7 +35,7 @@ def keep_as_bits(event: Event, estimate: Estimate, storages: Storages, is_trial:
         estimate.packing_seconds = seconds
     event.packing = Packing(bits.nbytes, estimate.packing_seconds)
     if not is_trial:
-        value = storages.enter(storage_of(bits), storages.ledger.passing)
+        value = storages.enter(storage_of(bits), storages.ledger.transient)
         storages.hold(value, True)
         event.recipe = Recipe([value], Unpacking(event.info, mask.dtype))
         event.recipe.seconds = estimate.packing_seconds

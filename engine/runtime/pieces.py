@@ -30,7 +30,7 @@ def in_pieces(
         _apply(tensors, [None] * len(tensors), len(written), divisible, compute)
         return
     ledger = storages.ledger
-    values = [storages.value_of(tensor, ledger.lasting) for tensor in tensors]
+    values = [storages.value_of(tensor, ledger.persistent) for tensor in tensors]
     for value in values[: len(written)]:
         ledger.prepare_write(value, keep_copy=False)
     held = [value for value in values if value.resident or value.recipe or not divisible]

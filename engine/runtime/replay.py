@@ -106,7 +106,7 @@ def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | N
     if statistics := info.updated_statistics(args):
         args = tuple(None if index in statistics else item for index, item in enumerate(args))
     for value in event.reads:
-        if value.payload.escaped:
+        if value.payload.exposed:
             return None
     places: dict[Value, int] = {}
 

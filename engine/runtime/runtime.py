@@ -69,7 +69,7 @@ class Runtime:
                 self._is_on = False
 
     def adopt(self, tensors: Sequence[Tensor], may_copy: bool = True) -> None:
-        """Take a model's parameters and buffers as the lasting values that plans name."""
+        """Take a model's parameters and buffers as the persistent values that plans name."""
         views: dict[Value, list[Tensor]] = {}
         with self.interceptor.paused():
             for tensor in filter(is_plain, tensors):
@@ -79,10 +79,10 @@ class Runtime:
             self._copy_in([(value, views[value]) for value in borrowed])
             self.weights = [self.storages.value_of(group[0]) for group in views.values()]
             for value in self.weights:
-                self.storages.settle(value, self.ledger.lasting)
+                self.storages.settle(value, self.ledger.persistent)
 
     def install(self, plan: Plan, trace: Trace, gradients: Gradients) -> None:
-        """Put every lasting tensor where the plan wants it."""
+        """Put every persistent tensor where the plan wants it."""
         self._plan = plan
         self._follower = Follower(self.ledger, plan, trace, self.weights)
         absent = [trace.storages[index] for index in plan.absent]
@@ -101,7 +101,7 @@ class Runtime:
                 for number, state in enumerate(gradients.states(weight)):
                     homes[storages.value_of(state)] = number < gradients.absent_states[index]
             for value, is_absent in sorted(homes.items(), key=lambda home: not home[1]):
-                queue = ledger.streamed if is_absent else ledger.lasting
+                queue = ledger.streamed if is_absent else ledger.persistent
                 if value.queue is not queue:
                     storages.settle(value, queue)
                 if is_absent:
@@ -161,11 +161,11 @@ class Runtime:
             copy = source.clone()
             for tensor in tensors:
                 tensor.data = View.of(tensor, 0).on(copy)
-            self.storages.enter(copy, self.ledger.lasting)
+            self.storages.enter(copy, self.ledger.persistent)
             if (unshed := unshed + source.nbytes()) >= _COPIED_BETWEEN_SHEDS:
                 shed_file_pages(source.data_ptr())
                 unshed = 0
 
 
 def _is_borrowed(value: Value) -> bool:
-    return bool(value.nbytes) and not (value.payload.slot or value.payload.escaped or value.payload.storage.resizable())
+    return bool(value.nbytes) and not (value.payload.slot or value.payload.exposed or value.payload.storage.resizable())

@@ -28,13 +28,13 @@ class _Reference(weakref.ref[UntypedStorage]):
 class Holding:
     """A value's payload. A live storage is referred to weakly, so that its death is seen."""
 
-    __slots__ = ("escaped", "reference", "slot", "strong")
+    __slots__ = ("exposed", "reference", "slot", "strong")
 
     def __init__(self) -> None:
         self.reference: _Reference | None = None
         self.strong: UntypedStorage | None = None
         self.slot: Slot | None = None
-        self.escaped = False  # something outside PyTorch may write to it at any time
+        self.exposed = False  # something outside PyTorch may write to it at any time
 
     @property
     def storage(self) -> UntypedStorage | None:
@@ -105,12 +105,12 @@ class Storages:
     def settle(self, value: Value, queue: Queue | None) -> None:
         """Choose where a value waits to be spilled, if it can leave at all."""
         storage, holding = value.payload.storage, value.payload
-        can_leave = value.nbytes >= SMALLEST_MOVED and not holding.escaped and storage is not None
+        can_leave = value.nbytes >= SMALLEST_MOVED and not holding.exposed and storage is not None
         self.ledger.requeue(value, queue if can_leave and (holding.slot or storage.resizable()) else None)
 
     def pin(self, value: Value) -> None:
         """Something that the runtime cannot see may use its memory from now on, so it stays and no replay reads it."""
-        value.payload.escaped = True
+        value.payload.exposed = True
         self.ledger.requeue(value, None)
 
     def shed(self, values: Sequence[Value]) -> None:

@@ -57,7 +57,7 @@ def measured_workspace(info: OperatorInfo, bound: int, measured: int | None, on_
     # cuDNN takes as much as it finds, and makes do with less.
     if measured is None or (on_gpu and info.base.startswith("convolution")):
         return bound
-    # A run at the minimum must fit the bound before it can measure, and a GPU has no hollow pass to show that.
+    # A run at the minimum must fit the bound before it can measure, and a GPU has no shape-only pass to show that.
     return max(bound, measured) if on_gpu else measured
 
 

@@ -23,7 +23,7 @@ def take_snapshot(part: ModelPart) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """This process's share. Call inside ``managed()``; the tensors are the live ones."""
     values: dict[str, Any] = {"optimizer": {}, "extra": {}}
     tensors: dict[str, Tensor] = {}
-    if part.deal.replica != 0:
+    if part.shard.replica != 0:
         return values, tensors
     for name, tensor in _named_tensors(part.model):
         if part.owns(name):

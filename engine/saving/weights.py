@@ -42,7 +42,7 @@ def _identity(tensor: Tensor) -> object:
 def save_weights(folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks) -> None:
     """Each process of the first replica writes what it owns."""
     with fitter.managed():
-        shards = _shards(_owned_state(part) if part.deal.replica == 0 else {})
+        shards = _shards(_owned_state(part) if part.shard.replica == 0 else {})
     sizes = ranks.gather([{name: byte_size(tensor) for name, tensor in shard.items()} for shard in shards])
     count, before = sum(map(len, sizes)), sum(map(len, sizes[: ranks.rank]))
     files = (

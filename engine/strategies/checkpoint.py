@@ -2,7 +2,7 @@
 
 from ..residency.plan import Plan
 from .problem import Problem, Room
-from .segments import find_visits, recompute_visits
+from .segments import find_segments, recompute_segments
 
 
 def plan(problem: Problem, room: Room) -> Plan:
@@ -11,7 +11,7 @@ def plan(problem: Problem, room: Room) -> Plan:
 
 def leanest(problem: Problem) -> Plan:
     trace, result = problem.step, problem.new_plan("checkpoint")
-    recompute_visits(result, trace, find_visits(trace, range(len(trace.units))))
+    recompute_segments(result, trace, find_segments(trace, range(len(trace.units))))
     result.heuristic = "dtr_eq"  # where control flow leaves the plan
     result.lines = [f"Each of {len(trace.units)} units keeps its input, and is recomputed in backward."]
     return result

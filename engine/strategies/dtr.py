@@ -26,7 +26,7 @@ def plan(problem: Problem, room: Room) -> Plan:
 
 def leanest(problem: Problem) -> Plan:
     ample = problem.simulate(problem.new_plan("dtr")).peak_with_workspace
-    fails, works = sum(problem.step.storages[index].nbytes for index in problem.step.lasting), ample
+    fails, works = sum(problem.step.storages[index].nbytes for index in problem.step.persistent), ample
     for _ in range(_BISECTIONS):
         room = Room((fails + works) // 2, counts_workspace=True)
         trial = _within(problem, room)

@@ -8,7 +8,7 @@ from ..residency.trace import Kind, Trace
 from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError
 from .problem import Problem, Room
-from .segments import Visit, find_visits, recompute_visits, stream_weights
+from .segments import Segment, find_segments, recompute_segments, stream_weights
 
 _DEFAULT_SLICES = 3
 
@@ -26,12 +26,12 @@ def leanest(problem: Problem) -> Plan:
         for unit in trace.storages[index].units:
             sizes[unit] += trace.storages[index].nbytes
     lengths = partition(sizes, options.slices or min(_DEFAULT_SLICES, len(sizes)))
-    visits = find_visits(trace, [number for number, length in enumerate(lengths) for _ in range(length)])
+    segments = find_segments(trace, [number for number, length in enumerate(lengths) for _ in range(length)])
     if options.checkpoint_activation:
-        _spill_slice_inputs(result, trace, visits, recompute_visits(result, trace, visits))
+        _spill_slice_inputs(result, trace, segments, recompute_segments(result, trace, segments))
         result.heuristic = "dtr_eq"  # where control flow leaves the plan
-    _spill_partial_gradients(result, trace, visits)
-    stream_weights(result, trace, visits, weights, lambda number: number - options.prefetch)
+    _spill_partial_gradients(result, trace, segments)
+    stream_weights(result, trace, segments, weights, lambda number: number - options.prefetch)
     result.lines = _describe(trace.units, sizes, lengths)
     return result
 
@@ -41,18 +41,18 @@ def check_slices(slices: int | None, units: int) -> None:
         raise ConfigError(f"slices={slices} is more than the model's {units} units. Use slices={units} or fewer.")
 
 
-def _spill_slice_inputs(result: Plan, trace: Trace, visits: list[Visit], crossing: dict[int, Visit]) -> None:
-    turn = next((visit for visit in visits if visit.backward), None)
+def _spill_slice_inputs(result: Plan, trace: Trace, segments: list[Segment], crossing: dict[int, Segment]) -> None:
+    turn = next((segment for segment in segments if segment.backward), None)
     for index, reader in crossing.items():
         if turn and trace.storages[index].movable and reader.positions.stop < turn.positions.start:
             result.add(reader.positions.stop, "spill", index)
-            back = next((visit for visit in visits if visit.backward and visit.group == reader.group), turn)
+            back = next((segment for segment in segments if segment.backward and segment.group == reader.group), turn)
             result.add(back.positions.start, "fetch", index)
 
 
-def _spill_partial_gradients(result: Plan, trace: Trace, visits: list[Visit]) -> None:
+def _spill_partial_gradients(result: Plan, trace: Trace, segments: list[Segment]) -> None:
     """A tied weight's gradient waits for its other half, perhaps through all of backward."""
-    number_at = [number for number, visit in enumerate(visits) for _ in visit.positions]
+    number_at = [number for number, segment in enumerate(segments) for _ in segment.positions]
     for index, touches in enumerate(trace.touches):
         if trace.storages[index].kind is Kind.ACTIVATION and touches and trace.operators[touches[0]].backward:
             for used, again in pairwise(touches):

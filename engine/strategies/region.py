@@ -12,7 +12,7 @@ from ..planning.timeline import live_bytes
 from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Kind, Trace
 from .problem import Problem, Room
-from .segments import Visit, find_visits, stream_weights
+from .segments import Segment, find_segments, stream_weights
 
 # The solver sees regions in one order, which a model that calls a unit twice does not keep. So its plan is checked
 # operator by operator, and the aim lowered by what that finds.
@@ -40,21 +40,21 @@ def leanest(problem: Problem) -> Plan:
 
 def _schedule(problem: Problem, solved: RegionPlan) -> Plan:
     trace, result = problem.step, problem.new_plan("region")
-    visits = find_visits(trace, range(len(trace.units)))
-    hosts = _hosts(visits, solved)
+    segments = find_segments(trace, range(len(trace.units)))
+    hosts = _hosts(segments, solved)
     weights = {index for index in solved.offloaded_weights if isinstance(index, int)}
-    stream_weights(result, trace, visits, weights, lambda number: hosts.get(number, number))
+    stream_weights(result, trace, segments, weights, lambda number: hosts.get(number, number))
     result.lines = solved.lines(problem.model)
     return result
 
 
-def _hosts(visits: list[Visit], solved: RegionPlan) -> dict[int, int]:
+def _hosts(segments: list[Segment], solved: RegionPlan) -> dict[int, int]:
     hosts = {}
-    for number, visit in enumerate(visits):
-        choice = solved.choices[visit.group]
-        target = (choice.backward_prefetch if visit.backward else choice.forward_prefetch, visit.backward)
-        for later in range(number + 1, min(number + REACH + 1, len(visits))):
-            if (visits[later].group, visits[later].backward) == target:
+    for number, segment in enumerate(segments):
+        choice = solved.choices[segment.group]
+        target = (choice.backward_prefetch if segment.backward else choice.forward_prefetch, segment.backward)
+        for later in range(number + 1, min(number + REACH + 1, len(segments))):
+            if (segments[later].group, segments[later].backward) == target:
                 hosts[later] = number
                 break
     return hosts
@@ -64,7 +64,7 @@ def _regions(problem: Problem, workspace: bool) -> RegionProblem:
     trace = problem.step
     kept = _kept_gradients(trace)
     weights = _weights(problem, kept)
-    covered = {*weights, *kept.values(), *(i for i in trace.lasting if trace.storages[i].owner is not None)}
+    covered = {*weights, *kept.values(), *(i for i in trace.persistent if trace.storages[i].owner is not None)}
     others = live_bytes(trace, workspace, without=covered)
     units = np.array([operator.unit for operator in trace.operators])
     backward = np.array([operator.backward for operator in trace.operators])
@@ -85,7 +85,7 @@ def _regions(problem: Problem, workspace: bool) -> RegionProblem:
 def _weights(problem: Problem, kept: dict[int, int]) -> dict[int, Weight]:
     trace = problem.step
     state: dict[int, int] = {}
-    for index in trace.lasting:
+    for index in trace.persistent:
         if (owner := trace.storages[index].owner) is not None:
             weight = trace.parameters[owner].storage
             state[weight] = state.get(weight, 0) + trace.storages[index].nbytes

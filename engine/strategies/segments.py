@@ -1,4 +1,4 @@
-"""Plans in terms of groups of units: a visit is a run of operators in one group, in one direction."""
+"""Plans in terms of groups of units: a segment is a run of operators in one group, in one direction."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,38 +9,38 @@ from ..residency.trace import DELIVER, Kind, Trace
 
 
 @dataclass(frozen=True)
-class Visit:
+class Segment:
     group: int
     backward: bool
     positions: range
 
 
-def find_visits(trace: Trace, group_of_unit: Sequence[int]) -> list[Visit]:
-    visits, start = [], 0
+def find_segments(trace: Trace, group_of_unit: Sequence[int]) -> list[Segment]:
+    segments, start = [], 0
     for (group, backward), run in groupby(
         (group_of_unit[op.unit], op.backward) for op in trace.operators if op.unit >= 0
     ):
         stop = start + len(list(run))
-        visits.append(Visit(group, backward, range(start, stop)))
+        segments.append(Segment(group, backward, range(start, stop)))
         start = stop
-    return visits
+    return segments
 
 
 def stream_weights(
-    plan: Plan, trace: Trace, visits: Sequence[Visit], weights: Collection[int], host: Callable[[int], int]
+    plan: Plan, trace: Trace, segments: Sequence[Segment], weights: Collection[int], host: Callable[[int], int]
 ) -> None:
-    """Keep weights on the slow tier, with their state and gradients, except for the visits that read them.
+    """Keep weights on the slow tier, with their state and gradients, except for the segments that read them.
 
-    ``host`` maps a visit to the one at whose start its upload begins.
+    ``host`` maps a segment to the one at whose start its upload begins.
     """
     moved = {index for index in weights if trace.storages[index].movable}
     plan.absent |= moved
     _stream_companions(plan, trace, weights)
-    needs = [{i for p in visit.positions for i in trace.operators[p].reads} & moved for visit in visits]
+    needs = [{i for p in segment.positions for i in trace.operators[p].reads} & moved for segment in segments]
     if plan.recorded:  # A replay reads what the group's forward read.
-        for visit, needed in zip(visits, needs, strict=True):
-            for earlier, read in zip(visits, needs, strict=True) if visit.backward else ():
-                needed |= read if earlier.group == visit.group and not earlier.backward else set()
+        for segment, needed in zip(segments, needs, strict=True):
+            for earlier, read in zip(segments, needs, strict=True) if segment.backward else ():
+                needed |= read if earlier.group == segment.group and not earlier.backward else set()
     present: dict[int, set[int]] = {index: set() for index in moved}
     for number, needed in enumerate(needs):
         for index in needed:
@@ -48,14 +48,14 @@ def stream_weights(
     for index, numbers in present.items():
         for number in sorted(numbers):
             if number - 1 not in numbers:
-                plan.add(visits[number].positions.start, "fetch", index)
+                plan.add(segments[number].positions.start, "fetch", index)
             if number + 1 not in numbers:
-                plan.add(visits[number].positions.stop, "spill", index)
+                plan.add(segments[number].positions.stop, "spill", index)
 
 
 def _stream_companions(plan: Plan, trace: Trace, weights: Collection[int]) -> None:
     owners = {number for number, parameter in enumerate(trace.parameters) if parameter.storage in weights}
-    companions = {i for i in trace.lasting if trace.storages[i].owner in owners and trace.storages[i].movable}
+    companions = {i for i in trace.persistent if trace.storages[i].owner in owners and trace.storages[i].movable}
     plan.absent |= companions
     for index in companions:
         for position in trace.touches[index]:
@@ -67,22 +67,22 @@ def _stream_companions(plan: Plan, trace: Trace, weights: Collection[int]) -> No
                     plan.add(position + 1, "spill", index)
 
 
-def recompute_visits(plan: Plan, trace: Trace, visits: Sequence[Visit]) -> dict[int, Visit]:
-    """Drop what each forward visit makes for itself alone, to be replayed in backward.
+def recompute_segments(plan: Plan, trace: Trace, segments: Sequence[Segment]) -> dict[int, Segment]:
+    """Drop what each forward segment makes for itself alone, to be replayed in backward.
 
-    Returns what crosses from one visit to another, and so is kept, with the last forward visit that reads it.
+    Returns what crosses from one segment to another, and so is kept, with the last forward segment that reads it.
     """
-    forward = [visit for visit in visits if not visit.backward]
-    visit_at = [visit for visit in forward for _ in visit.positions]
-    crossing: dict[int, Visit] = {}
+    forward = [segment for segment in segments if not segment.backward]
+    segment_at = [segment for segment in forward for _ in segment.positions]
+    crossing: dict[int, Segment] = {}
     inner: dict[int, int] = {}
     for index, storage in enumerate(trace.storages):
-        touches = [position for position in trace.touches[index] if position < len(visit_at)]
+        touches = [position for position in trace.touches[index] if position < len(segment_at)]
         if storage.kind is not Kind.ACTIVATION or not touches:
             continue
-        if visit_at[touches[0]] is not visit_at[touches[-1]]:
-            crossing[index] = visit_at[touches[-1]]
-        elif visit_at[touches[0]] is not forward[-1]:  # Backward starts with the last visit at once.
+        if segment_at[touches[0]] is not segment_at[touches[-1]]:
+            crossing[index] = segment_at[touches[-1]]
+        elif segment_at[touches[0]] is not forward[-1]:  # Backward starts with the last segment at once.
             inner[index] = touches[-1]
     plan.recorded = recorded = {
         position
@@ -90,7 +90,7 @@ def recompute_visits(plan: Plan, trace: Trace, visits: Sequence[Visit]) -> dict[
         if operator.needs is not None and crossing.keys().isdisjoint((*operator.makes, *operator.writes))
     }
     for index, last_touch in inner.items():
-        is_kept_for_backward = trace.deaths.get(index, len(visit_at)) >= len(visit_at)
+        is_kept_for_backward = trace.deaths.get(index, len(segment_at)) >= len(segment_at)
         if is_kept_for_backward and trace.storages[index].movable and _is_replayable(trace, index, recorded):
             plan.add(last_touch + 1, "drop", index)
     return crossing

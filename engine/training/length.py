@@ -19,7 +19,7 @@ class Length:
         self.steps = DEFAULT_STEPS if (job.steps, job.epochs, job.invariant_steps) == (None, None, None) else job.steps
         self.schedule_steps = self.steps or 0
         if self._epochs is not None:
-            batches, width = batch_count(session.train), session.runner.deal.width
+            batches, width = batch_count(session.train), session.runner.shard.width
             self.steps = self._epochs * math.ceil(batches / width)
             # Under AdaScale the schedule is that of the run at scale 1, which takes more steps for the same epochs.
             self.schedule_steps = self._epochs * math.ceil(batches * (estimator.scale if estimator else 1) / width)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..adascale.norm import squared_norm
-from ..batches.iterator import Feed, Position, Window
+from ..batches.iterator import BatchIterator, Position, Window
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import find_checkpoint
 from ..saving.snapshot import check_same_model
@@ -36,10 +36,10 @@ def train(session: Session, result: Result) -> None:
         metrics = Metrics(session.folder if session.ranks.first else None, job.tensorboard)
     session.cleanup.callback(metrics.close)
     loop = Loop(session, metrics, result)
-    feed = loop.prepare()
+    iterator = loop.prepare()
     try:
-        loop.run(feed, schedule)
-        feed.close()
+        loop.run(iterator, schedule)
+        iterator.close()
         loop.finish()
     except TightfitError as error:
         if loop.saved is not None and not isinstance(error, Diverged):
@@ -62,18 +62,18 @@ class Loop:
         self.saved: Path | None = None  # what to resume from
         self.saved_step = 0
 
-    def prepare(self) -> Feed:
-        """Build, plan and, on resuming, load. Returns the feed at the run's position."""
+    def prepare(self) -> BatchIterator:
+        """Build, plan and, on resuming, load. Returns the batch iterator at the run's position."""
         session, job = self._session, self._job
         with self._ranks.together():
             checkpoint = None if job.resume is None else find_checkpoint(job.resume, session.console.warn)
         start = Position() if checkpoint is None else saved_position(checkpoint, job.batch_size)
-        feed = session.feed(start, job.workers)
-        session.cleanup.callback(feed.close)
+        iterator = session.iterator(start, job.workers)
+        session.cleanup.callback(iterator.close)
         # Workers are forked by the first read, which comes before the model so that they stay small.
-        batches = session.first_batches(feed)
+        batches = session.first_batches(iterator)
         if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
-            batches = session.first_batches(session.feed(Position()))
+            batches = session.first_batches(session.iterator(Position()))
         session.build(batches[0])
         session.plan(batches)  # which also gives lazy modules the shapes that a checkpoint is held to
         session.write_plan()
@@ -83,16 +83,16 @@ class Loop:
             restore_session(session, checkpoint)
             self.saved, self.saved_step = job.resume, self._state.step
         self._metrics.start(None if checkpoint is None else saved_metrics(checkpoint), self._state.step)
-        return feed
+        return iterator
 
-    def run(self, feed: Feed, schedule: Schedule) -> None:
+    def run(self, iterator: BatchIterator, schedule: Schedule) -> None:
         session, state = self._session, self._state
         length, stepper = Length(session), Stepper(session)
         session.signals.deferred = True
         while not length.reached(state):
             self._stop_if_signalled()
             started = time.perf_counter()
-            window = self._next_window(feed)
+            window = self._next_window(iterator)
             with self._saving_if_refused():
                 session.plan(window.read_ahead())
             with self._saving_if_cut_short():
@@ -131,8 +131,8 @@ class Loop:
         if result.samples_per_second and hasattr(dataset, "__len__"):
             result.seconds_per_epoch = len(dataset) / result.samples_per_second
 
-    def _next_window(self, feed: Feed) -> Window:
-        window = next(feed, None)
+    def _next_window(self, iterator: BatchIterator) -> Window:
+        window = next(iterator, None)
         if window is None:
             raise ConfigError(
                 f"data gave no samples in epoch {self._state.position.epoch + 1}. "

@@ -60,7 +60,7 @@ def _settings(session: Session) -> dict[str, Any]:
         **job.arguments,
         **{key: getattr(job, key) for key in keys},
         "the thread count": torch.get_num_threads(),
-        "accumulate x nproc": session.runner.deal.width,
+        "accumulate x nproc": session.runner.shard.width,
         "optimizer.lr": float(session.runner.optimizer.defaults.get("lr", 0)),
         "AdaScale": job.adascale is not None,
         "the sample count": len(dataset) if hasattr(dataset, "__len__") else None,

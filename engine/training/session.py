@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ..adascale.gain import GainEstimator
-from ..batches.batch import Batch, Extent, is_within
-from ..batches.iterator import Deal, Feed, Position
+from ..batches.batch import Batch, Dimensions, is_within
+from ..batches.iterator import BatchIterator, Position, Shard
 from ..batches.loading import Reader, split_data
 from ..control.fitter import COUNTED_STEPS, Fitter, StepShape
 from ..distributed.ranks import Ranks
@@ -45,7 +45,7 @@ class Session:
         # Each torchrun agent's launcher makes a folder of its own; the first process's is the run's.
         self.folder = Path(ranks.gather(str(job.folder.absolute()))[0])
         self.state = RunState(loss_scale=LossScale() if job.precision == "fp16" else None)
-        self._planned: set[Extent] = set()
+        self._planned: set[Dimensions] = set()
         with ranks.together():
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
@@ -60,46 +60,46 @@ class Session:
 
     @property
     def is_pipeline(self) -> bool:
-        return self.ranks.size > self.runner.deal.replicas
+        return self.ranks.size > self.runner.shard.replicas
 
-    def feed(self, start: Position, workers: int = 0) -> Feed:
-        return Feed(self.train, self.runner.deal, workers, start)
+    def iterator(self, start: Position, workers: int = 0) -> BatchIterator:
+        return BatchIterator(self.train, self.runner.shard, workers, start)
 
-    def first_batches(self, feed: Feed) -> list[Batch]:
+    def first_batches(self, iterator: BatchIterator) -> list[Batch]:
         with self.ranks.together():
-            batches = feed.peek(COUNTED_STEPS)
+            batches = iterator.peek(COUNTED_STEPS)
             if not batches:
-                raise ConfigError(_too_little_data(self.job, self.runner.deal))
+                raise ConfigError(_too_little_data(self.job, self.runner.shard))
         return batches
 
     def build(self, sample: Batch, updates: bool = True) -> None:
-        job, deal = self.job, self.runner.deal
-        whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or deal.replicas > 1
+        job, shard = self.job, self.runner.shard
+        whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or shard.replicas > 1
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
         with self.ranks.together(), self.train.lent([sample]) as (spare,):
             self.runner.build(spare, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
-        if deal.replica:
-            seed_all(derive_seed(job.seed, "replica", deal.replica))  # or all would draw the same dropout masks
+        if shard.replica:
+            seed_all(derive_seed(job.seed, "replica", shard.replica))  # or all would draw the same dropout masks
         if job.adascale is not None:
             groups = len(self.runner.optimizer.param_groups)
-            self.state.estimator = GainEstimator(groups, deal.width, job.adascale.scale, job.adascale.smoothing)
+            self.state.estimator = GainEstimator(groups, shard.width, job.adascale.scale, job.adascale.smoothing)
         self.stop_if_signalled()
 
     def plan(self, batches: Sequence[Batch]) -> None:
         """Plan for the batches, unless each is within one that has been planned for. Every process calls it."""
-        extents = [batch.extent for batch in batches]
+        all_dimensions = [batch.dimensions for batch in batches]
         if self.is_pipeline:  # Only the first stage's batches are computed on, and random crops may differ in size.
-            extents = self.ranks.gather(extents)[0]
-        places = [place for place, extent in enumerate(extents) if not is_within(extent, self._planned)]
+            all_dimensions = self.ranks.gather(all_dimensions)[0]
+        places = [place for place, dimensions in enumerate(all_dimensions) if not is_within(dimensions, self._planned)]
         larger = [batches[min(place, len(batches) - 1)] for place in places]
         with self.ranks.together():
             if larger:
                 with generators_kept(self.fitter.device), self.train.lent(larger) as spares:
-                    self.runner.plan(spares, self.state.loss_factor / self.runner.deal.width)
-                self._planned |= {extents[place] for place in places}
+                    self.runner.plan(spares, self.state.loss_factor / self.runner.shard.width)
+                self._planned |= {all_dimensions[place] for place in places}
 
     def build_and_plan(self, updates: bool = True) -> None:
-        batches = self.first_batches(self.feed(Position()))
+        batches = self.first_batches(self.iterator(Position()))
         self.build(batches[0], updates)
         self.plan(batches)
 
@@ -124,10 +124,10 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
 
 
-def _too_little_data(job: Job, deal: Deal) -> str:
-    if deal.replica == 0:
+def _too_little_data(job: Job, shard: Shard) -> str:
+    if shard.replica == 0:
         return "data has no training samples. Check the data option's path and settings."
     return (
-        f"data has too few samples to give each of {deal.replicas} processes a batch of {job.batch_size}. "
+        f"data has too few samples to give each of {shard.replicas} processes a batch of {job.batch_size}. "
         "Lower batch_size or nproc."
     )

@@ -34,7 +34,7 @@ class Stepper:
         self._groups = self._runner.optimizer.param_groups
         self._base_rates = [float(group["lr"]) for group in self._groups]
         self._replicas = None
-        if self._runner.deal.replicas > 1:
+        if self._runner.shard.replicas > 1:
             self._replicas = Replicas(self._runner.model, self._fitter, self._ranks, session.console.warn)
 
     def run(self, window: Window, rate_factor: float) -> StepOutcome:
@@ -60,7 +60,7 @@ class Stepper:
         """
         terms: list[Tensor] = []
         squares = [0.0] * len(self._groups)
-        for turn in range(math.ceil(window.batches / self._runner.deal.replicas)):
+        for turn in range(math.ceil(window.batches / self._runner.shard.replicas)):
             # A replica that meets an unreadable sample or outgrows its budget stops the others here.
             with self._ranks.together() if self._replicas else contextlib.nullcontext():
                 if turn < window.own:
@@ -91,7 +91,7 @@ class Stepper:
         """Check for overflow, apply AdaScale's gain, unscale and clip."""
         count = len(self._groups)
         # Every replica has the same summed gradient, so the first speaks for all.
-        own = self._gradients.squared_norms() if self._runner.deal.replica == 0 else [0.0] * count
+        own = self._gradients.squared_norms() if self._runner.shard.replica == 0 else [0.0] * count
         sums = [value / scale**2 for value in self._ranks.sum([*own, *batch_squares, *self._gradients.present()])]
         squares, batch_squares, present = sums[:count], sums[count : 2 * count], sums[2 * count :]
         outcome.grad_norm = math.sqrt(sum(squares))

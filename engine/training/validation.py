@@ -7,8 +7,8 @@ from dataclasses import astuple, replace
 import torch
 from torch import nn
 
-from ..batches.batch import Extent, is_within
-from ..batches.iterator import Feed, Position
+from ..batches.batch import Dimensions, is_within
+from ..batches.iterator import BatchIterator, Position
 from ..runtime.randomness import generators_kept
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall
@@ -21,10 +21,10 @@ def validate(session: Session) -> tuple[float | None, float | None]:
     if session.val is None:
         return None, None
     runner, score = session.runner, Score()
-    with _one_pass(session, session.job.workers) as feed, generators_kept(session.fitter.device):
+    with _one_pass(session, session.job.workers) as iterator, generators_kept(session.fitter.device):
         while not session.signalled():
             with session.ranks.together():
-                window = next(feed, None)
+                window = next(iterator, None)
             if window is None:
                 break
             with session.ranks.together():
@@ -40,11 +40,11 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
     runner, minimum = session.runner, refusal.minimum_bytes or 0
 
     def evaluate_the_largest() -> None:
-        seen: list[Extent] = []
-        with _one_pass(session, workers=0) as feed:
-            for batch in (window.take() for window in feed if window.own):
-                if not is_within(batch.extent, seen):
-                    seen.append(batch.extent)
+        seen: list[Dimensions] = []
+        with _one_pass(session, workers=0) as iterator:
+            for batch in (window.take() for window in iterator if window.own):
+                if not is_within(batch.dimensions, seen):
+                    seen.append(batch.dimensions)
                     runner.evaluate(batch)
 
     if not session.is_pipeline:  # whose stages would write what they receive into memory that is not there
@@ -58,12 +58,12 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
 
 
 @contextlib.contextmanager
-def _one_pass(session: Session, workers: int) -> Iterator[Feed]:
+def _one_pass(session: Session, workers: int) -> Iterator[BatchIterator]:
     """The validation set's batches, with the model set to evaluate them."""
     assert session.val is not None
-    feed = Feed(session.val, replace(session.runner.deal, accumulate=1), workers, Position(), epochs=1)
-    with contextlib.closing(feed), _evaluating(session.runner.model):
-        yield feed
+    iterator = BatchIterator(session.val, replace(session.runner.shard, accumulate=1), workers, Position(), epochs=1)
+    with contextlib.closing(iterator), _evaluating(session.runner.model):
+        yield iterator
 
 
 @contextlib.contextmanager

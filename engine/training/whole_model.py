@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches.batch import Batch
-from ..batches.iterator import Deal
+from ..batches.iterator import Shard
 from ..control.fitter import Fitter, StepShape
 from ..distributed.buckets import connect
 from ..distributed.ranks import Ranks
@@ -41,7 +41,7 @@ class WholeModelRunner:
 
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective = job, fitter, objective
-        self.deal = Deal(job.accumulate, ranks.rank, ranks.size)
+        self.shard = Shard(job.accumulate, ranks.rank, ranks.size)
         if ranks.size > 1:
             connect(fitter.device)
 

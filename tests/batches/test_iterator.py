@@ -8,16 +8,18 @@ import torch
 from torch.utils.data import Subset, random_split
 from toy_jobs import Augmented, Points, Streamed
 
-from tightfit.engine.batches.iterator import Deal, Feed, Position
+from tightfit.engine.batches.iterator import BatchIterator, Position, Shard
 from tightfit.engine.batches.loading import Reader, split_data
 from tightfit.engine.spec.errors import ConfigError
 
 
-def read(dataset, windows, deal=None, workers=0, start=(0, 0), seed=0, peek=0):
+def read(dataset, windows, shard=None, workers=0, start=(0, 0), seed=0, peek=0):
     """Each window's batches, as lists of first features."""
-    with contextlib.closing(Feed(Reader(dataset, 4, seed, True), deal or Deal(), workers, Position(*start))) as feed:
-        feed.peek(peek, limit=200)
-        chosen = itertools.islice(feed, windows)
+    with contextlib.closing(
+        BatchIterator(Reader(dataset, 4, seed, True), shard or Shard(), workers, Position(*start))
+    ) as iterator:
+        iterator.peek(peek, limit=200)
+        chosen = itertools.islice(iterator, windows)
         return [[window.take().data[0][:, 0].tolist() for _ in range(window.own)] for window in chosen]
 
 
@@ -37,10 +39,10 @@ def test_workers_peeking_and_the_start_change_no_batch(dataset):
 
 @pytest.mark.parametrize("dataset", [Augmented(), Streamed(Augmented)], ids=["indexed", "streamed"])
 def test_replicas_take_batches_in_turn(dataset):
-    whole = read(dataset, 3, Deal(accumulate=4))
+    whole = read(dataset, 3, Shard(accumulate=4))
     assert list(map(len, whole)) == [4, 2, 4]
     for replica in range(4):
-        assert read(dataset, 3, Deal(1, replica, 4)) == [window[replica::4] for window in whole]
+        assert read(dataset, 3, Shard(1, replica, 4)) == [window[replica::4] for window in whole]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

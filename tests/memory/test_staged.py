@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from late_device import LateLanes
+from late_device import LateStreams
 
 from tightfit.engine.memory import staged
 from tightfit.engine.memory.disk import DiskTier
@@ -15,44 +15,44 @@ from tightfit.engine.memory.disk import DiskTier
 CPU, MIB = torch.device("cpu"), 2**20
 
 
-def open_tier(lanes, host_budget=MIB):
-    return closing(staged.StagedTier(CPU, lanes, host_budget, DiskTier(CPU, None, mapped=False)))
+def open_tier(streams, host_budget=MIB):
+    return closing(staged.StagedTier(CPU, streams, host_budget, DiskTier(CPU, None, mapped=False)))
 
 
-class Forgetful(LateLanes):
+class Forgetful(LateStreams):
     """Leaves out the ordering call at one place in the tier's code, and notes all such places."""
 
     def __init__(self, forgotten=None):
         super().__init__()
         self.forgotten, self.places = forgotten, set()
 
-    def wait(self, lane, event):
-        if self._is_kept(lane):
-            super().wait(lane, event)
+    def wait(self, stream, event):
+        if self._is_kept(stream):
+            super().wait(stream, event)
 
     def wait_on_host(self, event):
         if self._is_kept(event[0]):
             super().wait_on_host(event)
 
-    def lend(self, lane, tensor):
-        if self._is_kept(lane):
-            super().lend(lane, tensor)
+    def record_stream(self, stream, tensor):
+        if self._is_kept(stream):
+            super().record_stream(stream, tensor)
 
-    def _is_kept(self, lane):
+    def _is_kept(self, stream):
         lines = [frame.lineno for frame in traceback.extract_stack() if frame.filename == staged.__file__]
-        place = lane, *(lines if lane == "compute" else lines[-1:])  # Kernels wait through one line, by two ways.
+        place = stream, *(lines if stream == "compute" else lines[-1:])  # Kernels wait through one line, by two ways.
         self.places.add(place)
         return place != self.forgotten
 
 
-def exercise(lanes):
+def exercise(streams):
     def spilled(number):
         tensor, slot = torch.full((256,), number, dtype=torch.uint8), tier.allocate(256)
         slot.write(tensor.untyped_storage())
         slot.vacate(tensor.untyped_storage())
         return tensor, tensor.untyped_storage(), slot
 
-    with open_tier(lanes) as tier:
+    with open_tier(streams) as tier:
         tensor, storage, slot = spilled(1)
         slot.fetch(storage)
         slot.wait(storage)
@@ -77,17 +77,17 @@ def exercise(lanes):
 
 
 def test_every_wait_and_every_loan_of_memory_is_needed():
-    lanes = Forgetful()
-    exercise(lanes)
-    assert len(lanes.places) == 9
-    for place in lanes.places:
+    streams = Forgetful()
+    exercise(streams)
+    assert len(streams.places) == 9
+    for place in streams.places:
         with pytest.raises(AssertionError):
             exercise(Forgetful(place))
 
 
 def test_the_end_of_an_earlier_pool_is_used_before_the_disk(monkeypatch):
     monkeypatch.setattr(staged, "_POOL", 4 * MIB)
-    with open_tier(LateLanes(), 8 * MIB) as tier:
+    with open_tier(LateStreams(), 8 * MIB) as tier:
         for size in (3, 3, 1, 1):
             tier.allocate(size * MIB)
         assert tier._overflow._mapped_bytes == 0
@@ -98,7 +98,7 @@ def test_the_end_of_an_earlier_pool_is_used_before_the_disk(monkeypatch):
 def test_a_closed_tier_lets_its_pools_go_at_once():
     gc.disable()
     try:
-        with open_tier(LateLanes()) as tier:
+        with open_tier(LateStreams()) as tier:
             pool = weakref.ref(tier.allocate(512)._pool)
         assert pool() is None
     finally:
@@ -106,8 +106,8 @@ def test_a_closed_tier_lets_its_pools_go_at_once():
 
 
 def test_a_pool_that_was_opened_in_inference_mode_serves_training():
-    lanes = LateLanes()
-    with open_tier(lanes) as tier:
+    streams = LateStreams()
+    with open_tier(streams) as tier:
         with torch.inference_mode():
             slot = tier.allocate(512)
         slot.write(torch.ones(128).untyped_storage())

@@ -84,9 +84,9 @@ def fill_the_process(model, x):
     receive = links.Links.receive
 
     def receive_when_full(self, side, size):
-        links.Links.receive, warden = receive, self._fitter._warden
-        warden.allowance.size = 1
-        warden._device.confine(1, 1)
+        links.Links.receive, enforcer = receive, self._fitter._enforcer
+        enforcer.process_budget.size = 1
+        enforcer._device.confine(1, 1)
         return receive(self, side, size)
 
     if os.environ["RANK"] == "1":

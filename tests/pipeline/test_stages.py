@@ -24,8 +24,8 @@ from tightfit.engine.batches.batch import Batch
 from tightfit.engine.pipeline.cutting.cutter import Cutter
 from tightfit.engine.pipeline.cutting.trial import Trial
 from tightfit.engine.pipeline.partial.cut import Handover
-from tightfit.engine.pipeline.partial.module_hooks import Gates
-from tightfit.engine.pipeline.running.dry_run import rehearse
+from tightfit.engine.pipeline.partial.module_hooks import ModuleHooks
+from tightfit.engine.pipeline.running.dry_run import dry_run
 from tightfit.engine.pipeline.running.stage import Stage
 from tightfit.engine.profiling.units import find_units
 from tightfit.engine.spec.errors import ConfigError, Unsupported
@@ -53,12 +53,12 @@ def loss_of(model, data):
 
 def gated(model):
     model = copy.deepcopy(model)
-    return model, Gates([unit.modules for unit in find_units(model)])
+    return model, ModuleHooks([unit.modules for unit in find_units(model)])
 
 
 def cutter_for(model, pieces):
-    model, gates = gated(model)
-    return Cutter(model, find_units(model), gates, partial(loss_of, model), pieces, CPU)
+    model, hooks = gated(model)
+    return Cutter(model, find_units(model), hooks, partial(loss_of, model), pieces, CPU)
 
 
 class Pipeline:
@@ -67,8 +67,8 @@ class Pipeline:
         self.layout = (cutter or cutter_for(model, pieces)).layout(
             MemoryOptions(strategy), stages, len(pieces), 2.0, False
         )
-        self.models, gates = zip(*[gated(model) for _ in range(stages)], strict=True)
-        self.stages = [Stage(self.models[i], gates[i], self.layout, i, strategy, CPU) for i in range(stages)]
+        self.models, hooks = zip(*[gated(model) for _ in range(stages)], strict=True)
+        self.stages = [Stage(self.models[i], hooks[i], self.layout, i, strategy, CPU) for i in range(stages)]
         self.crossed = []
 
     def train(self, pieces):
@@ -272,9 +272,9 @@ def test_no_cut_parts_changing_state_from_its_reader():
 
 
 def test_no_cut_parts_two_parameters_over_the_same_memory():
-    model, gates = gated(Net(lambda net, x, a, b, c, d: d(c(b(a(x))))))
+    model, hooks = gated(Net(lambda net, x, a, b, c, d: d(c(b(a(x))))))
     model.layers[2].weight.data = model.layers[0].weight.data
-    assert Cutter(model, find_units(model), gates, partial(loss_of, model), flat_pieces(), CPU).cuts == [3]
+    assert Cutter(model, find_units(model), hooks, partial(loss_of, model), flat_pieces(), CPU).cuts == [3]
 
 
 def test_a_counter_that_earlier_stages_would_never_see_change_is_refused():
@@ -441,10 +441,10 @@ class Remembering(nn.Linear):
 @pytest.mark.parametrize("checkpoint", ["never", "always"])
 def test_extra_passes_leave_no_mark_in_queues_generators_and_helper_objects(checkpoint):
     model = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), Remembering)
-    surveyed, gates = gated(model)
-    Cutter(surveyed, find_units(surveyed), gates, partial(loss_of, surveyed), flat_pieces(), CPU)
+    analysed, hooks = gated(model)
+    Cutter(analysed, find_units(analysed), hooks, partial(loss_of, analysed), flat_pieces(), CPU)
     data = flat_pieces()[0].data
-    assert loss_of(surveyed, data) == loss_of(copy.deepcopy(model), data)
+    assert loss_of(analysed, data) == loss_of(copy.deepcopy(model), data)
     pipeline = assert_trains_as_uncut(model, flat_pieces(), checkpoint=checkpoint)
     assert len(pipeline.models[0].layers[0].recent) == 3
 
@@ -551,7 +551,7 @@ def test_deferred_batch_norm_updates_once_as_on_the_whole_batch(momentum):
     torch.testing.assert_close(pipeline.models[1][1].eval()(sample), model[1].eval()(sample))
 
 
-def test_under_1f1b_a_rehearsal_holds_no_more_for_more_micro_batches():
+def test_under_1f1b_a_dry_run_holds_no_more_for_more_micro_batches():
     pipeline = Pipeline(chain(), flat_pieces(), schedule="1f1b")
     pipeline.train(flat_pieces())
     stage, model, sent, held = pipeline.stages[1], pipeline.models[1], weakref.WeakSet(), []
@@ -564,7 +564,7 @@ def test_under_1f1b_a_rehearsal_holds_no_more_for_more_micro_batches():
         return gradients
 
     stage.backward = watched
-    rehearse(stage, 8, partial(loss_of, model), None, pipeline.crossed[0])
+    dry_run(stage, 8, partial(loss_of, model), None, pipeline.crossed[0])
     assert held == [1] * 8
 
 
@@ -588,10 +588,10 @@ def test_time_balance_follows_the_measurement_and_keeps_it_for_the_next_run(monk
 
 
 def test_measuring_leaves_the_model_and_the_random_state_alone():
-    model, gates = gated(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)))
+    model, hooks = gated(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)))
     pieces = flat_pieces()
     before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
-    cutter = Cutter(model, find_units(model), gates, partial(loss_of, model), pieces, CPU)
+    cutter = Cutter(model, find_units(model), hooks, partial(loss_of, model), pieces, CPU)
     assert len(cutter.layout(MemoryOptions(Strategy("gpipe")), 2, 2, 2.0, True).seconds) == 3
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())

@@ -43,7 +43,7 @@ def test_it_is_exact_when_copies_complete_late(name):
     for strategy, (budget, options, _) in STRATEGIES.items():
         device = LateDevice()
         assert_identical(train_fitted(*small_case(name), strategy, budget, backend=device, **options), plain)
-        assert device.lanes.copies > 10 or strategy not in ("offload", "auto")
+        assert device.streams.copies > 10 or strategy not in ("offload", "auto")
 
 
 @pytest.mark.parametrize("wait", WAITS, ids="_for_".join)
@@ -59,7 +59,7 @@ def test_the_host_can_take_the_step(host_budget):
     case, device = hard_case("tied_lm", steps=2, batch_size=2), LateDevice()
     run = train_fitted(*case, "offload", optimizer=adamw, backend=device, host_budget=host_budget, step_on_host=True)
     assert_identical(run, train_plain(*case, optimizer=adamw))
-    assert device.lanes.host_waits > 0 or host_budget  # State on the disk has no copy to wait for.
+    assert device.streams.host_waits > 0 or host_budget  # State on the disk has no copy to wait for.
 
 
 def test_the_late_device_notices_a_host_that_does_not_wait():
@@ -73,7 +73,7 @@ def test_past_the_host_budget_the_disk_takes_over():
     case, device = hard_case("tied_lm", steps=2, batch_size=2), LateDevice()
     run = train_fitted(*case, "offload", optimizer=adamw, slices=3, backend=device, host_budget=2**21)
     assert_identical(run, train_plain(*case, optimizer=adamw))
-    assert device.lanes.copies > 0
+    assert device.streams.copies > 0
     assert run.fitter._runtime.storages.tier._overflow._mapped_bytes > 0
 
 

@@ -54,7 +54,7 @@ def test_a_plan_that_writes_behind_is_exact_and_keeps_its_share(slow_writer, str
     run = train_fitted(*case, "auto", "50%", spill_cache=spill_cache)
     assert "save" in [action for actions in run.fitter._decision.plan.actions.values() for action, _ in actions]
     assert_identical(run, train_plain(*case))
-    assert run.tensor_peak <= run.fitter._warden.share_bytes
+    assert run.tensor_peak <= run.fitter._enforcer.share_bytes
 
 
 @pytest.mark.parametrize("mapped", [True, False])

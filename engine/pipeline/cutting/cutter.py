@@ -1,4 +1,4 @@
-"""Decide a model's Layout: survey it, keep the cuts that are exact, and balance the stages over them."""
+"""Decide a model's Layout: analyse its dependencies, keep the cuts that are exact, and balance the stages over them."""
 
 import contextlib
 from bisect import bisect_right
@@ -22,43 +22,45 @@ from ..layout import Layout
 from ..partial.absent import refusal
 from ..partial.counters import plain_values
 from ..partial.cut import Route
-from ..partial.module_hooks import Gates
+from ..partial.module_hooks import ModuleHooks
 from ..partial.state import Slot, Snapshot, slot_names
-from .dependencies import START, Survey, order_of_use
+from .dependencies import START, DependencyAnalysis, order_of_use
 from .time_cache import recall, remember
 from .trial import Trial
 
-_PIECES = 4  # micro-batches surveyed
+_PIECES = 4  # micro-batches analysed
 
 
 class Cutter:
-    """Surveys on construction. Positions count units in the order of first use; a cut at p lies before unit p."""
+    """Finds the cuts. Positions count units in the order of first use; a cut at p lies before unit p."""
 
     def __init__(
         self,
         model: nn.Module,
         units: Sequence[Unit],
-        gates: Gates,
+        hooks: ModuleHooks,
         forward: Callable[[Any], Tensor],
         pieces: Sequence[Batch],
         device: torch.device,
-        is_hollow: Callable[[], bool] = lambda: False,
+        is_shape_only: Callable[[], bool] = lambda: False,
     ) -> None:
-        """``is_hollow`` tells that the model did not fit and runs by its shapes alone, to find the minimum budget."""
-        self._is_hollow = is_hollow
+        """``is_shape_only``: the model did not fit and runs by its shapes alone, to find the minimum budget."""
+        self._is_shape_only = is_shape_only
         self._model, self._units, self._piece, self._device = model, units, pieces[0], device
-        self._survey = Survey(inside_units={inner for u in units for outer in u.modules for inner in outer.modules()})
-        self._order, entered = self._watch(gates, forward, pieces)
+        self._analysis = DependencyAnalysis(
+            inside_units={inner for u in units for outer in u.modules for inner in outer.modules()}
+        )
+        self._order, entered = self._watch(hooks, forward, pieces)
         self._positions = {unit: position for position, unit in enumerate(self._order)}
         self._names = [units[unit].name for unit in self._order]
         self._entries = sorted(self._positions[unit] for unit in entered)
         self._route = Route(
-            gates, self._positions, self._survey.pure - self._survey.impure, device, self._survey.draws_on_host
+            hooks, self._positions, self._analysis.pure - self._analysis.impure, device, self._analysis.draws_on_host
         )
-        self._trial = Trial(model, self._route, forward, pieces[0], list(self._survey.helpers))
+        self._trial = Trial(model, self._route, forward, pieces[0], list(self._analysis.helpers))
         self._barred = self._cuts_through_state() | self._cuts_through_helpers()
         candidates = [position for position in self._entries[1:] if position not in self._barred]
-        self.cuts = self._trial.sound_cuts(candidates, is_hollow)
+        self.cuts = self._trial.sound_cuts(candidates, is_shape_only)
 
     def layout(self, options: MemoryOptions, stages: int, microbatches: int, param_scale: float, timed: bool) -> Layout:
         """``timed`` asks for the units' times even where the balance needs none."""
@@ -72,7 +74,7 @@ class Cutter:
             sizes = self._sizes(param_scale, in_flight if strategy.checkpoint == "never" else 1)
             balance = self._balanced(seconds if seconds and strategy.balance == "time" else sizes, stages)
         modules = {module: name for name, module in self._model.named_modules()}
-        slots = slot_names(self._model, [*self._survey.overwritten, *self._survey.helpers])
+        slots = slot_names(self._model, [*self._analysis.overwritten, *self._analysis.helpers])
         return Layout(
             self._order,
             self._names,
@@ -81,30 +83,30 @@ class Cutter:
             [modules[module] for module in self._route.skippable],
             sorted(slots.values()),
             self._first_reads(),
-            self._survey.draws_on_host,
+            self._analysis.draws_on_host,
             seconds,
             self._ordinary_peak(param_scale, microbatches > 1),
         )
 
-    def _watch(self, gates: Gates, forward: Callable[[Any], Tensor], pieces: Sequence[Batch]) -> tuple[list, set]:
+    def _watch(self, hooks: ModuleHooks, forward: Callable[[Any], Tensor], pieces: Sequence[Batch]) -> tuple[list, set]:
         """The order of the units, and those at whose call a training pass can be cut."""
-        model, survey = self._model, self._survey
+        model, analysis = self._model, self._analysis
 
         def watch(piece: Batch) -> None:
             data = piece.to(self._device).clone().data
-            survey.watch(model, gates, lambda: forward(data))
+            analysis.watch(model, hooks, lambda: forward(data))
 
         with Snapshot(list(model.modules()), self._device).visited():
             # At least two, so that state carried from one pass to the next shows.
             for piece in pieces[:_PIECES] if len(pieces) > 1 else [*pieces, *pieces]:
                 watch(piece)
-            training = list(survey.orders)
+            training = list(analysis.orders)
             # Validation may use other weights. A model that is never validated need not run in eval mode at all.
             with torch.no_grad(), contextlib.suppress(Exception):
                 model.eval()
                 watch(pieces[0])
             model.train()  # the snapshot restores the flags, but not what else a module does when its mode changes
-        order = order_of_use(len(self._units), survey.orders) or order_of_use(len(self._units), training)
+        order = order_of_use(len(self._units), analysis.orders) or order_of_use(len(self._units), training)
         if order is None:
             raise refusal("the order of its layers depends on the data, as in a recursion over trees")
         return order, {unit for seen in training for unit in seen}
@@ -115,13 +117,13 @@ class Cutter:
     def _cuts_through_state(self) -> dict[int, str]:
         """Cuts with a reader of some changing state on one side and its writer on the other, and the state's name."""
         barred: dict[int, str] = {}
-        for slot, name in slot_names(self._model, [*self._survey.overwritten, *self._survey.replaced]).items():
-            readers, writers = self._at(self._survey.users[slot]), self._at(self._survey.replaced[slot])
-            if slot in self._survey.overwritten:
+        for slot, name in slot_names(self._model, [*self._analysis.overwritten, *self._analysis.replaced]).items():
+            readers, writers = self._at(self._analysis.users[slot]), self._at(self._analysis.replaced[slot])
+            if slot in self._analysis.overwritten:
                 writers = sorted(writers + readers)
             if readers and writers:
                 barred |= dict.fromkeys(range(readers[0] + 1, writers[-1] + 1), name)
-        counters = self._survey.counters
+        counters = self._analysis.counters
         for slot, name in slot_names(self._model, list(counters.writers)).items():
             if readers := self._at(counters.readers[slot]):
                 barred |= dict.fromkeys(range(readers[0] + 1, self._at(counters.writers[slot])[-1] + 1), name)
@@ -137,10 +139,10 @@ class Cutter:
 
     def _cuts_through_helpers(self) -> dict[int, str]:
         """A look-up of a helper object may be only to log into it, so a trial tells whether its contents matter."""
-        counters, suspects = self._survey.counters, []
+        counters, suspects = self._analysis.counters, []
         barred: dict[int, str] = {}
         holders: dict[int, list[Slot]] = defaultdict(list)
-        for module, name in self._survey.helpers:
+        for module, name in self._analysis.helpers:
             holders[id(vars(module).get(name))].append((module, name))
         for slots in holders.values():
             readers = self._at({segment for slot in slots for segment in counters.readers[slot]})
@@ -154,10 +156,12 @@ class Cutter:
 
     def _first_reads(self) -> dict[str, int]:
         """Of the plain values that a pass could write later, as one that changes every hundred steps is."""
-        read_at = {slot: self._at(segments)[0] for slot, segments in self._survey.counters.readers.items() if segments}
+        read_at = {
+            slot: self._at(segments)[0] for slot, segments in self._analysis.counters.readers.items() if segments
+        }
         first: dict[object, Slot] = {}
         for slot in sorted(read_at, key=read_at.__getitem__):
-            if slot not in self._survey.helpers and (values := plain_values([slot])):
+            if slot not in self._analysis.helpers and (values := plain_values([slot])):
                 # One name is enough for a helper that many modules hold.
                 first.setdefault(slot if slot in values else id(vars(slot[0])[slot[1]]), slot)
         names = slot_names(self._model, list(first.values()))
@@ -204,14 +208,21 @@ class Cutter:
         device = product_name(self._device), torch.get_num_threads()
         weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._model.named_parameters()]
         shapes = [tensor.shape for tensor in tensors_in(self._piece.data)]
-        identity = torch.__version__, device, weights, shapes, self.cuts, sorted(self._survey.activation_bytes.items())
+        identity = (
+            torch.__version__,
+            device,
+            weights,
+            shapes,
+            self.cuts,
+            sorted(self._analysis.activation_bytes.items()),
+        )
         stretches = recall(identity, len(self.cuts) + 1)
         if stretches is None:
             # A model that cannot be timed within its budget is cut by size. The minimum that the refusal then
             # names holds for that cut, so the next try must make it too.
-            untimed = self._is_hollow() or (has_budget and recall(("untimed", identity), 0) is not None)
+            untimed = self._is_shape_only() or (has_budget and recall(("untimed", identity), 0) is not None)
             stretches = [] if untimed else self._trial.seconds(self.cuts)
-            if untimed or self._is_hollow():
+            if untimed or self._is_shape_only():
                 remember(("untimed", identity), [])
                 return None
             remember(identity, stretches)
@@ -220,14 +231,14 @@ class Cutter:
 
     def _ordinary_peak(self, param_scale: float, accumulates: bool) -> int:
         """What the whole model's tensors take in one process, at the least: operators' workspace is left out."""
-        model, activations = self._model, sum(self._survey.activation_bytes.values())
+        model, activations = self._model, sum(self._analysis.activation_bytes.values())
         trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        lasting = sum(t.nbytes for t in (*model.parameters(), *model.buffers())) + trained * (param_scale - 2)
-        return int(lasting + (trained + activations if accumulates else max(trained, activations)))
+        persistent = sum(t.nbytes for t in (*model.parameters(), *model.buffers())) + trained * (param_scale - 2)
+        return int(persistent + (trained + activations if accumulates else max(trained, activations)))
 
     def _sizes(self, param_scale: float, in_flight: int) -> list[float]:
         sizes = [0.0] * len(self._order)
-        for segment, size in self._survey.activation_bytes.items():
+        for segment, size in self._analysis.activation_bytes.items():
             sizes[self._at({segment})[0]] += size * in_flight
         for weight in self._model.parameters():
             places = self._places(weight, weight)
@@ -243,8 +254,8 @@ class Cutter:
 
     def _places(self, key: Tensor | Slot, tensor: Tensor) -> list[int]:
         """The positions that use a weight or buffer; for one that none did, that of the unit which holds it."""
-        writers = self._at(self._survey.replaced.get(key, set())) if isinstance(key, tuple) else []
-        places = writers[-1:] + self._at(self._survey.users[key])
+        writers = self._at(self._analysis.replaced.get(key, set())) if isinstance(key, tuple) else []
+        places = writers[-1:] + self._at(self._analysis.users[key])
         if places:
             return places
         units = (self._units[unit] for unit in self._order)
@@ -257,7 +268,7 @@ class Cutter:
         places = {name: self._places(weight, weight) for name, weight in self._model.named_parameters()}
         places |= {name: self._places(slots[name], buffer) for name, buffer in self._model.named_buffers()}
         # A buffer that the first pass creates decides a branch that every later stage retraces.
-        for slot, name in slot_names(self._model, list(self._survey.replaced)).items():
+        for slot, name in slot_names(self._model, list(self._analysis.replaced)).items():
             if slot[0]._buffers.get(slot[1], 0) is None:
-                places[name] = [self._at(self._survey.replaced[slot])[-1], *range(len(self._order))]
+                places[name] = [self._at(self._analysis.replaced[slot])[-1], *range(len(self._order))]
         return {name: list(dict.fromkeys(bisect_right(ends, p) for p in found)) for name, found in places.items()}

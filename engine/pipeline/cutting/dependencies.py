@@ -19,7 +19,7 @@ from ...runtime.storages import storage_of
 from ..partial.absent import reads_values, refusal, tensors_in
 from ..partial.counters import Counters, CounterWatch
 from ..partial.live import Numbering
-from ..partial.module_hooks import Gates, Watcher
+from ..partial.module_hooks import ModuleHooks, Watcher
 from ..partial.state import Slot, forgetting_activations, helper_slots, inside, state_tensors
 from .purity import PurityCheck, host_random_state
 
@@ -28,7 +28,7 @@ _DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backwar
 
 
 @dataclass
-class Survey:
+class DependencyAnalysis:
     """What all watched passes showed. Units and segments go by their index in the list of units."""
 
     orders: list[list[int]] = field(default_factory=list)
@@ -43,19 +43,19 @@ class Survey:
     pure: set[nn.Module] = field(default_factory=set)
     draws_on_host: bool = False
 
-    def watch(self, model: nn.Module, gates: Gates, forward: Callable[[], Any]) -> None:
-        watcher = _SurveyPass(self, model)
+    def watch(self, model: nn.Module, hooks: ModuleHooks, forward: Callable[[], Any]) -> None:
+        watcher = _AnalysisPass(self, model)
         random = host_random_state()
-        with forgetting_activations(watcher.note_saved), watcher.counters.reads_seen(), gates.watched_by(watcher):
+        with forgetting_activations(watcher.note_saved), watcher.counters.reads_seen(), hooks.watched_by(watcher):
             forward()
         watcher.finish()
         self.draws_on_host |= random != host_random_state()
 
 
-class _SurveyPass(Watcher):
-    def __init__(self, survey: Survey, model: nn.Module) -> None:
+class _AnalysisPass(Watcher):
+    def __init__(self, analysis: DependencyAnalysis, model: nn.Module) -> None:
         super().__init__()
-        self._survey, self._modules = survey, list(model.modules())
+        self._analysis, self._modules = analysis, list(model.modules())
         self._order: list[int] = []
         self._segment = START
         self._numbering = Numbering()
@@ -63,8 +63,10 @@ class _SurveyPass(Watcher):
         self._weights = {weight: (name, weight._version) for name, weight in model.named_parameters()}
         self._state = state_tensors(self._modules)
         # The first pass may only be filling in a helper with what its constructor did not know.
-        parents = [module for module in self._modules if module not in survey.inside_units] if survey.orders else []
-        self.counters = CounterWatch(survey.counters, self._modules, list(survey.helpers), helper_slots(parents), START)
+        parents = [module for module in self._modules if module not in analysis.inside_units] if analysis.orders else []
+        self.counters = CounterWatch(
+            analysis.counters, self._modules, list(analysis.helpers), helper_slots(parents), START
+        )
         self._initial = {slot: (tensor, tensor.detach().clone()) for slot, tensor in self._state.items()}
         helpers = {slot: id(vars(slot[0])[slot[1]]) for slot in helper_slots(self._modules)}
         # Many modules may hold one helper, as with a Hugging Face config.
@@ -101,7 +103,7 @@ class _SurveyPass(Watcher):
             check = PurityCheck(module, (args, kwargs), self._numbering)
         output = forward(*args, **kwargs)
         with self.paused():
-            (self._survey.pure if check.passed(output) else self._survey.impure).add(module)
+            (self._analysis.pure if check.passed(output) else self._analysis.impure).add(module)
         return output
 
     def note_saved(self, tensor: Tensor) -> None:
@@ -111,14 +113,14 @@ class _SurveyPass(Watcher):
                 self._saved[self._segment][StorageWeakRef(storage_of(tensor))] = base.nbytes
 
     def finish(self) -> None:
-        survey = self._survey
+        analysis = self._analysis
         self._end_segment(START)
-        survey.orders.append(self._order)
-        survey.overwritten |= {slot for slot, (tensor, before) in self._initial.items() if _differs(tensor, before)}
+        analysis.orders.append(self._order)
+        analysis.overwritten |= {slot for slot, (tensor, before) in self._initial.items() if _differs(tensor, before)}
         changed = {*self._objects.changed(), *(id(now) for now, before in self._inner.items() if _differs(now, before))}
-        survey.helpers |= {slot for slot, parts in self._inside.items() if changed & set(map(id, chain(*parts)))}
+        analysis.helpers |= {slot for slot, parts in self._inside.items() if changed & set(map(id, chain(*parts)))}
         for segment, sizes in self._saved.items():
-            survey.activation_bytes[segment] = max(survey.activation_bytes.get(segment, 0), sum(sizes.values()))
+            analysis.activation_bytes[segment] = max(analysis.activation_bytes.get(segment, 0), sum(sizes.values()))
         for weight, (name, version) in self._weights.items():
             if weight._version != version:
                 raise refusal(f"its forward writes to the parameter {name}, which earlier micro-batches still need")
@@ -126,13 +128,13 @@ class _SurveyPass(Watcher):
     def _use(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             for key in [tensor] if tensor in self._weights else self._slots.get(tensor, ()):
-                self._survey.users[key].add(self._segment)
+                self._analysis.users[key].add(self._segment)
 
     def _end_segment(self, following: int) -> None:
         state = state_tensors(self._modules)
         for slot, tensor in state.items():
             if self._state.get(slot) is not tensor:
-                self._survey.replaced[slot].add(self._segment)
+                self._analysis.replaced[slot].add(self._segment)
         self._state = state
         self.counters.end_segment(following)
 

@@ -33,7 +33,7 @@ class Trial:
         self._modules = list(model.modules())
         self._started = 0.0
 
-    def sound_cuts(self, cuts: Sequence[int], is_hollow: Callable[[], bool]) -> list[int]:
+    def sound_cuts(self, cuts: Sequence[int], is_shape_only: Callable[[], bool]) -> list[int]:
         """Those of ``cuts`` that a micro-batch gets through. Refuses a model whose loss they change."""
         cuts = list(cuts)
         with forgetting_activations():
@@ -49,7 +49,7 @@ class Trial:
                         raise
                     del cuts[max(len(done) - 1, 0)]
         tolerance = 1e-5 if self._route.device.type == "cpu" else 1e-2
-        if not (is_hollow() or torch.allclose(cut, whole, rtol=tolerance, equal_nan=True)):
+        if not (is_shape_only() or torch.allclose(cut, whole, rtol=tolerance, equal_nan=True)):
             raise refusal(
                 f"a micro-batch's loss is {whole.item():.6g} whole and {cut.item():.6g} cut, so some of its work or "
                 "state lies outside PyTorch's functions and its own modules"

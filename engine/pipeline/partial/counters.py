@@ -83,7 +83,7 @@ class CounterWatch:
         self._segment = following
 
     def _mark(self) -> None:
-        # A tensor stands as its kind: the survey follows its uses, and holding it here would keep it alive.
+        # A tensor stands as its kind: the analysis follows its uses, and holding it here would keep it alive.
         self._own: dict[Slot, Any] = {
             (module, name): Tensor if isinstance(value, Tensor) else value
             for module in self._modules

@@ -25,7 +25,7 @@ from ...spec.errors import TightfitError
 from . import tape
 from .absent import forbid, refusal, tensors_in
 from .live import Numbering
-from .module_hooks import Gates, Watcher
+from .module_hooks import ModuleHooks, Watcher
 
 Gradients = dict[int, Tensor]
 
@@ -50,7 +50,7 @@ class Handover:
 class Route:
     """How a model is walked: the same for all of its stages."""
 
-    gates: Gates
+    hooks: ModuleHooks
     positions: Mapping[int, int]  # each unit's place in the order of first use
     skippable: Collection[nn.Module]  # modules whose call does nothing but return a value
     device: torch.device
@@ -104,7 +104,7 @@ class StagePass(Watcher):
         """
         if self._span.start == 0:
             self._resume()
-        with self._route.gates.watched_by(self):
+        with self._route.hooks.watched_by(self):
             try:
                 with self.paused():
                     piece = self._event("the batch", lambda: piece, ())

@@ -52,7 +52,7 @@ class Watcher(TorchFunctionMode):
             self.blind = was_blind
 
 
-class Gates:
+class ModuleHooks:
     """Hooks on every unit's modules, which do nothing unless a pass is being watched."""
 
     def __init__(self, units: Sequence[Sequence[nn.Module]]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..partial.absent import Absent
-from ..partial.module_hooks import Gates
+from ..partial.module_hooks import ModuleHooks
 
 
 class _Moments:
@@ -34,8 +34,8 @@ class _Moments:
 class DeferredBatchNorm:
     """Takes over the running statistics of those batch norms among ``modules`` that this stage holds."""
 
-    def __init__(self, modules: Sequence[nn.Module], gates: Gates) -> None:
-        self._gates = gates
+    def __init__(self, modules: Sequence[nn.Module], hooks: ModuleHooks) -> None:
+        self._hooks = hooks
         self._moments: dict[Any, _Moments] = {}
         self._counting = False
         for module in modules:
@@ -47,7 +47,7 @@ class DeferredBatchNorm:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Count the samples of this pass. Recomputation and rehearsal stay outside."""
+        """Count the samples of this pass. Recomputation and dry run stay outside."""
         self._counting = True
         try:
             yield
@@ -65,7 +65,7 @@ class DeferredBatchNorm:
 
     def _count(self, norm: nn.Module, args: tuple, kwargs: dict) -> None:
         if self._counting and norm.training:
-            with self._gates.unwatched():
+            with self._hooks.unwatched():
                 moments = _Moments(args[0] if args else kwargs["input"])
                 if self._moments.setdefault(norm, moments) is not moments:
                     self._moments[norm].merge(moments)

@@ -10,7 +10,7 @@ from ..partial.cut import Gradients, Handover
 from .stage import Forward, Stage
 
 
-def rehearse(stage: Stage, count: int, forward: Forward, data: Callable[[], Any], sample: Handover) -> Tensor:
+def dry_run(stage: Stage, count: int, forward: Forward, data: Callable[[], Any], sample: Handover) -> Tensor:
     """Hold what ``count`` micro-batches like ``sample`` would. Returns a loss whose backward has nothing left to do."""
     sent: dict[int, Handover | Tensor] = {}
     sent_back: list[Gradients] = []

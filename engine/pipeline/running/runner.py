@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...batches.batch import Batch
-from ...batches.iterator import Deal
+from ...batches.iterator import Shard
 from ...control.fitter import Fitter, StepShape
 from ...distributed.ranks import Ranks
 from ...profiling.units import find_units
@@ -22,8 +22,8 @@ from ...training.whole_model import build_model
 from ..cutting.cutter import Cutter
 from ..layout import Layout
 from ..partial.cut import Handover
-from ..partial.module_hooks import Gates
-from .dry_run import rehearse
+from ..partial.module_hooks import ModuleHooks
+from .dry_run import dry_run
 from .links import Links
 from .plan import describe_plan, gather_plan
 from .schedule import LoneSchedule, Schedule
@@ -37,7 +37,7 @@ class PipelineRunner:
 
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective, self._ranks = job, fitter, objective, ranks
-        self.deal = Deal(job.accumulate)
+        self.shard = Shard(job.accumulate)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         job, fitter, ranks = self._job, self._fitter, self._ranks
@@ -46,11 +46,11 @@ class PipelineRunner:
             with generators_kept(fitter.device):
                 first = self._copier(sample.split(job.microbatches)[0])
                 fitter.initialize(self.model, lambda: self._loss(1.0, first()))
-            gates = Gates([unit.modules for unit in find_units(self.model)])
-            layout = self._cut(gates, sample) if ranks.first else None
+            hooks = ModuleHooks([unit.modules for unit in find_units(self.model)])
+            layout = self._cut(hooks, sample) if ranks.first else None
         self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
         with fitter.managed():
-            self._stage = Stage(self.model, gates, self._layout, ranks.rank, job.memory.strategy, fitter.device)
+            self._stage = Stage(self.model, hooks, self._layout, ranks.rank, job.memory.strategy, fitter.device)
         self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
@@ -63,9 +63,9 @@ class PipelineRunner:
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
         # The largest in samples, in bytes and in length: mostly one batch.
-        largest = {max(range(len(batches)), key=lambda i: batches[i].extent[axis]) for axis in range(3)}
-        rehearsals = [self._rehearsal(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
-        self._fitter.plan(rehearsals, name=self._job.name)
+        largest = {max(range(len(batches)), key=lambda i: batches[i].dimensions[axis]) for axis in range(3)}
+        dry_runs = [self._dry_run(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
+        self._fitter.plan(dry_runs, name=self._job.name)
 
     def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
         stage, shares = self._stage, batch.shares(self._job.microbatches)
@@ -114,13 +114,13 @@ class PipelineRunner:
         if folder is not None:
             (folder / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
 
-    def _cut(self, gates: Gates, sample: Batch) -> Layout:
+    def _cut(self, hooks: ModuleHooks, sample: Batch) -> Layout:
         job, pieces = self._job, sample.split(self._job.microbatches)
         scale = _copies_per_weight(job, self._fitter.device)
         units, fitter = find_units(self.model), self._fitter
         with self._fitter.managed():
             loss = partial(self._loss, 1.0)
-            cutter = Cutter(self.model, units, gates, loss, pieces, fitter.device, lambda: fitter.is_hollow)
+            cutter = Cutter(self.model, units, hooks, loss, pieces, fitter.device, lambda: fitter.is_shape_only)
             return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
 
     def _held_tensors(self) -> nn.Module:
@@ -133,8 +133,8 @@ class PipelineRunner:
                 held.register_buffer(f"buffer{index}", buffer)
         return nn.ModuleDict({f"stage {self._ranks.rank}": held})  # the name that a refusal gives it
 
-    def _rehearsal(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
-        """Get a real micro-batch to each stage, so that each can then rehearse a batch alone."""
+    def _dry_run(self, batch: Batch, factor: float) -> Callable[[], Tensor]:
+        """Get a real micro-batch to each stage, so that each can then run a batch alone."""
         pieces = batch.split(self._job.microbatches)
         loss, data, arrived = partial(self._loss, factor), self._copier(pieces[0]), []
 
@@ -144,7 +144,7 @@ class PipelineRunner:
 
         with self._ranks.together(), self._fitter.managed(), self._stage.snapshot().visited():
             self._schedule.run(1, work, backward=False)
-        return partial(rehearse, self._stage, len(pieces), loss, data, arrived[0])
+        return partial(dry_run, self._stage, len(pieces), loss, data, arrived[0])
 
     def _copier(self, piece: Batch) -> Callable[[], Any]:
         """Micro-batches are views of one tensor, and a model that wrote to one would spoil the others' backward."""

@@ -16,12 +16,12 @@ from ..layout import Layout
 from ..partial.absent import refusal, release
 from ..partial.counters import changed_among, plain_values
 from ..partial.cut import Gradients, Handover, Route, StagePass, backward_from
-from ..partial.module_hooks import Gates
+from ..partial.module_hooks import ModuleHooks
 from ..partial.state import Slot, Snapshot, cudnn_dropouts, forgetting_activations, slot_names, slots_named
 from .batch_norm import DeferredBatchNorm
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
-_SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no survey saw it change
+_SMALL = 64 * 1024  # a buffer up to this size is copied for recomputation even if no analysis saw it change
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Stage:
     """Construction frees every parameter and buffer of ``model`` that the stage does not use."""
 
     def __init__(
-        self, model: nn.Module, gates: Gates, layout: Layout, index: int, strategy: Strategy, device: torch.device
+        self, model: nn.Module, hooks: ModuleHooks, layout: Layout, index: int, strategy: Strategy, device: torch.device
     ) -> None:
         self.index, self.count = index, len(layout.balance)
         self.first, self.last = index == 0, index == self.count - 1
@@ -58,13 +58,13 @@ class Stage:
         self._modules = list(model.modules())
         positions = {unit: position for position, unit in enumerate(layout.order)}
         skippable = {model.get_submodule(name) for name in layout.skippable}
-        self._route = Route(gates, positions, skippable, device, layout.draws_on_host)
+        self._route = Route(hooks, positions, skippable, device, layout.draws_on_host)
         self._model, self._mutable = model, set(slots_named(model, layout.mutable))
         self._read_earlier = slots_named(model, [n for n, at in layout.first_reads.items() if at < self._span.start])
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if index not in layout.holders[name]:
                 release(tensor, f"this batch uses {name} in stage {index}, and those planned for did not")
-        self.batch_norm = DeferredBatchNorm(self._modules if strategy.deferred_batch_norm else [], gates)
+        self.batch_norm = DeferredBatchNorm(self._modules if strategy.deferred_batch_norm else [], hooks)
         self._reseeds = bool(cudnn_dropouts(self._modules, device))
         self._in_flight: dict[int, _Kept | _Dropped] = {}
 
