@@ -24,7 +24,7 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class Job:
-    command: str  # train, plan or bench
+    command: str  # train, plan, bench or eval
     folder: Path
     name: str  # the model option's name, for printouts
     model: Callable[[], Any]  # -> nn.Module
@@ -52,3 +52,13 @@ class Job:
     tensorboard: bool = False
     bench: BenchOptions = field(default_factory=BenchOptions)
     arguments: dict[str, Any] = field(default_factory=dict)  # of the factories, by key, for a resume to compare
+    shard: bool = False  # divide gradients and optimizer state among the nproc processes
+    adapter: Callable[[], Callable[[Any], Any]] | None = None  # -> f(model), the model with its adapter
+    param_groups: tuple[dict[str, Any], ...] = ()  # each a glob under "match", and optimizer options
+    metrics: dict[str, Callable[[], Any] | None] = field(default_factory=dict)  # by name; None: a built-in one
+    eval_every: int | None = None
+    keep_best: str | None = None
+    patience: int | None = None
+    logger: str = "none"  # none, tensorboard, wandb or mlflow
+    config: dict[str, Any] = field(default_factory=dict)  # every key with its value, for the logger
+    weights: Path | None = None  # eval: the folder of weights to score

@@ -18,6 +18,8 @@ class Strategy:
     step_in_backward: bool = True
     # auto, offload, region: let the host update what is on the slow tier; on a GPU, equal only to rounding
     step_on_host: bool = False
+    # auto: also run the products around a row-wise chain in pieces; equal only to rounding
+    split_products: bool = False
     # offload
     slices: int | None = None  # None: 3, or every unit of a model that has fewer
     checkpoint_activation: bool = True
@@ -43,6 +45,7 @@ class Hardware:
     upload_gbps: float | None = None  # slow tier to device, in 1e9 bytes per second
     download_gbps: float | None = None
     tflops: float | None = None
+    memory_gbps: float | None = None  # the device's own memory
 
 
 @dataclass(frozen=True)
