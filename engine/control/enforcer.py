@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from enum import Enum, auto
 
-from ..profiling.shape_only import shape_only_result
+from ..profiling.shape_only import ShapeOnly
 from ..runtime.gradients import Gradients
-from ..runtime.operators import OperatorInfo
 from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, format_bytes
 from ..spec.errors import BudgetTooSmall
@@ -28,6 +27,14 @@ _GPU_UNSEEN_FLOOR = 96 * MIB
 _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
+class _Phase(Enum):
+    """It says what follows when an operator does not fit, and nothing more can leave."""
+
+    SETTING_UP = auto()  # go on by shapes alone, to find the minimum
+    TRAINING = auto()  # refuse
+    ENDING = auto()  # let it run: the last checkpoint and the report are being written
+
+
 class BudgetEnforcer:
     def __init__(self, runtime: Runtime, options: MemoryOptions, shape_only: bool, owns_process: bool) -> None:
         """``shape_only`` runs the model by its shapes from the start, to plan for another machine."""
@@ -42,13 +49,15 @@ class BudgetEnforcer:
         self._gradients: Gradients | None = None
         self._is_thrashing = self._is_over = self._must_finish = False
         self._is_other_machine = shape_only
+        self._phase = _Phase.SETTING_UP
+        runtime.storages.on_exhausted = self._on_exhausted
         self._set_up()
         if shape_only:
             self._go_shape_only(0)
 
     @property
     def is_shape_only(self) -> bool:
-        return self._runtime.interceptor.substitute is not None
+        return not self._runtime.kernels.are_real
 
     @property
     def budget_bytes(self) -> int | None:
@@ -74,7 +83,7 @@ class BudgetEnforcer:
         if self._decision is None:
             self._device.trim(thorough=True)
             self._set_up()
-        self._runtime.storages.on_exhausted = self._go_shape_only
+        self._phase = _Phase.SETTING_UP
         yield
         with self._runtime.interceptor.paused():
             self._device.trim()
@@ -88,7 +97,7 @@ class BudgetEnforcer:
             self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
             self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
         if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
-            self._runtime.interceptor.substitute = None
+            self._runtime.kernels.replace_by(None)
 
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
@@ -97,7 +106,7 @@ class BudgetEnforcer:
         comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
         is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
         self._device.confine(self.process_budget.ceiling if is_free else comfort, self.process_budget.ceiling)
-        self._runtime.storages.on_exhausted = self._refuse_operator
+        self._phase = _Phase.TRAINING
 
     def may_look_away(self) -> bool:
         """Whether the next step can run with no watch on its operators."""
@@ -135,24 +144,18 @@ class BudgetEnforcer:
         """Run by shapes alone, and find the operator that needs the most."""
         if self._device.asynchronous:
             return 0
-        runtime, most, real_peak = self._runtime, 0, self._runtime.ledger.peak_bytes
-
-        def substitute(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            nonlocal most
-            estimate = runtime.interceptor.estimates.before(info, args, kwargs)
-            most = max(most, runtime.ledger.resident_bytes + estimate.nbytes + estimate.workspace)
-            return shape_only_result(info, args, kwargs)
-
-        runtime.interceptor.substitute, runtime.is_idle, runtime.ledger.limit = substitute, False, _LEAN_SET_UP
+        runtime, real_peak = self._runtime, self._runtime.ledger.peak_bytes
+        runtime.kernels.replace_by(shapes := ShapeOnly(runtime.ledger))
+        runtime.is_idle, runtime.ledger.limit = False, _LEAN_SET_UP
         self._device.confine(0, math.inf)
         with suppress(Exception):  # A model may check values, which are all zero now.
             run()
         runtime.ledger.peak_bytes = real_peak
-        return self.process_budget.budget_for(most + _FIRST_CALLS)
+        return self.process_budget.budget_for(shapes.most_bytes + _FIRST_CALLS)
 
     def clear_space(self, nbytes: int) -> None:
         """For something other than tensors."""
-        self._runtime.storages.on_exhausted = None
+        self._phase = _Phase.ENDING
         with self._runtime.interceptor.paused():
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
@@ -174,7 +177,12 @@ class BudgetEnforcer:
             room = self._limit - reached - _GPU_FIRST_CALLS if self._device.asynchronous else math.inf
             self._runtime.ledger.limit = _LEAN_SET_UP if is_lean else max(room, _LEAN_SET_UP)
             self._device.confine(reached if is_lean else math.inf, self._limit - _FIRST_CALLS)
-        self._runtime.storages.on_exhausted = self._go_shape_only
+
+    def _on_exhausted(self, nbytes: int) -> None:
+        if self._phase is _Phase.SETTING_UP:
+            self._go_shape_only(nbytes)
+        elif self._phase is _Phase.TRAINING:
+            self._refuse_operator(nbytes)
 
     def _go_shape_only(self, nbytes: int) -> None:
         """An operator does not fit beside the floor. The rest runs by shapes alone, to find the minimum."""
@@ -183,7 +191,8 @@ class BudgetEnforcer:
             self._runtime.ledger.limit = _LEAN_SET_UP
         elif self._is_other_machine or self._device.used_bytes() + nbytes > self._limit:
             self._is_over = not self._is_other_machine
-            self._runtime.interceptor.substitute = shape_only_result
+            if self._runtime.kernels.are_real:
+                self._runtime.kernels.replace_by(ShapeOnly(self._runtime.ledger))
             self._runtime.ledger.limit = _LEAN_SET_UP
             self._device.confine(0, math.inf)
 
@@ -192,7 +201,7 @@ class BudgetEnforcer:
         assert self._gradients
         must_finish = self._must_finish or self._gradients.has_updated
         if self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
-            self._runtime.storages.on_exhausted = None
+            self._phase = _Phase.ENDING
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 
     def _refuse(self, cause: str, tensors: float) -> None:

@@ -77,13 +77,8 @@ class Fitter:
 
     def build(self, factory: Callable[[], nn.Module]) -> nn.Module:
         """Call the factory within the budget, and put the model on the device."""
-        runtime = self._runtime
-        runtime.interceptor.strangers = runtime.ledger.transient
-        try:
-            with runtime.on():
-                model = factory().to(self.device)
-        finally:
-            runtime.interceptor.strangers = None
+        with self._runtime.building():
+            model = factory().to(self.device)
         self._adopt(model)
         return model
 
@@ -219,16 +214,14 @@ class Fitter:
     def reset_measures(self) -> None:
         runtime, ledger = self._runtime, self._runtime.ledger
         ledger.peak_bytes = self.tensor_bytes()
-        runtime.interceptor.operator_seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
+        runtime.kernels.seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
         if ledger.candidates:
             ledger.candidates.scoring_seconds = 0.0
 
     def timings(self) -> Timings:
         runtime, ledger = self._runtime, self._runtime.ledger
         scoring = ledger.candidates.scoring_seconds if ledger.candidates else 0.0
-        return Timings(
-            runtime.interceptor.operator_seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring
-        )
+        return Timings(runtime.kernels.seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring)
 
     def timed(self, call: Callable[[], float]) -> tuple[float, float]:
         """A call's result, and the seconds that the device spent on it."""
@@ -263,7 +256,7 @@ class Fitter:
         enforcer.follow(decision, self._gradients)
         if not enforcer.is_shape_only:
             runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
-        runtime.interceptor.times_operators = runtime.storages.times_replays = self._measure
+        runtime.kernels.times_all = runtime.storages.times_replays = self._measure
         if is_first:
             self.reset_measures()
 

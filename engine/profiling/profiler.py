@@ -14,6 +14,7 @@ from ..runtime.gradients import Gradients
 from ..runtime.operators import is_plain, tensor_bytes
 from ..runtime.runtime import Runtime
 from ..runtime.storages import storage_of
+from ..runtime.tracer import Tracer
 from ..spec.errors import ConfigError
 from .attributes import held_tensors
 from .recorder import Recorder
@@ -52,7 +53,7 @@ class Profiler:
                 traces[len(traces) - (repeats or is_better) :] = [trace]
                 with runtime.interceptor.paused():
                     may_differ = not sizes or any(attributes.changed()) or (recorder.reads_data and not repeats)
-                if runtime.interceptor.substitute:
+                if not runtime.kernels.are_real:
                     trials.todo.clear()
                 elif not may_differ:
                     is_quick = runtime.device.asynchronous or _bytes(trace) < _WORTH_REPEATING
@@ -62,21 +63,15 @@ class Profiler:
 
     def _trace(self, forward: Forward, recorder: Recorder, held: set[UntypedStorage]) -> Trace:
         runtime = self._runtime
-        interceptor, timed = runtime.interceptor, runtime.interceptor.times_operators
-        with runtime.on(), self._gradients.collecting():
-            interceptor.observer, interceptor.times_operators = recorder, True
-            runtime.storages.on_death = recorder.death
-            try:
-                loss = forward()
-                _check_loss(loss)
-                recorder.in_backward = True
-                loss.backward()
-                del loss
-                with interceptor.paused():
-                    return recorder.trace({runtime.storages.find(storage) for storage in held - self._held()})
-            finally:
-                interceptor.observer = runtime.storages.on_death = None
-                interceptor.times_operators = timed
+        tracer = Tracer(runtime.storages, runtime.kernels, recorder)
+        with runtime.on(), self._gradients.collecting(), runtime.interceptor.using(tracer):
+            loss = forward()
+            _check_loss(loss)
+            recorder.in_backward = True
+            loss.backward()
+            del loss
+            with runtime.interceptor.paused():
+                return recorder.trace({runtime.storages.find(storage) for storage in held - self._held()})
 
     def _held(self) -> set[UntypedStorage]:
         return set(map(storage_of, held_tensors(self._model)))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.estimates import infer_outputs
+from ..residency.ledger import Ledger
+from ..runtime.estimates import Estimate, infer_outputs
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensors_in
 from ..runtime.replay import View
 
@@ -18,7 +19,19 @@ _LARGE = 2**20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-def shape_only_result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+class ShapeOnly:
+    """Stands in for the kernels, and notes the most memory that the real ones would have needed at once."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.most_bytes = 0
+
+    def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
+        self.most_bytes = max(self.most_bytes, self._ledger.resident_bytes + estimate.nbytes + estimate.workspace)
+        return _result(info, args, kwargs)
+
+
+def _result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = list(tensors_in((args, tuple(kwargs.values()))))
     try:
         result, inputs = infer_outputs(info, args, kwargs)

@@ -1,4 +1,4 @@
-"""An operator call as the runtime sees it, and who else may see or replace it."""
+"""An operator call as the runtime sees it, and who else may see it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,10 +37,7 @@ class Observer(Protocol):
 
     def delivery(self, parameter: int, gradient: Sequence[Value]) -> None: ...
 
+    def death(self, value: Value) -> None: ...
+
     def escape(self) -> None:
         """The model read a tensor's contents into Python."""
-
-
-class Substitute(Protocol):
-    def __call__(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A stand-in for the operator's result, or NotImplemented to have it run."""

@@ -81,7 +81,7 @@ class Gradients:
             yield
         finally:
             sums, self._sums = self._sums, None
-            self._interceptor.updated.clear()
+            self._interceptor.storages.updated.clear()
             self._done.clear()
             for index, total in sums.items():
                 self.weights[index].grad = total
@@ -122,18 +122,15 @@ class Gradients:
         if gradient.is_sparse and self.is_streamable:
             gradient = gradient.to_dense()
         interceptor = self._interceptor
-        is_only_kept = not (interceptor.observer or index in self._sums or index in self._early)
-        follower = interceptor.follower
-        if is_only_kept and index not in self.absent_sums and (follower is None or follower.skips(DELIVER)):
+        executor = interceptor.executor
+        is_only_kept = not (index in self._sums or index in self._early or index in self.absent_sums)
+        if is_only_kept and executor.skips(DELIVER):
             self._sums[index] = gradient
             return
         with interceptor.paused():
-            if interceptor.observer:
-                values = [] if gradient.is_sparse else [interceptor.storages.value_of(gradient)]
-                interceptor.observer.delivery(index, values)
+            executor.deliver(index, gradient)
+            if executor.is_trial:
                 return
-            if follower:
-                follower.advance(DELIVER)
             total = self._add(index, gradient, self._sums.pop(index, None))
             if index in self._early:
                 self._update_early(index, total)
@@ -160,7 +157,8 @@ class Gradients:
             )
         self._done.add(index)
         self._update(index, gradient)
-        self._interceptor.updated[self._interceptor.storages.value_of(self.weights[index])] = self._names[index]
+        storages = self._interceptor.storages
+        storages.updated[storages.value_of(self.weights[index])] = self._names[index]
 
     def _update(self, index: int, gradient: Tensor) -> None:
         weight = self.weights[index]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.dispatch import is_any_mode_on
 from ..compat.patching import replaced
 from ..residency.graph import Value
 from .interceptor import Interceptor
@@ -29,13 +30,12 @@ def _address(interceptor: Interceptor, value: Value) -> None:
     slot = value.payload.slot
     if slot and slot.addressable and not (value.consumers or value.recipe):
         # Most callers only compare addresses, so it is not loaded.
-        interceptor.storages.shed(interceptor.lingering[-_ADDRESSES_AT_ONCE:])
+        interceptor.storages.shed(interceptor.storages.lingering[-_ADDRESSES_AT_ONCE:])
         if not value.resident:
             value.locks += 1
-            interceptor.lingering.append(value)
+            interceptor.storages.lingering.append(value)
         return
-    interceptor.ledger.acquire([value])
-    interceptor.lingering.append(value)
+    interceptor.storages.linger(value)
     interceptor.ledger.prepare_write(value, keep_copy=True)
     interceptor.ledger.wrote(value)
 
@@ -44,18 +44,14 @@ def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
     _read(interceptor, value)
     _address(interceptor, value)
-    if interceptor.observer:
-        interceptor.ledger.acquire([value])
-        interceptor.lingering.append(value)
-        interceptor.observer.before_write(value)
+    interceptor.executor.on_share(value)
     interceptor.storages.pin(value)
 
 
 def _in_turn(interceptor: Interceptor, value: Value) -> None:
     """The caller reads one storage after another, and is done with the earlier ones."""
-    interceptor.let_go()
-    interceptor.ledger.acquire([value])
-    interceptor.lingering.append(value)
+    interceptor.storages.let_go()
+    interceptor.storages.linger(value)
 
 
 _GUARDS = {
@@ -118,8 +114,7 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
         if _is_watched(interceptor) and (value := _find(interceptor, holder)):
             with interceptor.paused():
                 guard(interceptor, value)
-            if interceptor.observer:
-                interceptor.observer.escape()
+            interceptor.executor.on_read()
         return method(holder, *args, **kwargs)
 
     return wrapper
@@ -127,7 +122,7 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
 
 def _is_watched(interceptor: Interceptor) -> bool:
     """Other threads, such as a data loader's, have no mode and only tensors of their own."""
-    return not interceptor.busy and bool(torch._C._len_torch_dispatch_stack()) and not interceptor.is_forked
+    return not interceptor.busy and is_any_mode_on() and not interceptor.is_forked
 
 
 def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:

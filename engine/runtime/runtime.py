@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from ..compat.dispatch import uncalled_mode
 from ..memory.device import Device
 from ..memory.process import shed_file_pages
 from ..memory.tier import Tier
@@ -14,10 +15,11 @@ from ..residency.graph import Value
 from ..residency.plan import Plan
 from ..residency.trace import Kind, Trace
 from ..spec.errors import Unsupported
+from .executor import Builder
 from .follower import Follower
 from .gradients import Gradients
-from .idle import idle
 from .interceptor import Interceptor
+from .kernels import Kernels
 from .operators import is_plain
 from .pointer_guards import guarded
 from .replay import View
@@ -35,7 +37,8 @@ class Runtime:
         self.device = device
         self.storages = Storages(device, tier)
         self.ledger = self.storages.ledger
-        self.interceptor = Interceptor(self.storages)
+        self.kernels = Kernels(device)
+        self.interceptor = Interceptor(self.storages, self.kernels)
         self.is_idle = False
         self.weights: list[Value] = []
         self._plan = Plan("none")
@@ -57,16 +60,21 @@ class Runtime:
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             if self.is_idle:
-                stack.enter_context(idle())
+                stack.enter_context(uncalled_mode())
             else:
                 stack.enter_context(guarded(self.interceptor))
                 stack.enter_context(self.interceptor)
-                stack.callback(self.interceptor.let_go)
+                stack.callback(self.storages.let_go)
             self._is_on = True
             try:
                 yield
             finally:
                 self._is_on = False
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with self.on(), self.interceptor.using(Builder(self.storages, self.kernels)):
+            yield
 
     def adopt(self, tensors: Sequence[Tensor], may_copy: bool = True) -> None:
         """Take a model's parameters and buffers as the persistent values that plans name."""
@@ -84,7 +92,7 @@ class Runtime:
     def install(self, plan: Plan, trace: Trace, gradients: Gradients) -> None:
         """Put every persistent tensor where the plan wants it."""
         self._plan = plan
-        self._follower = Follower(self.ledger, plan, trace, self.weights)
+        self._follower = Follower(self.storages, self.kernels, plan, trace, self.weights)
         absent = [trace.storages[index] for index in plan.absent]
         gradients.absent_states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
         gradients.absent_sums = {s.owner for s in absent if s.kind is Kind.GRADIENT and s.owner is not None}
@@ -115,33 +123,24 @@ class Runtime:
 
     def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, early: Collection[int]) -> Tensor:
         """One forward and backward pass. However it ends, every live tensor can be read afterwards."""
-        follower = None if self.is_idle else self._follower
         self.ledger.replay_seconds = 0.0
         with self.on(), gradients.collecting(early, is_trial=False):
             try:
-                if follower:
-                    follower.begin_pass()
-                    self.interceptor.follower = follower
-                loss = forward()
-                loss.backward()
-                if follower:
-                    with self.interceptor.paused():
-                        follower.end_pass()
-                self.interceptor.follower = None
+                with self._following():
+                    loss = forward()
+                    loss.backward()
                 loss = loss.detach()
             except RuntimeError as error:
                 if DROPPED in str(error) or "data is not allocated yet" in str(error):
                     raise Unsupported(_UNSEEN_READ) from error
                 raise
             finally:
-                self.interceptor.follower = None
                 with self.interceptor.paused():
                     self.ledger.end_pass()
         return loss
 
     def close(self, keep_tensors: bool) -> None:
         """With ``keep_tensors``, every tensor stays readable without the runtime, whatever memory that takes."""
-        self.storages.on_exhausted = None
         self.device.confine(float("inf"), float("inf"))
         self.ledger.limit = float("inf")
         with self.interceptor.paused():
@@ -150,6 +149,17 @@ class Runtime:
                     self.ledger.acquire([value])
         self.device.close()
         self.storages.tier.close()
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        if self.is_idle or self._follower is None:
+            yield
+            return
+        self._follower.begin_pass()
+        with self.interceptor.using(self._follower):
+            yield
+            with self.interceptor.paused():
+                self._follower.end_pass()
 
     def _copy_in(self, borrowed: list[tuple[Value, list[Tensor]]]) -> None:
         unshed = 0

@@ -51,6 +51,8 @@ class Storages:
         self.ledger = Ledger(self)
         self.on_death: Callable[[Value], None] | None = None
         self.on_exhausted: Callable[[int], None] | None = None
+        self.updated: dict[Value, str] = {}  # weights that this pass has already stepped, with their names
+        self.lingering: list[Value] = []  # locked until the next operator has run
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
         self._known: dict[int, _Reference] = {}
@@ -118,6 +120,16 @@ class Storages:
         for value in values:
             if not value.resident and value.payload.slot:
                 value.payload.slot.shed()
+
+    def linger(self, value: Value) -> None:
+        """Make a value resident, and keep it so until the next operator has run."""
+        self.ledger.acquire([value])
+        self.lingering.append(value)
+
+    def let_go(self) -> None:
+        self.shed(self.lingering)
+        self.ledger.unlock(self.lingering)
+        self.lingering.clear()
 
     def reclaim(self, value: Value) -> None:
         """Give a locked value ordinary memory again, and no slot."""

@@ -1,0 +1,62 @@
+"""PyTorch's dispatcher: modes that see every operator, and ways to work unseen by them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
+
+# Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
+without_modes = torch._C._DisableTorchDispatch
+without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that hides a mode from the compiler would cost more than the mode itself.
+        return False
+
+
+def has_own_dispatch(types: Any) -> bool:
+    """Whether a tensor subclass among an operator's arguments handles operators itself."""
+    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+
+
+def is_any_mode_on() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is computing gradients, and not running a forward again or building a graph of its own."""
+    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
+class _PassThrough(DispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if has_own_dispatch(types):
+            return NotImplemented
+        with without_modes():
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def uncalled_mode() -> Iterator[None]:
+    """Run at plain speed, and still to the same bits as under a mode.
+
+    Some of PyTorch's formulas (the gradient of ``prod``, for one) take another route while any dispatch mode is on,
+    and round differently there. So a mode stays on the stack, and the dispatcher is told not to call it.
+    """
+    # `detach` calls the top mode directly, taking it off the stack meanwhile. Putting it back on an empty stack
+    # would switch dispatch on again, hence the second one.
+    with _PassThrough(), _PassThrough():
+        for key in _KEYS:
+            torch._C._dispatch_tls_set_dispatch_key_included(key, False)
+        yield
