@@ -1,6 +1,6 @@
 """PyTorch's dispatcher: modes that see every operator, and ways to work unseen by them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,15 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # The wrapper that hides a mode from the compiler would cost more than the mode itself.
         return False
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """What calling the operator calls, with one Python frame fewer."""
+    return operator._op if type(operator) is torch._ops.OpOverload else operator
 
 
 def has_own_dispatch(types: Any) -> bool:

@@ -22,11 +22,13 @@ def job_environment() -> dict[str, str]:
 
 def import_torch_lean() -> None:
     """Import torch in two halves, so that the library pages of the first are gone before the second adds its own."""
-    import torch
+    import torch  # noqa: F401
 
     shed_library_pages()
     # Optimizers and shape inference load this on first use; now is when the process is smallest.
-    import torch._dynamo  # noqa: F401
+    from ..compat.compiler import import_compiler
+
+    import_compiler()
 
     shed_library_pages()
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
+from ..compat.tensors import is_zero_tensor, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED
 from ..spec.errors import Unsupported
@@ -19,7 +20,7 @@ from .events import Event
 from .kernels import Kernels
 from .operators import SCALARS, OperatorInfo, is_plain, tensors_in
 from .replay import make_recipe
-from .storages import Storages, storage_of
+from .storages import Storages
 
 
 class Executor:
@@ -126,7 +127,7 @@ class Executor:
             else:
                 continue
             if (value := self.storages.find(storage)) is None:
-                if isinstance(item, Tensor) and item._is_zerotensor():  # Its storage has a size and no memory.
+                if isinstance(item, Tensor) and is_zero_tensor(item):
                     is_simple = False
                     continue
                 value = self._meet(storage)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..compat.autograd import run_after_other_hooks
+from ..compat.optimizers import note_step
 from ..residency.trace import DELIVER
 from ..spec.errors import Unsupported
 from .interceptor import Interceptor
@@ -69,11 +71,8 @@ class Gradients:
         """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
         self._sums = {}
         for index, weight in enumerate(self.weights):
-            hooks = weight._post_accumulate_grad_hooks
-            if is_hooked := len(hooks) > 1:
-                # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
-                own = self._hooks[index].id
-                hooks[own] = hooks.pop(own)
+            # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
+            is_hooked = run_after_other_hooks(weight, self._hooks[index])
             if weight.grad is not None and (is_trial or not is_hooked):
                 self._sums[index], weight.grad = weight.grad, None
         self._early = early
@@ -100,7 +99,7 @@ class Gradients:
                 self._interceptor.storages.bury()
         torch.autograd.graph.increment_version(self._updated)
         self._updated.clear()
-        vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that the optimizer has not stepped
+        note_step(self._optimizer)
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.kernel_settings import native_half_types
 from ..memory.device import Device
 from .estimates import Estimate
 from .operators import OperatorInfo, is_plain
@@ -55,11 +56,4 @@ def _tiles(length: int) -> list[slice]:
 
 @cache
 def _emulated_types() -> list[torch.dtype]:
-    if not torch.backends.mkldnn.is_available():
-        return [torch.float16, torch.bfloat16]
-    with torch._C._DisableTorchDispatch():
-        native = {
-            torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-            torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        }
-    return [dtype for dtype, is_native in native.items() if not is_native]
+    return [dtype for dtype in (torch.float16, torch.bfloat16) if dtype not in native_half_types()]

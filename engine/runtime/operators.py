@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.dispatch import kernel_of, schema_of
+from ..compat.tensors import is_zero_tensor
+
 # They update running statistics, though some do not say so. Each maps to where those are among its arguments.
 _BATCH_NORMS = {
     "native_batch_norm": (3, 4),
@@ -32,10 +35,10 @@ SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.devic
 
 class OperatorInfo:
     def __init__(self, func: Any) -> None:
-        schema = func._schema
+        schema = schema_of(func)
         namespace, _, base = schema.name.partition("::")
         self.func = func
-        self.call = func._op if type(func) is torch._ops.OpOverload else func  # one Python frame fewer
+        self.call = kernel_of(func)
         self.name: str = str(func)
         self.base: str = base
         self.argument_names = [argument.name for argument in schema.arguments]
@@ -97,7 +100,7 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is a strided view of one storage, and no more than that."""
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or is_zero_tensor(tensor))
 
 
 def tensor_bytes(item: Any) -> int:

@@ -11,10 +11,11 @@ from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_any_mode_on
 from ..compat.patching import replaced
+from ..compat.serialization import SAVERS, STORAGE_WRITER
+from ..compat.tensors import address_of, storage_of
 from ..residency.graph import Value
 from .interceptor import Interceptor
 from .operators import is_plain
-from .storages import storage_of
 
 # How many addresses a caller is taken to gather for one use. Earlier ones are shed only at the next operator.
 _ADDRESSES_AT_ONCE = 8
@@ -69,7 +70,7 @@ _GUARDS = {
 def guarded(interceptor: Interceptor) -> Iterator[None]:
     methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
-    savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in ("_save", "_legacy_save")}
+    savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in SAVERS}
     with replaced(Tensor, methods), replaced(torch.serialization, savers):
         yield
 
@@ -92,7 +93,8 @@ def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[...,
     def wrapper(*args: Any, **kwargs: Any) -> None:
         if not _is_watched(interceptor):
             return save(*args, **kwargs)
-        uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in ("nbytes", "_write_file")}
+        names = ("nbytes", STORAGE_WRITER)
+        uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in names}
         uses["data_ptr"] = _identity_or_address
         gathering = {"untyped_storage": _wrap(storage_of, _in_turn, interceptor)}
         with replaced(UntypedStorage, uses), replaced(Tensor, gathering):
@@ -103,7 +105,7 @@ def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[...,
 
 def _identity_or_address(storage: UntypedStorage) -> int:
     """``torch.save`` tells storages apart by their addresses, and one that has left hands its address on."""
-    address: int = torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, unused-ignore]
+    address = address_of(storage)
     is_compared = sys._getframe(1).f_globals is vars(torch.serialization)
     return id(storage) if address and is_compared and storage.resizable() else address
 

@@ -1,30 +1,17 @@
 """A recorded operator call, which can run again on other storages and gives the same bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.dispatch import without_autocast
+from ..compat.kernel_settings import kernel_settings, with_kernel_settings
 from ..residency.graph import Recipe, Value
 from .events import Event
 from .operators import OperatorInfo, is_plain, map_tensors, tensors_in
-
-# How to read and write what a model may switch around a part of its forward, and a kernel's result depends on.
-_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-    (torch.is_grad_enabled, torch._C._set_grad_enabled),  # Only then does the CPU's LSTM return its workspace.
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
-    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
-    *(
-        (partial(torch._C._get_fp32_precision_getter, *key), partial(torch._C._set_fp32_precision_setter, *key))
-        for key in (("mkldnn", "matmul"), ("cuda", "matmul"), ("cuda", "conv"))
-    ),
-]
 
 
 class View(NamedTuple):
@@ -55,25 +42,16 @@ class Call:
         self.arguments = arguments  # (args, kwargs), with a View for each tensor
         self.written = written  # places of the storages that it writes
         self.made: list[int] = []  # positions of the new storages among the tensors that it returns
-        self.settings = [read() for read, _ in _SETTINGS]
+        self.settings = kernel_settings()
         self.generator = generator
         self.random_state = generator.clone_state() if generator else None
 
     def run(self, storages: Sequence[UntypedStorage]) -> list[UntypedStorage]:
         """Returns the storages that it made, then those that it wrote."""
         args, kwargs = map_tensors(self.arguments, lambda view: view.on(storages[view.place]), View)
-        with torch._C._DisableAutocast(), self._same_settings(), self._same_draws():
+        with without_autocast(), with_kernel_settings(self.settings), self._same_draws():
             results = list(tensors_in(self.info.call(*args, **kwargs)))
         return [results[position].untyped_storage() for position in self.made] + [storages[i] for i in self.written]
-
-    @contextmanager
-    def _same_settings(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for (read, write), earlier in zip(_SETTINGS, self.settings, strict=True):
-                if (now := read()) != earlier:
-                    stack.callback(write, now)
-                    write(earlier)
-            yield
 
     @contextmanager
     def _same_draws(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.tensors import storage_of
 from ..memory.device import Device
 from ..memory.tier import CAN_SWAP, Slot, Tier, bar_access, free, refill, swap
 from ..residency.graph import Recipe, Value
@@ -14,8 +15,6 @@ from ..residency.ledger import Ledger, Queue
 from ..residency.trace import PIECE, SMALLEST_MOVED
 from ..spec.errors import Unsupported
 
-# Taken from the base class, since Tensor's own is wrapped while the runtime is on.
-storage_of = torch._C.TensorBase.untyped_storage
 DROPPED = "This tensor was dropped from memory, to be recomputed at its next use by an operator."
 
 

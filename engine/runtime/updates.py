@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.adam import adam
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.optim.sgd import sgd
 
+from ..compat.optimizers import has_step_hooks
 from .pieces import Compute
 
 Group = dict[str, Any]
@@ -29,8 +29,7 @@ def _is_hooked(optimizer: Optimizer) -> bool:
         if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
             return True
         step = getattr(step, "__wrapped__", None)
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    return has_step_hooks(optimizer)
 
 
 def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:

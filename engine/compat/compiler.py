@@ -1,0 +1,5 @@
+"""PyTorch's compiler, which we never run and which others import."""
+
+
+def import_compiler() -> None:
+    import torch._dynamo  # noqa: F401

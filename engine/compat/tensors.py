@@ -1,0 +1,40 @@
+"""What a tensor is made of: its storage, its version, and the tensors inside a wrapper subclass or a container."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["address_of", "inner_tensors", "is_zero_tensor", "storage_of", "tree_leaves", "tree_map_only", "version_of"]
+
+# Both are taken from the base classes, since the public ones are wrapped while the runtime is on.
+storage_of = torch._C.TensorBase.untyped_storage
+
+
+def address_of(storage: UntypedStorage) -> int:
+    return torch._C.StorageBase.data_ptr(storage)  # type: ignore[attr-defined, unused-ignore]
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each in-place write."""
+    return tensor._version
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is autograd's stand-in for zeros, whose storage has a size and no memory."""
+    return tensor._is_zerotensor()
+
+
+def inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that hold the bytes: those inside a wrapper subclass, such as a quantized weight, or else itself."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        yield tensor
+        return
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    parts = [getattr(tensor, name) for name in flatten()[0]] if flatten else tree_leaves(vars(tensor))
+    inner = [part for part in parts if isinstance(part, Tensor)]
+    if not inner:
+        yield tensor
+    for part in inner:
+        yield from inner_tensors(part)
