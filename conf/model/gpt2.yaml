@@ -10,6 +10,7 @@ model:
   name: openai-community/gpt2  # a name on the hub, or a folder
   task: causal_lm
   pretrained: true             # false keeps the architecture and draws new weights
+  dtype: float32               # of the weights: float32, bfloat16, float16, or auto for the checkpoint's
   config: {}                   # laid over the model's own: +model.config.KEY=VALUE
   context: 256                 # tokens per row; text data follows it
   tokenizer: ${.name}          # what text data is encoded with

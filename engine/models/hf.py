@@ -20,6 +20,7 @@ AUTO_CLASSES = {
     "question_answering": "AutoModelForQuestionAnswering",
     "image_classification": "AutoModelForImageClassification",
 }
+DTYPES = ("float32", "bfloat16", "float16", "auto")
 
 
 def load(
@@ -29,6 +30,7 @@ def load(
     config: Mapping[str, Any] | None = None,
     context: int | None = None,
     tokenizer: str | None = None,
+    dtype: str = "float32",
 ) -> nn.Module:
     """A model from the hub or a folder, with ``config`` laid over its own.
 
@@ -36,15 +38,16 @@ def load(
     """
     name = hub.source("model.name", name)
     require_choice("model.task", task, AUTO_CLASSES)
+    require_choice("model.dtype", dtype, DTYPES)
     transformers = hub.import_transformers()
     with hub.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         _configure(settings, config or {}, context)
         builder = _builder(transformers, settings, task)
         if pretrained:
-            model = _with_weights(builder, name, settings, new_head="num_labels" in (config or {}))
+            model = _with_weights(builder, name, settings, dtype, new_head="num_labels" in (config or {}))
         else:
-            model = builder.from_config(settings, dtype=torch.float32)
+            model = builder.from_config(settings, dtype=(settings.dtype or "float32") if dtype == "auto" else dtype)
     return _ready(model, task)
 
 
@@ -72,9 +75,9 @@ def _ready(model: Any, task: str) -> nn.Module:
     return model.train()
 
 
-def _with_weights(builder: Any, name: str, settings: Any, new_head: bool) -> nn.Module:
+def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: bool) -> nn.Module:
     try:
-        return builder.from_pretrained(name, config=settings, dtype=torch.float32, ignore_mismatched_sizes=new_head)
+        return builder.from_pretrained(name, config=settings, dtype=dtype, ignore_mismatched_sizes=new_head)
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..control.fitter import Fitter
+from ..data.info import NO_INFO, DataInfo
 from ..distributed.ranks import Ranks
 from ..memory.slicing import byte_size
 from .model_part import ModelPart
@@ -39,7 +40,7 @@ def _identity(tensor: Tensor) -> object:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def save_weights(folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks) -> None:
+def save_weights(folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks, info: DataInfo = NO_INFO) -> None:
     """Each process of the first replica writes what it owns."""
     with fitter.managed():
         shards = _shards(_owned_state(part) if part.shard.replica == 0 else {})
