@@ -6,6 +6,7 @@ defaults:
   - optimizer: adamw
   - scheduler: constant
   - loss: cross_entropy
+  - adapter: none
   - data: pydoc
   - model: small_gpt  # last, so that a model can name its own data, loss and batch size
 
@@ -20,6 +21,7 @@ hardware:           # figures of another machine to plan for; null measures this
   upload_gbps: null
   download_gbps: null
   tflops: null
+  memory_gbps: null
 
 # Training
 batch_size: 8       # samples per batch on each data-parallel process
@@ -32,17 +34,26 @@ clip_norm: null     # global gradient norm
 precision: fp32     # fp32, bf16 or fp16
 seed: 0
 shuffle: true
+param_groups: []    # optimizer options by parameter name: [{match: '*norm*', weight_decay: 0}]
+
+# Validation
+metrics: []         # names such as [accuracy,f1], or torchmetrics classes by _target_; each gives val_NAME
+eval_every: null    # steps between validations
+keep_best: null     # the figure, such as val_loss, whose best weights are kept in best/
+patience: null      # validations without a new best before the run stops
 
 # Where it runs
 device: auto        # auto, cpu, cuda or cuda:N
 threads: null       # per process; null leaves it to PyTorch
 workers: 0          # data loader processes
 nproc: 1            # data-parallel processes
+shard: false        # divide gradients and optimizer state among them
 
 # Checkpoints and logs
 save_every: null    # steps between checkpoints
 resume: null        # a run folder, or a sweep folder, to continue
-tensorboard: false
+logger: none        # none, tensorboard, wandb or mlflow
+tensorboard: false  # true is logger=tensorboard
 timeout: null       # stop a job after this long: 90s, 10m, 2h
 
 # Gates: a job that misses one exits with 4

@@ -1,2 +1,2 @@
-# Train the model as it is: every weight that requires a gradient.
-_target_: tightfit.engine.models.adapters.none
+# Train the model's own weights.
+_target_: null

@@ -53,7 +53,9 @@ class Catalog:
         """The option that a setting such as ``strategy=DTR`` names."""
         options = self.loader.get_group_options(setting.key)
         # YAML and Hydra read a bare `null` or `off` as no text at all.
-        name = "none" if setting.key == "strategy" and setting.value in (None, False) else show(setting.value)
+        name = (
+            "none" if setting.key in ("strategy", "adapter") and setting.value in (None, False) else show(setting.value)
+        )
         for suffix in _SUFFIXES:
             name = name.removesuffix(suffix)
         own = [option for folder in self.dirs[:-1] for option in _options(folder / setting.key)]

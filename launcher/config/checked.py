@@ -12,6 +12,8 @@ from tightfit.engine.spec.errors import ConfigError
 from . import schema
 from .settings import GROUPS, Config, Setting, flatten, suggest
 
+_NO_ADAPTER = {"_target_": None}
+
 
 def resolved(config: Config, hydra: DictConfig, applied: list[Setting]) -> Config:
     if not any(isinstance(value, str) and ("${" in value or value == "???") for value in _leaves(config)):
@@ -49,7 +51,7 @@ def checked(config: Config, applied: list[Setting]) -> Config:
         node[name] = _last(applied, key).checked(check, node.get(name))
     for group in GROUPS:
         needed = "name" if group == "strategy" else "_target_"
-        if not isinstance(flat.get(f"{group}.{needed}"), str):
+        if not isinstance(flat.get(f"{group}.{needed}"), str) and (group, config[group]) != ("adapter", _NO_ADAPTER):
             example = "name: dtr" if group == "strategy" else f"_target_: my_code.build_{group}"
             raise _last(applied, group).error(f"The {group} option has no {needed}. Add a line such as `{example}`.")
     return config

@@ -30,6 +30,7 @@ def settle(job: Composed, command: str) -> None:
     config = job.config
     _settle_processes(config)
     _check_adascale(config, job.choices["optimizer"])
+    _settle_logger(job)
     if config["microbatches"] > config["batch_size"]:
         raise ConfigError(
             f"microbatches={config['microbatches']} is more than batch_size={config['batch_size']}, so some would "
@@ -67,6 +68,8 @@ def _settle_processes(config: Config) -> None:
     pipeline = config["strategy"]["name"] == "gpipe"
     if pipeline and config["nproc"] > 1:
         raise ConfigError("strategy=gpipe runs a process per stage and takes no nproc. Use stages and accumulate.")
+    if pipeline and config["shard"]:
+        raise ConfigError("strategy=gpipe gives each stage its own weights already, and ignores shard. Remove shard.")
     balance = config["strategy"].get("balance")
     if pipeline and isinstance(balance, list):
         if config["stages"] not in (None, len(balance)):
@@ -81,6 +84,21 @@ def _settle_processes(config: Config) -> None:
         if config[key] not in (unset, started):
             raise ConfigError(f"{key}={config[key]}, but torchrun started {started} processes. Leave {key} out.")
         config[key] = started
+
+
+def _settle_logger(job: Composed) -> None:
+    """``tensorboard=true`` is another way to write ``logger=tensorboard``. Of the two, a typed one wins."""
+    config, typed = job.config, {setting.key for setting in job.applied if not setting.origin}
+    if "logger" in typed and "tensorboard" not in typed:
+        config["tensorboard"] = False
+    elif (
+        "tensorboard" in typed
+        and "logger" not in typed
+        and config["tensorboard"] != (config["logger"] == "tensorboard")
+    ):
+        config["logger"] = "none"
+    if config["tensorboard"] and config["logger"] not in ("none", "tensorboard"):
+        raise ConfigError(f"tensorboard=true and logger={config['logger']} name two loggers. Keep one.")
 
 
 def _check_adascale(config: Config, optimizer: str) -> None:

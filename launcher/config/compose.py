@@ -54,7 +54,7 @@ def _outlives(setting: Setting, pick: Setting, catalog: Catalog) -> bool:
     if not setting.prefix:
         return True
     name = setting.key.partition(".")[2]
-    is_shared = setting.group in ("optimizer", "scheduler", "loss") and not name.startswith("_")
+    is_shared = setting.group in ("optimizer", "scheduler", "loss", "adapter") and not name.startswith("_")
     return is_shared and name in catalog.option(pick.key, catalog.pick(pick))
 
 

@@ -11,7 +11,7 @@ from .settings import GROUPS, Setting, fold, suggest
 from .yaml_file import Document, read_yaml
 
 # In the other two groups `name` is an argument, as in a torchvision model's name.
-_PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.name")
+_PICKED_BY_NAME = ("strategy.name", "optimizer.name", "scheduler.name", "loss.name", "adapter.name")
 
 
 def find_job_file(name: str, config_dirs: list[Path]) -> Path:
@@ -50,7 +50,7 @@ def _flatten(values: dict[str, Any], parent: str, prefix: str, document: Documen
         head, dot, rest = key.partition(".")
         key = fold(head) + dot + rest
         adds = "++" if name.startswith("+") or f"{key.partition('.')[0]}._target_" in document.lines else prefix
-        if isinstance(value, dict) and (value or key in GROUPS):
+        if isinstance(value, dict) and (value or key in GROUPS) and key not in ("metrics", "param_groups"):
             yield from _flatten(value, f"{written}.", adds, document)
         elif fold(key) in _PICKED_BY_NAME and "_target_" not in values:
             yield Setting(fold(head), value, origin=document.where(written))

@@ -10,7 +10,7 @@ from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.options import HEURISTICS, SOLVERS, STRATEGIES
 from tightfit.engine.spec.paths import user_path
 
-from .settings import match, show, suggest
+from .settings import fold, match, metric_name, show, suggest
 from .yaml_file import read_scalar
 
 Check = Callable[[str, Any], Any]
@@ -132,6 +132,56 @@ def betas(key: str, value: Any) -> list[float]:
     return [below_one(key, beta) for beta in value]
 
 
+def param_groups(key: str, value: Any) -> list[dict[str, Any]]:
+    groups = _items(value)
+    if not all(isinstance(group, dict) and isinstance(group.get("match"), str) and len(group) > 1 for group in groups):
+        raise ConfigError(
+            f"{key}={show(value)[:200]} must be a list of groups, each with a glob under `match` and some optimizer "
+            "options, as in [{match:'*norm*',weight_decay:0}]."
+        )
+    for index, group in enumerate(groups):
+        for name in group:
+            if check := OPTION_KEYS.get(f"optimizer.{name}"):
+                group[name] = check(f"{key}.{index}.{name}", group[name])
+    return groups
+
+
+def metrics(key: str, value: Any) -> list[str | dict[str, Any]]:
+    """Each is a built-in one's name, or a ``_target_`` with its arguments and the ``name`` to report it under."""
+    if isinstance(value, dict) and "_target_" not in value:
+        value = [{"name": name, **item} if isinstance(item, dict) else item or name for name, item in value.items()]
+    found = [_metric(key, item) for item in _items(value)]
+    names = [metric_name(item) for item in found]
+    if twice := next((name for name in names if names.count(name) > 1 or name == "loss"), None):
+        raise ConfigError(f"{key} would report val_{twice} twice. Remove one, or give a _target_ its own `name`.")
+    return found
+
+
+def _metric(key: str, item: Any) -> str | dict[str, Any]:
+    if isinstance(item, dict) and isinstance(item.get("_target_"), str):
+        own_name = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", item["_target_"].rpartition(".")[2])
+        return item | {"name": figure(f"{key}.name", item.get("name", own_name)).removeprefix("val_")}
+    if not isinstance(item, str):
+        raise ConfigError(f"{key} holds {show(item)[:200]}. Give names, as in [accuracy,f1], or each a _target_.")
+    return figure(key, item).removeprefix("val_")
+
+
+def figure(key: str, value: Any) -> str:
+    """A validation figure's name, given with or without its ``val_``."""
+    if not isinstance(value, str) or not re.fullmatch(r"\w+", fold(value), re.ASCII):
+        raise ConfigError(f"{key}={show(value)[:200]} must be a figure's name, such as val_loss or val_f1.")
+    return "val_" + fold(value).removeprefix("val_")
+
+
+def logger(key: str, value: Any) -> str:
+    return one_of("none", "tensorboard", "wandb", "mlflow")(key, value or "none")
+
+
+def _items(value: Any) -> list[Any]:
+    """One item needs no brackets."""
+    return value if isinstance(value, list) else [] if show(value).lower() in ("null", "none") else [value]
+
+
 def like(default: Any) -> Check | None:
     """A check for a target's argument, from the type of its default."""
     if isinstance(default, bool):
@@ -164,6 +214,7 @@ KEYS: dict[str, Check] = {
     "hardware.upload_gbps": optional(positive),
     "hardware.download_gbps": optional(positive),
     "hardware.tflops": optional(positive),
+    "hardware.memory_gbps": optional(positive),
     "batch_size": whole(1),
     "microbatches": whole(1),
     "accumulate": whole(1),
@@ -174,12 +225,19 @@ KEYS: dict[str, Check] = {
     "precision": one_of("fp32", "bf16", "fp16"),
     "seed": whole(0),
     "shuffle": flag,
+    "param_groups": param_groups,
+    "metrics": metrics,
+    "eval_every": optional(whole(1)),
+    "keep_best": optional(figure),
+    "patience": optional(whole(1)),
     "device": device,
     "threads": optional(whole(1, 1024)),
     "workers": whole(0, 1024),
     "nproc": whole(1, 1024),
+    "shard": flag,
     "save_every": optional(whole(1)),
     "resume": optional(path),
+    "logger": logger,
     "tensorboard": flag,
     "timeout": optional(duration),
     "expect.peak": optional(size),
@@ -198,6 +256,7 @@ OPTION_KEYS: dict[str, Check] = {
     "strategy.name": one_of(*STRATEGIES),
     "strategy.step_in_backward": flag,
     "strategy.step_on_host": flag,
+    "strategy.split_products": flag,
     "strategy.checkpoint_activation": flag,
     "strategy.prefetch": whole(0),
     "strategy.solver": one_of(*SOLVERS),
@@ -214,6 +273,8 @@ OPTION_KEYS: dict[str, Check] = {
     "optimizer.betas": betas,
     "optimizer.scale": optional(real("a number of at least 1", lambda number: number >= 1)),
     "optimizer.smoothing": optional(below_one),
+    "adapter.r": whole(1),
+    "adapter.dropout": below_one,
     "scheduler.warmup_steps": whole(0),
     "scheduler.final_factor": not_negative,
     "scheduler.every": whole(1),

@@ -9,7 +9,7 @@ from typing import Any
 
 from tightfit.engine.spec.errors import ConfigError
 
-GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss")
+GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss", "adapter")
 Config = dict[str, Any]
 
 
@@ -50,6 +50,10 @@ def flatten(config: Config, parent: str = "") -> Config:
 
 def uses_adascale(config: Config) -> bool:
     return {"scale", "smoothing"} <= config["optimizer"].keys()
+
+
+def metric_name(metric: str | Config) -> str:
+    return metric if isinstance(metric, str) else metric["name"]
 
 
 def show(value: Any) -> str:

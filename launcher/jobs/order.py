@@ -11,7 +11,7 @@ from typing import Any
 # They steer the launcher and leave the job's result alone.
 _STEERING_KEYS = ("fail_fast", "baseline", "timeout")
 MEMORY_KEYS = ("strategy", "budget", "slices", "stages", "host_budget", "spill_dir", "spill_cache", "hardware")
-_BOOKKEEPING_KEYS = ("expect", "resume", "save_every", "tensorboard")
+_BOOKKEEPING_KEYS = ("expect", "resume", "save_every", "tensorboard", "logger")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Order:
         """The same training under ``strategy=none``, with no budget, gates or checkpoints."""
         memory = {"strategy": {"name": "none"}, "budget": "auto", "slices": None, "stages": None, "host_budget": None}
         quiet = {"expect": dict.fromkeys(self.config["expect"]), "resume": None, "save_every": None}
-        return replace(self.changed(**memory, **quiet, tensorboard=False), folder=folder)
+        return replace(self.changed(**memory, **quiet, tensorboard=False, logger="none"), folder=folder)
 
     def _digest(self, without: tuple[str, ...]) -> str:
         kept = {key: value for key, value in self.config.items() if key not in without}

@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,13 +19,15 @@ from tightfit.engine.spec.budget import parse_budget, parse_size
 from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 
-from ..config.settings import flatten, uses_adascale
+from ..config.settings import flatten, metric_name, uses_adascale
 from .targets import factory
 
 _PASSED_ON = (
     *("batch_size", "microbatches", "accumulate", "steps", "epochs", "invariant_steps", "workers", "seed"),
-    *("shuffle", "threads", "precision", "clip_norm", "nproc", "save_every", "tensorboard"),
+    *("shuffle", "threads", "precision", "clip_norm", "nproc", "shard", "save_every", "eval_every", "keep_best"),
+    "patience",
 )
+_TRAINED_WITH = ("model", "data", "optimizer", "scheduler", "loss", "adapter", "param_groups")
 
 
 def build_job(order: dict[str, Any]) -> Job:
@@ -36,7 +39,8 @@ def build_job(order: dict[str, Any]) -> Job:
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
     resume = order["folder"] if order["continues"] else config["resume"]
-    arguments = flatten({group: config[group] for group in ("model", "data", "optimizer", "scheduler", "loss")})
+    arguments = flatten({key: config[key] for key in _TRAINED_WITH})
+    logger = "tensorboard" if config["tensorboard"] else config["logger"]
     return Job(
         command="train" if order["command"] == "verify" else order["command"],
         folder=Path(order["folder"]),
@@ -46,6 +50,12 @@ def build_job(order: dict[str, Any]) -> Job:
         optimizer=factory("optimizer", optimizer),
         scheduler=factory("scheduler", config["scheduler"]),
         loss=factory("loss", config["loss"]),
+        adapter=config["adapter"]["_target_"] and factory("adapter", config["adapter"]),
+        param_groups=tuple(map(_with_tuples, config["param_groups"])),
+        metrics={metric_name(metric): _metric_factory(metric) for metric in config["metrics"]},
+        logger=logger,
+        tensorboard=logger == "tensorboard",
+        config=config,
         memory=_memory_options(config),
         adascale=adascale,
         resume=resume and Path(resume),
@@ -55,12 +65,19 @@ def build_job(order: dict[str, Any]) -> Job:
     )
 
 
+def _metric_factory(metric: str | dict[str, Any]) -> Callable[[], Any] | None:
+    if isinstance(metric, str):
+        return None
+    return factory(f"metrics.{metric['name']}", {key: value for key, value in metric.items() if key != "name"})
+
+
+def _with_tuples(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+
+
 def _memory_options(config: dict[str, Any]) -> MemoryOptions:
-    own: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in config["strategy"].items()
-    }
     return MemoryOptions(
-        strategy=Strategy(slices=config["slices"], stages=config["stages"], **own),
+        strategy=Strategy(slices=config["slices"], stages=config["stages"], **_with_tuples(config["strategy"])),
         budget=parse_budget(config["budget"]),
         device=config["device"],
         host_budget=config["host_budget"] and parse_size(config["host_budget"], "host_budget"),
