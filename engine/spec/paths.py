@@ -1,5 +1,6 @@
 """Where things are on disk. The launcher asks too, so nothing here imports torch."""
 
+import errno
 import os
 import re
 from pathlib import Path
@@ -20,10 +21,37 @@ def cache_folder() -> Path:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """In one step, so that a reader never sees half of the file."""
+    replace_bytes(path, text.encode())
+
+
+def replace_bytes(path: Path, data: bytes) -> None:
+    """In one step, so that neither a reader nor a power cut ever finds half of the file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
+    try:
+        partial.write_bytes(data)
+        rename_flushed(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_flushed(partial: Path, path: Path) -> None:
+    """Give a finished file or folder its name. Unflushed, the name can reach the disk before the contents do."""
+    for each in (*partial.rglob("*"), partial) if partial.is_dir() else (partial,):
+        flush(each)
     partial.replace(path)
+    flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """Wait until the disk has a file's contents, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
