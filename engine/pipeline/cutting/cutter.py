@@ -1,9 +1,11 @@
 """Decide a model's Layout: analyse its dependencies, keep the cuts that are exact, and balance the stages over them."""
 
 import contextlib
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from ...batches.batch import Batch, tensors_in
 from ...memory.select import product_name
 from ...planning.partition import partition
+from ...profiling.cache import recall, remember
 from ...profiling.units import Unit
 from ...runtime.operators import is_plain
 from ...runtime.storages import storage_of
@@ -25,10 +28,10 @@ from ..partial.cut import Route
 from ..partial.module_hooks import ModuleHooks
 from ..partial.state import Slot, Snapshot, slot_names
 from .dependencies import START, DependencyAnalysis, order_of_use
-from .time_cache import recall, remember
 from .trial import Trial
 
 _PIECES = 4  # micro-batches analysed
+_CACHE = "balance"
 
 
 class Cutter:
@@ -205,6 +208,11 @@ class Cutter:
         return [sum(name.partition(".")[0] in block for name in self._names) for block in blocks]
 
     def _seconds(self, has_budget: bool) -> list[float] | None:
+        """Measured once and remembered, so that the same job is cut in the same place every time it runs.
+
+        The cut decides which process draws each dropout mask and how much memory each needs. If noise could move it,
+        a run would not repeat, and the budget that a refusal names might not be enough for the next try.
+        """
         device = product_name(self._device), torch.get_num_threads()
         weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._model.named_parameters()]
         shapes = [tensor.shape for tensor in tensors_in(self._piece.data)]
@@ -216,16 +224,16 @@ class Cutter:
             self.cuts,
             sorted(self._analysis.activation_bytes.items()),
         )
-        stretches = recall(identity, len(self.cuts) + 1)
+        stretches = recall(_CACHE, identity, partial(_times, len(self.cuts) + 1))
         if stretches is None:
             # A model that cannot be timed within its budget is cut by size. The minimum that the refusal then
             # names holds for that cut, so the next try must make it too.
-            untimed = self._is_shape_only() or (has_budget and recall(("untimed", identity), 0) is not None)
+            untimed = self._is_shape_only() or (has_budget and recall(_CACHE, ("untimed", identity), list) is not None)
             stretches = [] if untimed else self._trial.seconds(self.cuts)
             if untimed or self._is_shape_only():
-                remember(("untimed", identity), [])
+                remember(_CACHE, ("untimed", identity), [])
                 return None
-            remember(identity, stretches)
+            remember(_CACHE, identity, stretches)
         starts = dict(zip([0, *self.cuts], stretches, strict=True))
         return [starts.get(position, 0.0) for position in range(len(self._order))]
 
@@ -272,3 +280,8 @@ class Cutter:
             if slot[0]._buffers.get(slot[1], 0) is None:
                 places[name] = [self._at(self._analysis.replaced[slot])[-1], *range(len(self._order))]
         return {name: list(dict.fromkeys(bisect_right(ends, p) for p in found)) for name, found in places.items()}
+
+
+def _times(count: int, stored: Any) -> list[float] | None:
+    seconds = [float(value) for value in stored]
+    return seconds if len(seconds) == count and all(0 <= value < math.inf for value in seconds) else None
