@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,8 @@ class PipelineRunner:
                 first = self._copier(sample.split(job.microbatches)[0])
                 fitter.initialize(self.model, lambda: self._loss(1.0, first()))
             hooks = ModuleHooks([unit.modules for unit in find_units(self.model)])
-            layout = self._cut(hooks, sample) if ranks.first else None
-        self._layout: Layout = ranks.gather(layout)[0]  # type: ignore[assignment]
+            layout = asdict(self._cut(hooks, sample)) if ranks.first else {}
+        self._layout = Layout(**ranks.gather(layout)[0])
         with fitter.managed():
             self._stage = Stage(self.model, hooks, self._layout, ranks.rank, job.memory.strategy, fitter.device)
         self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
