@@ -24,6 +24,17 @@ class Replicas:
             self._stats = RunningStats(model)
         self._marks = self._buffer_marks()
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Around each replica's turn at a batch, also on one that got none. A replica that fails stops all here."""
+        with self._ranks.together():
+            yield
+        self.end_round()
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        """Around the optimizer's step."""
+        return contextlib.nullcontext()
+
     def end_round(self) -> None:
         """Call after each replica has had its turn at a batch, also on one that got none."""
         with self._exchanging():

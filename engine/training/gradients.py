@@ -8,6 +8,8 @@ from .runner import Runner
 
 
 class WholeGradients:
+    is_replicated = True  # after a window, every data-parallel replica has the same gradient
+
     def __init__(self, runner: Runner, fitter: Fitter) -> None:
         self._fitter = fitter
         owned = {id(parameter) for name, parameter in runner.model.named_parameters() if runner.owns(name)}
@@ -26,10 +28,11 @@ class WholeGradients:
         return [any(parameter.grad is not None for parameter in group) for group in self._counted]
 
     def multiply(self, factor: float) -> None:
+        """Scale all that has been summed so far."""
         with self._fitter.managed():
-            for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+            for gradient in (*(parameter.grad for parameter in self._parameters), *self._aside.values()):
+                if gradient is not None:
+                    gradient.mul_(factor)
 
     def set_aside(self) -> None:
         """Move ``.grad`` into a running sum, so that the next batch's gradient can be measured alone."""

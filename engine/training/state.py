@@ -1,5 +1,6 @@
 """Where a run stands between two steps, apart from its tensors."""
 
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ class RunState:
     bad_losses: int = 0  # steps in a row whose loss was not finite
     loss_scale: LossScale | None = None
     estimator: GainEstimator | None = None
+    validation: dict[str, Any] = field(default_factory=dict)  # plain JSON, such as the best figure so far
+    logger_run: str | None = None  # the logger's name for this run, so that a resume continues it
 
     @property
     def loss_factor(self) -> float:
@@ -31,12 +34,15 @@ class RunState:
             "bad_losses": self.bad_losses,
             "loss_scale": None if self.loss_scale is None else asdict(self.loss_scale),
             "adascale": None if self.estimator is None else self.estimator.state_dict(),
+            "validation": deepcopy(self.validation),
+            "logger_run": self.logger_run,
         }
 
     def load(self, saved: dict[str, Any]) -> None:
         """The job's own settings win over the saved ones: only what training has learned is taken."""
         self.step, self.schedule_step = saved["step"], saved["schedule_step"]
         self.position, self.loss, self.bad_losses = Position(*saved["position"]), saved["loss"], saved["bad_losses"]
+        self.validation, self.logger_run = deepcopy(saved.get("validation", {})), saved.get("logger_run")
         if self.loss_scale is not None and saved["loss_scale"] is not None:
             self.loss_scale = LossScale(**saved["loss_scale"])
         if self.estimator is not None and saved["adascale"] is not None:
