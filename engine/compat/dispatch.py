@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .patching import replaced
+
 _KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
@@ -46,26 +48,44 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
 
 
+def call_unseen(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with without_modes():
+        return kernel_of(func)(*args, **kwargs)
+
+
 class _PassThrough(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if has_own_dispatch(types):
-            return NotImplemented
-        with without_modes():
-            return func(*args, **(kwargs or {}))
+        return NotImplemented if has_own_dispatch(types) else call_unseen(func, args, kwargs or {})
 
 
 @contextmanager
-def uncalled_mode() -> Iterator[None]:
-    """Run at plain speed, and still to the same bits as under a mode.
+def uncalled(mode: DispatchMode, on_other_mode: Callable[[], None]) -> Iterator[None]:
+    """Have a mode on the stack, and the dispatcher not call it until ``call_modes``.
 
-    Some of PyTorch's formulas (the gradient of ``prod``, for one) take another route while any dispatch mode is on,
-    and round differently there. So a mode stays on the stack, and the dispatcher is told not to call it.
+    Some of PyTorch's formulas (the gradient of ``prod``, for one) take another route while any mode is on, and round
+    differently there. This runs at plain speed, and still to the same bits as under the mode.
     """
+    enter = TorchDispatchMode.__enter__
+
+    def entering(other: TorchDispatchMode) -> Any:
+        on_other_mode()  # It would not be called either.
+        return enter(other)
+
     # `detach` calls the top mode directly, taking it off the stack meanwhile. Putting it back on an empty stack
-    # would switch dispatch on again, hence the second one.
-    with _PassThrough(), _PassThrough():
-        for key in _KEYS:
-            torch._C._dispatch_tls_set_dispatch_key_included(key, False)
+    # would switch dispatch on again, hence the one below.
+    with _PassThrough(), mode, replaced(TorchDispatchMode, {"__enter__": entering}):
+        _include_keys(False)
         yield
+
+
+def call_modes() -> bool:
+    """End what ``uncalled`` began, and say whether that lasts: backward and inference mode put the setting back."""
+    _include_keys(True)
+    return torch._C._current_graph_task_id() == -1 and not torch.is_inference_mode_enabled()
+
+
+def _include_keys(included: bool) -> None:
+    for key in _KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_included(key, included)

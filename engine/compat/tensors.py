@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["address_of", "inner_tensors", "is_zero_tensor", "storage_of", "tree_leaves", "tree_map_only", "version_of"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
-# Both are taken from the base classes, since the public ones are wrapped while the runtime is on.
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+# This and ``address_of`` are the base classes' own, since the public ones are wrapped while the runtime is on.
 storage_of = torch._C.TensorBase.untyped_storage
 
 
@@ -26,15 +27,18 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that runs operators itself, on tensors inside it, as a quantized weight does."""
+    return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
 def inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors that hold the bytes: those inside a wrapper subclass, such as a quantized weight, or else itself."""
-    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+    """The tensors that hold the bytes: those inside a wrapper, or else the tensor itself."""
+    if not is_wrapper(tensor):
         yield tensor
         return
     flatten = getattr(tensor, "__tensor_flatten__", None)
     parts = [getattr(tensor, name) for name in flatten()[0]] if flatten else tree_leaves(vars(tensor))
-    inner = [part for part in parts if isinstance(part, Tensor)]
-    if not inner:
-        yield tensor
-    for part in inner:
-        yield from inner_tensors(part)
+    for part in parts:
+        if isinstance(part, Tensor):
+            yield from inner_tensors(part)

@@ -85,19 +85,23 @@ class BudgetEnforcer:
             self._set_up()
         self._phase = _Phase.SETTING_UP
         yield
-        with self._runtime.interceptor.paused():
-            self._device.trim()
-            values = self._runtime.storages.values()
-            # A shape-only tensor has a size and no memory, and what was only fetched ahead may have none yet.
-            tensors = sum(
-                v.nbytes
-                for v in values
-                if v.resident and not v.pending and (v.queue is not None or not self.is_shape_only)
-            )
-            self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
-            self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+        self._measure_floor()
         if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
             self._runtime.kernels.replace_by(None)
+
+    def go_without_plan(self) -> None:
+        """Hold work that has not been profiled to the budget, by eviction on demand alone."""
+        if self._phase is _Phase.SETTING_UP:
+            self._measure_floor()
+            if self.reached() > self.process_budget.size:
+                self._refuse("the model cannot be loaded in it", _LEAN_SET_UP + _FIRST_CALLS)
+            self._phase = _Phase.TRAINING
+
+    def covers(self, growth: float) -> bool:
+        """Only where everything still fits: a plan that moves tensors is made for their sizes."""
+        assert self._decision
+        grown = int(self._decision.outcome.peak_with_workspace * growth)
+        return growth <= 1 or (self._decision.plan.is_empty and self._is_ample(grown))
 
     def follow(self, decision: Decision, gradients: Gradients) -> None:
         self._decision, self._gradients = decision, gradients
@@ -160,6 +164,19 @@ class BudgetEnforcer:
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
+    def _measure_floor(self) -> None:
+        with self._runtime.interceptor.paused():
+            self._device.trim()
+            values = self._runtime.storages.values()
+            # A shape-only tensor has a size and no memory, and what was only fetched ahead may have none yet.
+            tensors = sum(
+                v.nbytes
+                for v in values
+                if v.resident and not v.pending and (v.queue is not None or not self.is_shape_only)
+            )
+            self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
+            self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+
     def _is_ample(self, tensor_peak: int) -> bool:
         return self._options.budget.share is None and self.process_budget.is_ample(tensor_peak)
 
@@ -198,15 +215,14 @@ class BudgetEnforcer:
 
     def _refuse_operator(self, nbytes: int) -> None:
         """Once a step has updated a weight it has to finish, and ``check`` stops the run after it."""
-        assert self._gradients
-        must_finish = self._must_finish or self._gradients.has_updated
+        must_finish = self._must_finish or (self._gradients and self._gradients.has_updated)
         if self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
             self._phase = _Phase.ENDING
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 
     def _refuse(self, cause: str, tensors: float) -> None:
-        assert self._decision
-        minimum = max(self.process_budget.budget_for(tensors, self._peak()), self._decision.minimum_bytes)
+        planned = self._decision.minimum_bytes if self._decision else 0
+        minimum = max(self.process_budget.budget_for(tensors, self._peak()), planned)
         raise BudgetTooSmall(
             f"budget={self._options.budget} is too small: {cause}. "
             f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",

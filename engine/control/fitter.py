@@ -1,7 +1,7 @@
 """Put one model and its optimizer under a strategy and a budget: build, profile, plan, then run the steps."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from ..profiling.hardware import machine_costs
 from ..profiling.profiler import Forward, Profiler, initialize_lazy_modules
 from ..profiling.units import find_regions, find_units
 from ..residency.trace import Trace
+from ..runtime.depth import DepthGuard
 from ..runtime.gradients import Gradients
 from ..runtime.runtime import Runtime
 from ..spec.errors import BudgetTooSmall
@@ -88,6 +89,11 @@ class Fitter:
         return self._enforcer.is_shape_only
 
     @property
+    def has_updated(self) -> bool:
+        """Whether the step under way, or one that an error ended, has begun to change weights or optimizer state."""
+        return bool(self._gradients and self._gradients.has_updated)
+
+    @property
     def is_stale(self) -> bool:
         """Whether other parameters are trained than were planned for."""
         return bool(self._gradients and self._gradients.is_stale)
@@ -131,6 +137,8 @@ class Fitter:
             traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
         may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
         early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
+        early &= self._gradients.may_update_early
+        self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
         largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
         problem = Problem(largest, self._shape, early, self._costs, strategy, name)
         self._traces = [largest]
@@ -142,23 +150,26 @@ class Fitter:
         In a step's ``last`` pass weights may be updated at once, so the learning rates must be set before it.
         """
         assert self._decision and self._gradients, "plan comes first"
+        self._resume_if_woken()
         if not (self._is_mid_step or self._runtime.is_idle):
             self._runtime.arrange(self._gradients)
         self._is_mid_step = not last
         early = self._decision.problem.early if last and self._decision.plan.step_in_backward else ()
-        loss = self._runtime.run_pass(forward, self._gradients, early)
+        with self._counting_depth():
+            loss = self._runtime.run_pass(forward, self._gradients, early)
         self._enforcer.after_pass()
         return loss
 
     def step(self, *, skip: bool = False) -> None:
         """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
         assert self._decision and self._gradients, "plan comes first"
+        self._resume_if_woken()
         with self._runtime.on():
             self._gradients.step(skip)
         self._steps += 1
         self._is_mid_step = False
-        may_idle = self._steps >= COUNTED_STEPS and not (self._measure or self._decision.plan.step_in_backward)
-        self._set_idle(may_idle and self._decision.plan.is_empty and self._enforcer.may_look_away())
+        may_idle = self._steps >= COUNTED_STEPS and self._has_nothing_to_do() and self._enforcer.may_look_away()
+        self._set_idle(may_idle and (self._runtime.is_idle or self._runtime.is_all_resident()))
 
     def check(self) -> None:
         """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
@@ -169,7 +180,20 @@ class Fitter:
 
         ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
         """
+        self._resume_if_woken()
         return self._runtime.on()
+
+    @contextmanager
+    def unplanned(self) -> Iterator[None]:
+        """Like ``managed``, for work of any size, such as validation. It may come before ``plan``, or without one."""
+        if self._decision is None:
+            self._enforcer.go_without_plan()
+        with self._runtime.on(watching=True):
+            yield
+
+    def covers(self, growth: float) -> bool:
+        """Whether a pass with up to ``growth`` times the largest profiled one's activations needs no new plan."""
+        return self._enforcer.covers(growth)
 
     def without_refusal(self) -> AbstractContextManager[None]:
         """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
@@ -259,6 +283,23 @@ class Fitter:
         runtime.kernels.times_all = runtime.storages.times_replays = self._measure
         if is_first:
             self.reset_measures()
+
+    def _has_nothing_to_do(self) -> bool:
+        assert self._decision
+        return self._decision.plan.is_empty and not (self._measure or self._decision.plan.step_in_backward)
+
+    def _counting_depth(self) -> AbstractContextManager[None]:
+        if not self._has_nothing_to_do():
+            return nullcontext()
+        return self._depth.counting(is_watched=not self._runtime.is_idle)
+
+    def _resume_if_woken(self) -> None:
+        """If tensors left the device while the runtime was awake, it stays so until a step has brought them back."""
+        runtime = self._runtime
+        if runtime.has_woken:
+            runtime.has_woken = False
+            if runtime.is_idle and not runtime.is_all_resident():
+                self._set_idle(False)
 
     def _set_idle(self, is_idle: bool) -> None:
         assert self._gradients

@@ -36,7 +36,7 @@ class Executor:
         """Move past the next operator if there is nothing to do for it. Otherwise ``advance`` must."""
         return True
 
-    def advance(self, name: str) -> bool:
+    def advance(self, name: str, reads: Sequence[Value]) -> bool:
         """Do what is due before the next operator, and say whether to record it for replay."""
         return False
 
@@ -59,6 +59,9 @@ class Executor:
         """Outside a pass, what was made elsewhere may be a whole dataset: part of the floor, not a job's tensor."""
         return self.storages.enter(storage, None, is_counted=False)
 
+    def _estimate(self, event: Event) -> Estimate:
+        return self.kernels.estimates.before(event.info, event.args, event.kwargs)
+
     def _call(self, event: Event, estimate: Estimate) -> Any:
         return self.kernels.call(event.info, event.args, event.kwargs, estimate)
 
@@ -67,21 +70,16 @@ class Executor:
 
     # One operator
 
-    def passes_view(self, info: OperatorInfo, viewed: Tensor) -> bool:
-        """The short way for a view of a resident storage, which is about every second operator."""
+    def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an operator that needs nothing, or else NotImplemented. About every second one is a view."""
         storages = self.storages
-        if storages.lingering:
-            return False
-        try:
-            value = storages.find(storage_of(viewed))
-        except (NotImplementedError, RuntimeError, TypeError):
-            return False
-        if value is None or not value.resident or value.pending or value in storages.updated:
-            return False
-        if not self.skips(info.name):
-            return False
-        self.ledger.touch(value)
-        return True
+        if not info.is_lone_view or storages.lingering:
+            return NotImplemented
+        if storages.dead:
+            storages.bury()
+        if storages.is_ready(args[0], False) and self.skips(info.name):
+            return info.call(*args, **kwargs)
+        return NotImplemented
 
     def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Event:
         ledger, storages = self.ledger, self.storages
@@ -91,7 +89,7 @@ class Executor:
         is_simple = self._collect(args, event.reads)
         if kwargs:
             is_simple &= self._collect(kwargs.values(), event.reads)
-        record = self.advance(info.name)
+        record = self.advance(info.name, event.reads)
         if storages.updated and not storages.updated.keys().isdisjoint(event.reads):
             self._refuse_stale_read(event.reads)
         ledger.acquire(event.reads)
@@ -145,12 +143,12 @@ class Executor:
 
     def _compute(self, event: Event, record: bool) -> None:
         info, args, kwargs, ledger = event.info, event.args, event.kwargs, self.ledger
-        if info.writes or info.statistics:
+        if info.changes_arguments:
             self._prepare_writes(event, keep_copy=not is_in_backward())
         if info.is_random:
             given = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator))
             event.generator = next(given, None) or self.storages.device.generator()
-        event.estimate = estimate = self.kernels.estimates.before(info, args, kwargs)
+        event.estimate = estimate = self._estimate(event)
         ledger.make_room(estimate.nbytes, estimate.workspace)
         # Gradients are not replayed: they are used at once, and their recipes would pin the whole forward pass.
         if record and not is_in_backward():

@@ -14,8 +14,11 @@ from torch.optim import Optimizer
 
 from ..compat.autograd import run_after_other_hooks
 from ..compat.optimizers import note_step
+from ..compat.tensors import is_wrapper
 from ..residency.trace import DELIVER
 from ..spec.errors import Unsupported
+from .batched_updates import UpdateBatch
+from .dense import has_gaps, without_gaps
 from .interceptor import Interceptor
 from .operators import is_plain
 from .pieces import in_pieces
@@ -31,7 +34,13 @@ class Gradients:
         self._model = model
         self._groups, self.weights = self._trained()
         self._names = [names.get(weight, "a parameter outside the model") for weight in self.weights]
-        self.is_streamable = is_streamable(optimizer)
+        self.is_streamable = is_streamable(optimizer) and not any(map(is_wrapper, self._groups))
+        self._with_gaps = [weight for weight in self.weights if weight in self._groups and has_gaps(weight)]
+        # Not a weight that another optimizer trains: that one keeps its gradient.
+        self.may_update_early = {
+            index for index, weight in enumerate(self.weights) if weight in self._groups and not has_gaps(weight)
+        }
+        self._is_stepping = False
         self.is_managed = True
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
         self.absent_states: Counter[int] = Counter()
@@ -48,7 +57,7 @@ class Gradients:
     @property
     def has_updated(self) -> bool:
         """Whether the step under way has changed a weight."""
-        return bool(self._updated)
+        return bool(self._updated) or self._is_stepping
 
     @property
     def is_stale(self) -> bool:
@@ -86,19 +95,21 @@ class Gradients:
                 self.weights[index].grad = total
 
     def step(self, skip: bool) -> None:
-        """Update whatever has a gradient, and clear the gradients. Call with the runtime on."""
-        # Where launching a kernel is the cost, one call for all the weights is the fast way.
-        at_once = not self.is_streamable or (not self.is_managed and self._interceptor.storages.device.asynchronous)
-        if at_once and not skip:
-            self._optimizer.step()
-        with self._interceptor.paused():
-            for index, weight in enumerate(self.weights):
-                if weight.grad is not None and not (skip or at_once):
-                    self._update(index, weight.grad.to_dense() if weight.grad.is_sparse else weight.grad)
-                weight.grad = None
-                self._interceptor.storages.bury()
-        torch.autograd.graph.increment_version(self._updated)
+        """Update whichever of the optimizer's weights has a gradient, and clear those. Call with the runtime on."""
+        if not skip:
+            with without_gaps(self._with_gaps):
+                self._is_stepping = True
+                if self.is_streamable and self.is_managed:
+                    with self._interceptor.paused():
+                        self._update_all()
+                else:
+                    self._optimizer.step()
+        for weight in self._groups:
+            weight.grad = None
+        if self._updated:
+            torch.autograd.graph.increment_version(self._updated)
         self._updated.clear()
+        self._is_stepping = False
         note_step(self._optimizer)
 
     def close(self) -> None:
@@ -118,10 +129,12 @@ class Gradients:
         if self._sums is None or weight.grad is None:
             return
         gradient, weight.grad = weight.grad, None
-        if gradient.is_sparse and self.is_streamable:
+        if gradient.is_sparse and self.is_streamable and weight in self._groups:
             gradient = gradient.to_dense()
         interceptor = self._interceptor
         executor = interceptor.executor
+        if is_wrapper(gradient) and index in self._sums and not executor.is_trial:
+            gradient = self._sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
         is_only_kept = not (index in self._sums or index in self._early or index in self.absent_sums)
         if is_only_kept and executor.skips(DELIVER):
             self._sums[index] = gradient
@@ -143,10 +156,27 @@ class Gradients:
     def _add(self, index: int, gradient: Tensor, total: Tensor | None) -> Tensor:
         if total is None:
             return gradient
+        if total.is_sparse:
+            return gradient + total
         if gradient.is_sparse:
             return total.add_(gradient)
         in_pieces(self._storages, [total], [gradient], lambda pieces, last: _add_pieces(*pieces))
         return total
+
+    def _update_all(self) -> None:
+        storages, groups = self._interceptor.storages, self._optimizer.param_groups
+        batch = UpdateBatch(storages, self._optimizer)
+        for index, weight in enumerate(self.weights):
+            if weight.grad is None or (number := self._groups.get(weight)) is None:
+                continue
+            if not self._on_host and batch.add(groups[number], weight):
+                self._updated.append(weight)
+                continue
+            batch.run()
+            self._update(index, weight.grad.to_dense() if weight.grad.is_sparse else weight.grad)
+            weight.grad = None
+            storages.bury()
+        batch.run()
 
     def _update_early(self, index: int, gradient: Tensor) -> None:
         if index in self._done:
@@ -161,12 +191,11 @@ class Gradients:
 
     def _update(self, index: int, gradient: Tensor) -> None:
         weight = self.weights[index]
-        if weight in self._groups:
-            self._updated.append(weight)
-            group = self._optimizer.param_groups[self._groups[weight]]
-            states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
-            # Through .data, so that a stale read gets the runtime's message and not autograd's.
-            in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host)
+        self._updated.append(weight)
+        group = self._optimizer.param_groups[self._groups[weight]]
+        states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
+        # Through .data, so that a stale read gets the runtime's message and not autograd's.
+        in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host)
 
     def _zeros(self, index: int, number: int) -> Tensor:
         weight, storages = self.weights[index], self._storages

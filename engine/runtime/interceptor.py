@@ -9,7 +9,14 @@ from weakref import WeakSet
 
 import torch
 
-from ..compat.dispatch import DispatchMode, has_own_dispatch, without_autocast, without_modes, without_torch_function
+from ..compat.dispatch import (
+    DispatchMode,
+    call_unseen,
+    has_own_dispatch,
+    without_autocast,
+    without_modes,
+    without_torch_function,
+)
 from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo, describe
@@ -32,7 +39,7 @@ class Interceptor(DispatchMode):
         self.executor = Executor(storages, kernels)
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
         self.busy = False
-        self.is_forked = False
+        self.looks_away = False
         storages.on_death = lambda value: self.executor.on_death(value)
         _ALL.add(self)
 
@@ -41,21 +48,22 @@ class Interceptor(DispatchMode):
     ) -> Any:
         if types and has_own_dispatch(types):
             return NotImplemented  # The subclass runs first, and the operators that it calls come here.
-        if self.is_forked:
-            return func(*args, **(kwargs or _NO_KWARGS))
+        kwargs = kwargs or _NO_KWARGS
+        if self.looks_away:
+            return call_unseen(func, args, kwargs)
         info = describe(func)
         if splitter := self.splitters.get(info.name):
             with self:
-                if (result := splitter(info, args, kwargs or _NO_KWARGS)) is not NotImplemented:
+                if (result := splitter(info, args, kwargs)) is not NotImplemented:
                     return result
-        if info.is_lone_view and not kwargs and self.executor.passes_view(info, args[0]):
-            return info.call(*args)
+        if (result := self.executor.shortcut(info, args, kwargs)) is not NotImplemented:
+            return result
         # A collection could free a storage between a decision about it and the act.
         collecting = gc.isenabled()
         gc.disable()
         self.busy = True
         try:
-            return self.executor.run(info, args, kwargs or _NO_KWARGS).result
+            return self.executor.run(info, args, kwargs).result
         finally:
             self.busy = False
             if collecting:
@@ -88,7 +96,7 @@ class Interceptor(DispatchMode):
 def _note_fork() -> None:
     """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
     for interceptor in _ALL:
-        interceptor.is_forked = True
+        interceptor.looks_away = True
 
 
 _ALL: WeakSet[Interceptor] = WeakSet()

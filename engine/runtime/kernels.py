@@ -31,6 +31,11 @@ class Kernels:
     def are_real(self) -> bool:
         return self._stand_in is None
 
+    @property
+    def sees_all(self) -> bool:
+        """Whether no kernel may be called but through here."""
+        return self.times_all or self._stand_in is not None
+
     def replace_by(self, stand_in: StandIn | None) -> None:
         """This holds at once, also for an operator that is making room. None brings the real kernels back."""
         self._stand_in = stand_in

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatch import kernel_of, schema_of
-from ..compat.tensors import is_zero_tensor
+from ..compat.tensors import is_wrapper, is_zero_tensor
 
 # They update running statistics, though some do not say so. Each maps to where those are among its arguments.
 _BATCH_NORMS = {
@@ -59,6 +59,10 @@ class OperatorInfo:
         self.is_random = torch.Tag.nondeterministic_seeded in func.tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in func.tags
         self.reads_data = self.has_dynamic_shape or torch.Tag.data_dependent_output in func.tags
+        self.is_pointwise = torch.Tag.pointwise in func.tags
+        self.changes_arguments = bool(self.writes or self.statistics)
+        # Its arguments' shapes and options say how much it allocates.
+        self.is_predictable = namespace == "aten" and not (self.resizes or self.has_dynamic_shape or base in _STATEFUL)
         # Only PyTorch's own operators are known to be pure functions of their arguments.
         self.replayable = namespace == "aten" and not (
             self.resizes
@@ -100,6 +104,8 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is a strided view of one storage, and no more than that."""
+    if is_wrapper(tensor):
+        return False
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or is_zero_tensor(tensor))
 
 

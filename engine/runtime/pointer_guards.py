@@ -124,7 +124,7 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
 
 def _is_watched(interceptor: Interceptor) -> bool:
     """Other threads, such as a data loader's, have no mode and only tensors of their own."""
-    return not interceptor.busy and is_any_mode_on() and not interceptor.is_forked
+    return not interceptor.busy and is_any_mode_on() and not interceptor.looks_away
 
 
 def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from ..compat.dispatch import uncalled_mode
+from ..compat.dispatch import call_modes, is_any_mode_on, uncalled
+from ..compat.tensors import inner_tensors
 from ..memory.device import Device
 from ..memory.process import shed_file_pages
 from ..memory.tier import Tier
@@ -39,16 +40,21 @@ class Runtime:
         self.ledger = self.storages.ledger
         self.kernels = Kernels(device)
         self.interceptor = Interceptor(self.storages, self.kernels)
-        self.is_idle = False
+        self.is_idle = self.has_woken = False
         self.weights: list[Value] = []
         self._plan = Plan("none")
         self._follower: Follower | None = None
-        self._is_on = False
+        self._session: ExitStack | None = None  # while it is on
 
     @contextmanager
-    def on(self) -> Iterator[None]:
-        """Within this, any operator finds its inputs resident and the budget kept. It may be entered again."""
-        if self._is_on:
+    def on(self, watching: bool = False) -> Iterator[None]:
+        """Within this, any operator finds its inputs resident and the budget kept. It may be entered again.
+
+        An idle runtime looks at no operator, unless told ``watching``.
+        """
+        if self._session is not None:
+            if watching:
+                self.wake()
             yield
             return
         with ExitStack() as stack:
@@ -59,17 +65,26 @@ class Runtime:
             # In validation a transformer layer would be one operator, larger than any that was planned for.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
-            if self.is_idle:
-                stack.enter_context(uncalled_mode())
+            stack.callback(self.storages.let_go)
+            # A mode of the caller's own would not be called either.
+            self.interceptor.looks_away = self.is_idle and not (watching or is_any_mode_on())
+            self.has_woken |= self.is_idle and not self.interceptor.looks_away
+            if self.interceptor.looks_away:
+                stack.enter_context(uncalled(self.interceptor, self.wake))
             else:
                 stack.enter_context(guarded(self.interceptor))
                 stack.enter_context(self.interceptor)
-                stack.callback(self.storages.let_go)
-            self._is_on = True
+            self._session = stack
             try:
                 yield
             finally:
-                self._is_on = False
+                self._session = None
+
+    def wake(self) -> None:
+        """Watch the operators from here on, in work that an idle runtime did not expect."""
+        if self._session is not None and self.interceptor.looks_away and is_any_mode_on() and call_modes():
+            self.interceptor.looks_away, self.has_woken = False, True
+            self._session.enter_context(guarded(self.interceptor))
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -80,7 +95,7 @@ class Runtime:
         """Take a model's parameters and buffers as the persistent values that plans name."""
         views: dict[Value, list[Tensor]] = {}
         with self.interceptor.paused():
-            for tensor in filter(is_plain, tensors):
+            for tensor in filter(is_plain, (part for tensor in tensors for part in inner_tensors(tensor))):
                 views.setdefault(self.storages.value_of(tensor), []).append(tensor)
             # Memory that is borrowed, as from a mapped checkpoint, is not ours to free.
             borrowed = [value for value in views if may_copy and _is_borrowed(value)]
@@ -88,6 +103,10 @@ class Runtime:
             self.weights = [self.storages.value_of(group[0]) for group in views.values()]
             for value in self.weights:
                 self.storages.settle(value, self.ledger.persistent)
+
+    def is_all_resident(self) -> bool:
+        with self.interceptor.paused():
+            return all(value.resident and not (value.pending or value.saved) for value in self.storages.values())
 
     def install(self, plan: Plan, trace: Trace, gradients: Gradients) -> None:
         """Put every persistent tensor where the plan wants it."""
@@ -136,7 +155,7 @@ class Runtime:
                 raise
             finally:
                 with self.interceptor.paused():
-                    self.ledger.end_pass()
+                    self.storages.end_pass()
         return loss
 
     def close(self, keep_tensors: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..compat.tensors import storage_of
+from ..compat.tensors import inner_tensors, is_wrapper, storage_of
 from ..memory.device import Device
 from ..memory.tier import CAN_SWAP, Slot, Tier, bar_access, free, refill, swap
 from ..residency.graph import Recipe, Value
@@ -19,9 +19,10 @@ DROPPED = "This tensor was dropped from memory, to be recomputed at its next use
 
 
 class _Reference(weakref.ref[UntypedStorage]):
-    __slots__ = ("key", "value")
+    __slots__ = ("key", "nbytes", "value")
     key: int
-    value: Value
+    nbytes: int
+    value: Value | None  # None while the storage is only counted
 
 
 class Holding:
@@ -55,23 +56,62 @@ class Storages:
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
         self._known: dict[int, _Reference] = {}
+        self._counted: list[_Reference] = []
         # A storage can die at any moment, also while the ledger is half-way through a change, so deaths queue up.
         self.dead: list[_Reference] = []
 
     def find(self, storage: UntypedStorage) -> Value | None:
         reference = self._known.get(id(storage))
-        return reference.value if reference is not None and reference() is storage else None
+        if reference is None or reference() is not storage:
+            return None
+        return reference.value or self._track(reference, storage)
 
     def enter(self, storage: UntypedStorage, queue: Queue | None, is_counted: bool = True) -> Value:
-        nbytes = storage.nbytes() if is_counted and storage.device == self._where else 0
-        value = Value(nbytes, Holding())
-        reference = value.payload.reference = self._known[id(storage)] = _Reference(storage, self.dead.append)
-        reference.key, reference.value = id(storage), value
-        self.ledger.add(value, queue if nbytes >= SMALLEST_MOVED and storage.resizable() else None)
-        return value
+        reference = self._known[id(storage)] = _Reference(storage, self.dead.append)
+        reference.key = id(storage)
+        reference.nbytes = storage.nbytes() if is_counted and storage.device == self._where else 0
+        return self._add(reference, storage, queue)
+
+    def count(self, tensor: Tensor) -> bool:
+        """Count an operator's output if its storage is new, and say so. It gets a value when one is asked for."""
+        storage = storage_of(tensor)
+        key = id(storage)
+        if (reference := self._known.get(key)) is not None and reference() is storage:
+            return False
+        reference = self._known[key] = _Reference(storage, self.dead.append)
+        reference.key, reference.value = key, None
+        reference.nbytes = nbytes = storage.nbytes() if storage.device == self._where else 0
+        self._counted.append(reference)
+        ledger = self.ledger
+        ledger.resident_bytes = total = ledger.resident_bytes + nbytes
+        if total > ledger.peak_bytes:
+            ledger.peak_bytes = total
+        return True
+
+    def is_ready(self, tensor: Tensor, is_written: bool) -> bool:
+        """Whether an operator can use it with nothing to load, to refuse, or to note for a replay or a saved copy.
+
+        Call ``bury`` first.
+        """
+        try:
+            reference = self._known.get(id(storage_of(tensor)))
+        except (NotImplementedError, RuntimeError, TypeError):  # sparse, or another layout with no one storage
+            return False
+        if reference is None:
+            return False
+        if (value := reference.value) is None:
+            return True
+        if not value.resident or value.pending or value in self.updated:
+            return False
+        if is_written and (value.saved or value.recipe or value.consumers):
+            return False
+        self.ledger.touch(value)
+        return True
 
     def value_of(self, tensor: Tensor, queue: Queue | None = None) -> Value:
         """The value of one of the job's own tensors, which counts in full from now on."""
+        if is_wrapper(tensor):  # Its largest part stands for it.
+            tensor = max(inner_tensors(tensor), key=lambda part: part.nbytes, default=tensor)
         storage = storage_of(tensor)
         value = self.find(storage) or self.enter(storage, queue)
         if not value.nbytes:
@@ -79,7 +119,9 @@ class Storages:
         return value
 
     def value_of_argument(self, tensor: Tensor) -> Value:
-        return self._known[id(storage_of(tensor))].value
+        value = self._known[id(storage_of(tensor))].value
+        assert value is not None, "an operator's arguments are found before it runs"
+        return value
 
     def remeasure(self, value: Value) -> int:
         """After an operator that may have resized the storage. Returns how much it grew."""
@@ -89,7 +131,8 @@ class Storages:
         return max(value.nbytes - before, 0)
 
     def values(self) -> list[Value]:
-        return [reference.value for reference in self._known.values()]
+        self.before_eviction()
+        return [reference.value for reference in self._known.values() if reference.value]
 
     def bury(self) -> None:
         """Tell the ledger of the storages that died."""
@@ -97,11 +140,17 @@ class Storages:
             reference = self.dead.pop()
             if self._known.get(reference.key) is reference:
                 del self._known[reference.key]
-            value = reference.value
+            if (value := reference.value) is None:
+                self.ledger.resident_bytes -= reference.nbytes
+                continue
             value.payload.reference = None
             if self.on_death:
                 self.on_death(value)
             self.ledger.release(value)
+
+    def end_pass(self) -> None:
+        self._counted = [reference for reference in self._counted if not reference.value and reference() is not None]
+        self.ledger.end_pass()
 
     def settle(self, value: Value, queue: Queue | None) -> None:
         """Choose where a value waits to be spilled, if it can leave at all."""
@@ -156,6 +205,12 @@ class Storages:
         return tensor
 
     # The ledger's backend
+
+    def before_eviction(self) -> None:
+        for reference in self._counted:
+            if reference.value is None and (storage := reference()) is not None:
+                self._track(reference, storage)
+        self._counted.clear()
 
     def shortfall(self, nbytes: int) -> int:
         return self.device.shortfall(nbytes, self.ledger.resident_bytes)
@@ -221,6 +276,16 @@ class Storages:
             holding.strong = None
             if holding.slot is not None:
                 self._release_slot(holding)
+
+    def _track(self, reference: _Reference, storage: UntypedStorage) -> Value:
+        self.ledger.resident_bytes -= reference.nbytes
+        return self._add(reference, storage, self.ledger.transient)
+
+    def _add(self, reference: _Reference, storage: UntypedStorage, queue: Queue | None) -> Value:
+        value = reference.value = Value(reference.nbytes, Holding())
+        value.payload.reference = reference
+        self.ledger.add(value, queue if value.nbytes >= SMALLEST_MOVED and storage.resizable() else None)
+        return value
 
     def _fill(self, value: Value, fresh: UntypedStorage, recipe: Recipe) -> None:
         if fresh.nbytes() != value.nbytes and fresh.device == self._where:

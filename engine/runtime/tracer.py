@@ -1,5 +1,6 @@
 """Run a pass with every operator measured, and shown to an observer that writes it down."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -23,7 +24,7 @@ class Tracer(Executor):
     def skips(self, name: str) -> bool:
         return False
 
-    def advance(self, name: str) -> bool:
+    def advance(self, name: str, reads: Sequence[Value]) -> bool:
         return True
 
     def deliver(self, parameter: int, gradient: Tensor) -> None:

@@ -39,6 +39,28 @@ def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group.get("amsgrad") else ("exp_avg", "exp_avg_sq")
 
 
+def existing_state(optimizer: Optimizer, group: Group, weight: Tensor) -> list[Tensor] | None:
+    """None before the parameter's first step."""
+    state = optimizer.state.get(weight, {})
+    found = [state.get(name) for name in state_names(optimizer, group)]
+    return None if any(tensor is None for tensor in found) else found
+
+
+def update_whole(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
+    """Step parameters that have a gradient and their state, in one call."""
+    gradients: list[Any] = [weight.grad for weight in weights]
+    states = [optimizer.state.get(weight, {}) for weight in weights]
+    if isinstance(optimizer, SGD):
+        sgd(weights, gradients, [state.get("momentum_buffer") for state in states], **_sgd_options(group))
+        return
+    means, squares, largest, steps = (
+        [state[name] for state in states if name in state]
+        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+    )
+    has_complex = any(weight.is_complex() for weight in weights)
+    adam(weights, gradients, means, squares, largest, steps, has_complex=has_complex, **_adam_options(group))
+
+
 def prepare_update(
     optimizer: Optimizer, group: Group, weight: Tensor, zeros: Callable[[int], Tensor]
 ) -> tuple[list[Tensor], Compute]:
@@ -56,14 +78,24 @@ def prepare_update(
     return [state[name] for name in names], _adam(group, state["step"])
 
 
+def _sgd_options(group: Group) -> dict[str, Any]:
+    names = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize", "foreach", "fused")
+    return {name: group[name] for name in names}
+
+
+def _adam_options(group: Group) -> dict[str, Any]:
+    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
+    return {"beta1": group["betas"][0], "beta2": group["betas"][1], **{name: group[name] for name in names}}
+
+
 def _sgd(group: Group, is_first: bool) -> Compute:
-    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+    options = _sgd_options(group)
 
     def compute(pieces: list[Tensor], last: bool) -> None:
         weight, *state, gradient = pieces
         # The first step starts the momentum from the gradient, not from zero.
         buffers: list[Any] = [None if is_first or not state else state[0]]
-        sgd([weight], [gradient], buffers, foreach=group["foreach"], fused=group["fused"], **options)
+        sgd([weight], [gradient], buffers, **options)
         if is_first:
             state[0].copy_(buffers[0])
 
@@ -71,9 +103,7 @@ def _sgd(group: Group, is_first: bool) -> Compute:
 
 
 def _adam(group: Group, step: Tensor) -> Compute:
-    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
-    options = {name: group[name] for name in names}
-    options["beta1"], options["beta2"] = group["betas"]
+    options = _adam_options(group)
 
     def compute(pieces: list[Tensor], last: bool) -> None:
         weight, mean, square, *largest, gradient = pieces

@@ -1,0 +1,79 @@
+"""Where in its plan a running pass is."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from ..compat.dispatch import is_in_backward
+from ..residency.graph import Value
+from ..residency.ledger import Ledger
+from ..residency.plan import Plan
+from ..residency.trace import Trace
+
+
+class Cursor:
+    """Counts operators, and does what the plan has before each.
+
+    At an operator that the plan does not expect it is lost, and tensors leave on demand. It finds its place again
+    where a weight is read as planned, so a mask that only some batches have costs a few operators and not the plan.
+    """
+
+    def __init__(self, ledger: Ledger, plan: Plan, trace: Trace, weights: Sequence[Value]) -> None:
+        """``weights`` are the trace's first storages."""
+        self._plan, self._weights = plan, weights
+        self._names = [operator.name for operator in trace.operators]
+        self._actions: dict[int, list[tuple[Callable[[Value], None], int]]] = {
+            position: [(getattr(ledger, action), index) for action, index in actions]
+            for position, actions in plan.actions.items()
+        }
+        named = {index for actions in plan.actions.values() for _, index in actions}
+        # By position, the storages that an operator makes, if the plan names any of them.
+        self.makes = {p: op.makes for p, op in enumerate(trace.operators) if not named.isdisjoint(op.makes)}
+        # By position, the operator's name if nothing is planned before it. One more, for a pass that runs on.
+        self.uneventful = [None if p in plan.actions else name for p, name in enumerate(self._names)] + [None]
+        self._landmarks: dict[tuple[str, Value, bool], list[int]] = {}
+        for position, operator in enumerate(trace.operators):
+            for index in operator.reads:
+                if index < len(weights):
+                    self._landmarks.setdefault((operator.name, weights[index], operator.backward), []).append(position)
+        self._values: dict[int, Value] = {}
+        self.position = 0  # of the next operator
+        self.is_lost = False
+
+    def begin(self) -> None:
+        self._values = dict(enumerate(self._weights))
+        self.position, self.is_lost = 0, False
+
+    def advance(self, name: str, reads: Sequence[Value]) -> bool:
+        """Move past an operator that is about to run, and say whether to record it for replay."""
+        if self.is_lost or self.position >= len(self._names) or self._names[self.position] != name:
+            self.is_lost = not self._find_place(name, reads)
+            if self.is_lost:
+                return self._plan.heuristic is not None
+        self._act(self.position)
+        self.position += 1
+        return self._plan.recorded is None or self.position - 1 in self._plan.recorded
+
+    def bind(self, made: Sequence[Value]) -> None:
+        """Name what the last operator made."""
+        if not self.is_lost and (indices := self.makes.get(self.position - 1)):
+            self._values.update(zip(indices, made, strict=False))
+
+    def end(self) -> None:
+        if not self.is_lost:
+            self._act(self.position)
+        self._values = {}
+
+    def _find_place(self, name: str, reads: Sequence[Value]) -> bool:
+        for value in reads:
+            positions = self._landmarks.get((name, value, is_in_backward()), ())
+            if (place := bisect_left(positions, self.position)) < len(positions):
+                for skipped in range(self.position, positions[place]):
+                    self._act(skipped)
+                self.position = positions[place]
+                return True
+        return False
+
+    def _act(self, position: int) -> None:
+        for act, index in self._actions.get(position, ()):
+            if (value := self._values.get(index)) is not None:
+                act(value)
