@@ -20,6 +20,7 @@ from ..profiling.units import find_regions, find_units
 from ..residency.trace import Trace
 from ..runtime.depth import DepthGuard
 from ..runtime.gradients import Gradients
+from ..runtime.reducer import Reducer
 from ..runtime.runtime import Runtime
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
@@ -69,6 +70,7 @@ class Fitter:
         self._runtime = Runtime(self._device, self._device.open_tier(options))
         is_shape_only = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
         self._enforcer = BudgetEnforcer(self._runtime, options, is_shape_only, in_own_process)
+        self.reducer: Reducer | None = None  # set before the first plan
         self._gradients: Gradients | None = None
         self._decision: Decision | None = None
         self._traces: list[Trace] = []
@@ -126,7 +128,10 @@ class Fitter:
             self._gradients, self._traces = None, []
         if self._gradients is None:
             self.initialize(self._model, forwards[0])
+            if self.reducer:
+                self.reducer.divide()
             self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer, strategy.step_on_host)
+            self._gradients.reducer = self.reducer
         self._set_idle(False)
         self._adopt(self._model, self._gradients.weights)
         units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
@@ -135,6 +140,8 @@ class Fitter:
         )
         with self._enforcer.profiling():
             traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
+        if self.reducer:
+            traces = self.reducer.adapt(traces, runtime, self._gradients)
         may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
         early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
         early &= self._gradients.may_update_early
@@ -169,7 +176,10 @@ class Fitter:
         self._steps += 1
         self._is_mid_step = False
         may_idle = self._steps >= COUNTED_STEPS and self._has_nothing_to_do() and self._enforcer.may_look_away()
-        self._set_idle(may_idle and (self._runtime.is_idle or self._runtime.is_all_resident()))
+        if may_idle and not self._runtime.is_idle:
+            self._runtime.arrange(self._gradients, reclaim=True)
+            may_idle = self._runtime.is_all_resident()
+        self._set_idle(may_idle)
 
     def check(self) -> None:
         """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""

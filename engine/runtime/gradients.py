@@ -22,6 +22,7 @@ from .dense import has_gaps, without_gaps
 from .interceptor import Interceptor
 from .operators import is_plain
 from .pieces import in_pieces
+from .reducer import Reducer
 from .storages import Storages
 from .updates import is_streamable, prepare_update, state_names
 
@@ -42,6 +43,7 @@ class Gradients:
         }
         self._is_stepping = False
         self.is_managed = True
+        self.reducer: Reducer | None = None
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
         self.absent_states: Counter[int] = Counter()
         self.absent_sums: Collection[int] = ()
@@ -135,7 +137,7 @@ class Gradients:
         executor = interceptor.executor
         if is_wrapper(gradient) and index in self._sums and not executor.is_trial:
             gradient = self._sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
-        is_only_kept = not (index in self._sums or index in self._early or index in self.absent_sums)
+        is_only_kept = not (self.reducer or index in self._sums or index in self._early or index in self.absent_sums)
         if is_only_kept and executor.skips(DELIVER):
             self._sums[index] = gradient
             return
@@ -144,6 +146,8 @@ class Gradients:
             if executor.is_trial:
                 return
             total = self._add(index, gradient, self._sums.pop(index, None))
+            if self.reducer and self.reducer.take(weight, total):
+                return
             if index in self._early:
                 self._update_early(index, total)
                 return

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -95,7 +96,7 @@ class Runtime:
         """Take a model's parameters and buffers as the persistent values that plans name."""
         views: dict[Value, list[Tensor]] = {}
         with self.interceptor.paused():
-            for tensor in filter(is_plain, (part for tensor in tensors for part in inner_tensors(tensor))):
+            for tensor in filter(is_plain, chain.from_iterable(map(inner_tensors, tensors))):
                 views.setdefault(self.storages.value_of(tensor), []).append(tensor)
             # Memory that is borrowed, as from a mapped checkpoint, is not ours to free.
             borrowed = [value for value in views if may_copy and _is_borrowed(value)]
