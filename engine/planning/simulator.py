@@ -162,4 +162,4 @@ class _Simulation:
     def _free_of_charge(self, *args: object) -> None:
         pass
 
-    exhausted = drop = copy = hold = forget = _free_of_charge
+    before_eviction = exhausted = drop = copy = hold = forget = _free_of_charge

@@ -18,6 +18,7 @@ class StepShape:
     whole_gradients: bool = False  # the caller reads or changes .grad before the step (clip, unscale, reduce)
     gradient_copies: int = 1  # sets of gradients alive at once (2: a batch's sum beside the window's)
     updates: bool = True  # False: the optimizer never steps
+    reduces: bool = False  # gradients leave as they arrive, and the step's sums are tensors of their own
 
 
 def early_parameters(traces: Sequence[Trace]) -> set[int]:
@@ -47,7 +48,8 @@ def with_updates(
         if not (positions or idle_too):
             continue
         states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
-        sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if shape.passes > 1 or len(positions) != 1 else 0)
+        is_summed = shape.reduces or shape.passes > 1 or len(positions) != 1
+        sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if is_summed else 0)
         for position in positions:
             step.operators[position].streams = sums[:1]
         if index in early and positions:

@@ -30,6 +30,9 @@ class Backend(Protocol):
     def exhausted(self, nbytes: int) -> None:
         """Nothing more can leave, and ``nbytes`` still do not fit. Raise, or let the operator run."""
 
+    def before_eviction(self) -> None:
+        """Room is about to be made on demand: add the values that were only counted so far."""
+
     def save(self, value: Value) -> None:
         """Start writing the value to the slow tier, and leave it resident."""
 

@@ -15,7 +15,8 @@ class Plan:
     """Storages and positions are those of the step's trace."""
 
     strategy: str
-    step_in_backward: bool = False
+    early: frozenset[int] = frozenset()  # the parameters that are updated in backward
+    by_rows: bool = False  # whether row-wise chains run in pieces, so that the trace is the one profiled that way
     absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
@@ -33,14 +34,24 @@ class Plan:
         actions.insert(len(actions) if action == "fetch" else 0, (action, storage))
 
     @property
+    def step_in_backward(self) -> bool:
+        return bool(self.early)
+
+    @property
     def is_empty(self) -> bool:
-        return not (self.absent or self.actions or self.heuristic)
+        return not (self.absent or self.actions or self.heuristic or self.by_rows)
+
+    @property
+    def named(self) -> set[int]:
+        """The storages that an action is about."""
+        return {index for actions in self.actions.values() for _, index in actions}
 
     def as_json(self) -> dict[str, Any]:
         return {
             "strategy": self.strategy,
             "description": self.lines,
             "step_in_backward": self.step_in_backward,
+            "by_rows": self.by_rows,
             "tensor_limit_bytes": None if self.limit == float("inf") else int(self.limit),
             "heuristic": self.heuristic,
             "packs_masks": self.packs_masks,

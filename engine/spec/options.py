@@ -47,6 +47,11 @@ class Hardware:
     tflops: float | None = None
     memory_gbps: float | None = None  # the device's own memory
 
+    @property
+    def is_other_gpu(self) -> bool:
+        """Whether the device itself is another, and not only the way to its slow tier."""
+        return self.tflops is not None or self.memory_gbps is not None
+
 
 @dataclass(frozen=True)
 class MemoryOptions:

@@ -38,6 +38,7 @@ class Problem:
     costs: Costs
     options: Strategy
     model: str = "model"
+    by_rows: Trace | None = None  # the same pass with its row-wise chains in pieces, if it has any
 
     @cached_property
     def ordinary_step(self) -> Trace:
@@ -58,7 +59,7 @@ class Problem:
         return (True, False) if self.early else (False,)
 
     def new_plan(self, name: str, step_in_backward: bool = True) -> Plan:
-        return Plan(name, step_in_backward=step_in_backward and bool(self.early))
+        return Plan(name, frozenset(self.early if step_in_backward else ()))
 
     def trace_of(self, plan: Plan) -> Trace:
         return self.step if plan.step_in_backward else self.ordinary_step
