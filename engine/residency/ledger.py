@@ -234,6 +234,7 @@ class Ledger:
 
     def _evict_to(self, target: float) -> None:
         if self.resident_bytes > target:
+            self.backend.before_eviction()
             started = perf_counter()
             while self.resident_bytes > target and self._evict_one():
                 pass
