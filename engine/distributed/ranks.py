@@ -1,6 +1,7 @@
 """The processes of one job: joining them, adding up their figures, and making them fail together.
 
 Figures travel on gloo even beside NCCL, because gloo raises as soon as a peer's connection closes, where NCCL waits.
+Only tensors and JSON travel: nothing that a process receives is unpickled.
 """
 
 import contextlib
@@ -14,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ..spec.errors import BudgetTooSmall, TightfitError
+from .rendezvous import open_store
+from .tagged_json import from_json, to_json
 
 T = TypeVar("T")
 FAILURE_KEY = "failure"
@@ -40,9 +43,7 @@ class Ranks:
     def join(self, cuda: bool) -> None:
         if self.size == 1:
             return
-        store, _, _ = next(dist.rendezvous("env://", self.rank, self.size))
-        # torchrun keeps its store across restarts.
-        self._store = dist.PrefixStore(f"tightfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._store = open_store(self.rank, self.size)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
 
@@ -57,12 +58,14 @@ class Ranks:
         return list(values) if self.size == 1 else self._reduce(values, dist.ReduceOp.MAX)
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Every process's value, by rank. It is plain data: numbers, text, lists, tuples and dicts."""
         if self.size == 1:
             return [value]
-        values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        text = json.dumps(to_json(value)).encode()
+        own = torch.frombuffer(bytearray(text.ljust(int(self.max([len(text)])[0]))), dtype=torch.uint8)
+        texts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(texts, own)
+        return [from_json(json.loads(text.numpy().tobytes())) for text in texts]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -75,8 +78,9 @@ class Ranks:
                 raise
             error = caught
         if self.max([error is not None])[0]:
-            errors = [found for found in self.gather(error) if found is not None]
-            self.raise_together(max(errors, key=_precedence))
+            errors = [found and _rebuilt(*found) for found in self.gather(error and _described(error))]
+            errors[self.rank] = error  # with its cause and its traceback
+            self.raise_together(max(filter(None, errors), key=_precedence))
 
     def raise_together(self, error: TightfitError) -> NoReturn:
         """Raise an error that every process is raising now, after which they can still exchange their figures."""
@@ -99,6 +103,23 @@ class Ranks:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, operation)
         return tensor.tolist()
+
+
+def _described(error: TightfitError) -> tuple[list[str], str, dict[str, Any]]:
+    plain = {name: value for name, value in vars(error).items() if isinstance(value, int | float | str | None)}
+    return [kind.__name__ for kind in type(error).__mro__], str(error), plain
+
+
+def _rebuilt(names: list[str], message: str, attributes: dict[str, Any]) -> TightfitError:
+    """As the nearest of its classes that this process knows."""
+    kinds = [TightfitError]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    nearest = next(kind for name in names for kind in kinds if kind.__name__ == name)
+    error = nearest.__new__(nearest)
+    error.args = (message,)
+    vars(error).update(attributes)
+    return error
 
 
 def _precedence(error: TightfitError) -> float:

@@ -26,7 +26,10 @@ from .order import Order
 
 WORKER = f"{__package__}.worker"
 # Reads process groups until the launcher's end of the pipe closes, however that comes about, and then kills them.
-_WATCHDOG = 'while read -r group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
+# It ignores the signals that a scheduler sends to every process of a job.
+_WATCHDOG = (
+    'trap "" HUP INT TERM USR1 USR2; while read -r group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
+)
 
 
 @dataclass
