@@ -1,0 +1,111 @@
+"""The most memory that one operator of an optimizer's step needs, known before the optimizer has stepped.
+
+Everything else can leave the device meanwhile, so this is what the step adds to the minimum budget.
+"""
+
+import copy
+import random
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from ..compat.dispatch import DispatchMode
+from ..compat.optimizer_steps import attributes_without_hooks, without_global_hooks
+from ..compat.tensors import storage_of
+from ..runtime.estimates import Estimate, Estimates
+from ..runtime.operators import describe, is_plain, tensors_in
+
+# An elementwise operator has up to three inputs and an output.
+_OPERANDS = 4
+_READS_A_NUMBER = "aten._local_scalar_dense.default"
+
+
+def update_bytes(optimizer: Optimizer, may_try_any: bool) -> int:
+    """Call with no dispatch mode on.
+
+    A copy of the optimizer takes a step on the meta device. Unless ``may_try_any``, only one of PyTorch's own does,
+    since another's ``step`` may count or log. Without that trial the step is taken to be elementwise.
+    """
+    groups = optimizer.param_groups
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    if is_stock and all(group.get("fused") for group in groups):
+        return 0  # It runs in pieces.
+    if is_stock or may_try_any:
+        try:
+            return _tried(optimizer)
+        except Exception:  # It needs a closure, real values, or a kernel that has no shape function.
+            pass
+    return elementwise_bytes([weight for group in groups for weight in group["params"]])
+
+
+def elementwise_bytes(weights: list[Tensor]) -> int:
+    """State is often kept in single precision, whatever the weight's."""
+    return _OPERANDS * max((w.numel() * max(w.element_size(), 4) for w in weights if w.requires_grad), default=0)
+
+
+def working_set(args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> int:
+    """What must be on the device for one call: its arguments' storages, its outputs and its workspace."""
+    storages = {storage_of(tensor) for tensor in tensors_in((args, tuple(kwargs.values()))) if is_plain(tensor)}
+    return sum(storage.nbytes() for storage in storages) + estimate.nbytes + estimate.workspace
+
+
+def _tried(optimizer: Optimizer) -> int:
+    twin = object.__new__(type(optimizer))
+    with _MetaCopies():
+        vars(twin).update(copy.deepcopy(attributes_without_hooks(optimizer), {id(optimizer): twin}))
+    for group in twin.param_groups:
+        group.update({way: False for way in ("foreach", "fused", "capturable") if way in group})
+        for weight in group["params"]:
+            weight.grad = torch.empty_like(weight) if weight.requires_grad else None
+    python_draws = random.getstate()
+    try:
+        with without_global_hooks(), torch.random.fork_rng([]), warnings.catch_warnings(), _Sizing() as sizing:
+            warnings.simplefilter("ignore")
+            twin.step()
+            twin.step()  # The first one may only start the state.
+    finally:
+        random.setstate(python_draws)
+    return sizing.most_bytes
+
+
+class _MetaCopies(TorchFunctionMode):
+    """Makes ``deepcopy`` give tensors that have no memory. A parameter copies itself through ``clone``."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ or func is Tensor.clone:
+            tensor = args[0]
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+        return func(*args, **(kwargs or {}))
+
+
+class _Sizing(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._estimates = Estimates()
+        self.most_bytes = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        info, kwargs = describe(func), kwargs or {}
+        if info.name == _READS_A_NUMBER and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        # The runtime cuts a list of tensors into single ones if it has to.
+        is_list = "foreach" in info.base and isinstance(args[0], list)
+        single = tuple([max(item, key=_numel)] if is_list and isinstance(item, list) else item for item in args)
+        self.most_bytes = max(
+            self.most_bytes, working_set(single, kwargs, self._estimates.before(info, single, kwargs))
+        )
+        if info.writes == [0] and not info.resizes and isinstance(args[0], Tensor) and args[0].is_meta:
+            return args[0]  # There is nothing to write, and the shape functions are slow.
+        return func(*args, **kwargs)
+
+
+def _numel(item: object) -> int:
+    return item.numel() if isinstance(item, Tensor) else 0
