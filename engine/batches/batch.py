@@ -1,15 +1,14 @@
 """A collated batch of any nesting: its size, its micro-batches and its copies."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..spec.errors import ConfigError
+from .containers import children_of, map_tensors, tensors_in, with_children
 
 Dimensions = tuple[int, int, int]
 
@@ -33,15 +32,8 @@ class Batch:
             start += size
         return pieces
 
-    def shares(self, count: int) -> list[tuple["Batch", float]]:
-        """Each micro-batch with its share of the samples, which is the weight of its loss."""
-        pieces = self.split(count)
-        total = sum(piece.samples for piece in pieces)
-        return [(piece, piece.samples / total) for piece in pieces]
-
     def to(self, device: torch.device) -> "Batch":
-        if device.type == "cpu":
-            return self
+        """In containers of its own, so that a pass which takes something out of them does not spoil the next."""
         return Batch(map_tensors(self.data, lambda tensor: tensor.to(device, non_blocking=True)), self.samples)
 
     def clone(self) -> "Batch":
@@ -59,57 +51,30 @@ class Batch:
         return self.samples, self.nbytes, max(rows, default=0)
 
 
-def is_within(dimensions: Dimensions, others: Iterable[Dimensions]) -> bool:
-    return any(all(a <= b for a, b in zip(dimensions, other, strict=True)) for other in others)
+class Microbatch(NamedTuple):
+    batch: Batch
+    factor: float  # on its loss
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    else:
-        for child in _children(value).values():
-            yield from tensors_in(child)
+def growth(dimensions: Dimensions, others: Iterable[Dimensions]) -> float:
+    """At most how many times the activations of the closest other batch this one needs: 1 if it is within one.
 
+    They grow with the samples or the bytes, and under attention with the length once more.
+    """
 
-def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    return _rebuild(value, {key: map_tensors(child, change) for key, child in _children(value).items()})
+    def beyond(other: Dimensions) -> float:
+        samples, size, length = (
+            max(1.0, ours / max(theirs, 1)) for ours, theirs in zip(dimensions, other, strict=True)
+        )
+        return max(samples, size) * length
 
-
-def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
-
-
-def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
-    """A container of the kind of ``value`` around other children."""
-    if not children:
-        return value
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*children.values())
-    if isinstance(value, list | tuple):
-        return type(value)(children.values())
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return children
-    rebuilt = copy.copy(value)
-    for key, child in children.items():
-        if isinstance(rebuilt, MutableMapping):
-            rebuilt[key] = child
-        else:
-            object.__setattr__(rebuilt, key, child)
-    return rebuilt
+    return min(map(beyond, others), default=math.inf)
 
 
 def _row_count(batch: Batch) -> int:
     """The sample count, unless the collate function dropped or repeated samples in every tensor alike."""
     lengths = {len(tensor) for tensor in tensors_in(batch.data) if tensor.dim()}
-    listed = any(_is_per_sample(child, batch.samples) for child in _children(batch.data).values())
+    listed = any(_is_per_sample(child, batch.samples) for child in children_of(batch.data).values())
     return lengths.pop() if len(lengths) == 1 and not listed else batch.samples
 
 
@@ -122,8 +87,8 @@ def _is_per_sample(value: Any, rows: int) -> bool:
 
 
 def _rows_of_children(value: Any, part: slice, rows: int, path: str) -> Any:
-    children = _children(value).items()
-    return _rebuild(value, {key: _rows_of(child, part, rows, f"{path}[{key!r}]") for key, child in children})
+    children = children_of(value).items()
+    return with_children(value, {key: _rows_of(child, part, rows, f"{path}[{key!r}]") for key, child in children})
 
 
 def _rows_of(value: Any, part: slice, rows: int, path: str) -> Any:

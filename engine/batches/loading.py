@@ -16,11 +16,13 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
+from ..compat.tensors import version_of
 from ..data.checks import naming_files
 from ..runtime.randomness import derive_seed, private_stream
 from ..spec.budget import MIB
-from ..spec.errors import ConfigError, TightfitError
-from .batch import Batch, tensors_in
+from ..spec.errors import ConfigError, TightfitError, as_fault
+from .batch import Batch
+from .containers import tensors_in
 
 PR_SET_PDEATHSIG = 1
 
@@ -56,7 +58,7 @@ class Reader(Dataset[Batch | TightfitError]):
     shuffle: bool
 
     def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
-        with private_stream(derive_seed(self.seed, "collate", epoch, index)), naming_files("data"):
+        with private_stream(derive_seed(self.seed, "collate", epoch, index)), _reading():
             return Batch(self._collate(items), len(items))
 
     def _collate(self, items: list[Any]) -> Any:
@@ -75,7 +77,7 @@ class Reader(Dataset[Batch | TightfitError]):
     def __getitem__(self, key: tuple[int, int, list[int]]) -> Batch | TightfitError:
         epoch, index, rows = key
         try:
-            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), _reading():
                 fetch_many = getattr(self.dataset, "__getitems__", None)
                 items = fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows]
                 return Batch(self._collate(items), len(rows), key)
@@ -102,20 +104,20 @@ class Reader(Dataset[Batch | TightfitError]):
         A copy of a large batch would raise the minimum budget, so that is lent as it is and read again if it changed.
         """
         lent = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
-        versions = [[tensor._version for tensor in tensors_in(batch.data)] for batch in batches]
+        versions = [[version_of(tensor) for tensor in tensors_in(batch.data)] for batch in batches]
         yield lent
         for batch, before in zip(batches, versions, strict=True):
-            if before != [tensor._version for tensor in tensors_in(batch.data)]:
+            if before != [version_of(tensor) for tensor in tensors_in(batch.data)]:
                 fresh = cast(Batch, self[batch.key])
                 for tensor, values in zip(tensors_in(batch.data), tensors_in(fresh.data), strict=True):
                     tensor.detach().copy_(values)
 
     def stream(self, epoch: int) -> Iterator[list[Any]]:
         """The items of each batch in one pass over an IterableDataset."""
-        with private_stream(derive_seed(self.seed, "start", epoch)), naming_files("data"):
+        with private_stream(derive_seed(self.seed, "start", epoch)), _reading():
             source = iter(self.dataset)
         for index in itertools.count():
-            with private_stream(derive_seed(self.seed, "items", epoch, index)), naming_files("data"):
+            with private_stream(derive_seed(self.seed, "items", epoch, index)), _reading():
                 items = list(itertools.islice(source, self.batch_size))
             if not items:
                 return
@@ -140,6 +142,12 @@ class Reader(Dataset[Batch | TightfitError]):
             generator=torch.Generator(),  # the loader draws a seed, which must not come from the model's stream
         )
         return iter(loader)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    with as_fault(), naming_files("data"):
+        yield
 
 
 def _collate_fn(dataset: Any) -> Callable[[list[Any]], Any] | None:

@@ -2,18 +2,16 @@
 
 import errno
 import signal
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from ..memory.cuda_allocator import is_out_of_gpu_memory
-from ..spec.errors import BudgetTooSmall, ConfigError, TightfitError
+from ..spec.errors import BudgetTooSmall, ConfigError, Fault, TightfitError, causes_of
 from ..training.signals import StopNow
 
 _OUT_OF_MEMORY = (
-    *("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc"),
+    *("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "memoryerror"),
     *("alloc_failed", "allocation_failed"),  # the statuses of cuBLAS and cuDNN
 )
 _LONE_SAMPLE = "Expected more than 1 value per channel when training"
@@ -30,9 +28,10 @@ class Failure:
 
 
 def describe_failure(error: BaseException) -> Failure:
-    # Libraries wrap what they catch, as transformers does while it loads a model.
-    for cause in _causes(error):
-        if isinstance(cause, TightfitError):
+    for cause in causes_of(error):
+        if isinstance(cause, Fault) and cause.__cause__ is not None:
+            continue  # The original says more. Another process, or a loader's worker, sends only the text.
+        if isinstance(cause, TightfitError) and not isinstance(cause, Fault):
             minimum = cause.minimum_bytes if isinstance(cause, BudgetTooSmall) else None
             return Failure(cause.status, str(cause), cause.exit_code, minimum)
         if isinstance(cause, KeyboardInterrupt):
@@ -44,22 +43,20 @@ def describe_failure(error: BaseException) -> Failure:
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"The disk is full ({cause}). Free some space, or move the run with hydra.run.dir=DIR."
             return Failure("failed", message, 1)
-        if isinstance(cause, ValueError) and _LONE_SAMPLE in str(cause):
+        if isinstance(cause, ValueError | Fault) and _LONE_SAMPLE in str(cause):
             message = (
                 f"Batch norm cannot train on a single sample ({cause}). Choose a batch_size that does not leave one "
                 "sample for an epoch's last batch, and microbatches that leave at least two in each piece."
             )
             return Failure("failed", message, ConfigError.exit_code)
-    message = f"{type(error).__name__}: {error}"
-    if notes := getattr(error, "__notes__", None):
-        message = f"{message.rstrip().removesuffix('.')}. {notes[-1]}"
-    return Failure("failed", message, 1, trace="".join(traceback.format_exception(error)))
+    fault = error if isinstance(error, Fault) else Fault.of(error)
+    return Failure("failed", str(fault), 1, trace=fault.trace)
 
 
 def is_lost_peer(error: BaseException) -> bool:
     if isinstance(error, torch.distributed.DistNetworkError):
         return True
-    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _PEER_GONE)
+    return isinstance(error, RuntimeError | Fault) and any(words in str(error).lower() for words in _PEER_GONE)
 
 
 def lost_peer() -> Failure:
@@ -71,16 +68,11 @@ def lost_peer() -> Failure:
     )
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
 def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or is_out_of_gpu_memory(error):
         return True
-    return isinstance(error, RuntimeError | OSError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    text = str(error).lower()
+    return isinstance(error, RuntimeError | OSError | Fault) and any(words in text for words in _OUT_OF_MEMORY)
 
 
 def _out_of_memory_advice(error: BaseException) -> str:

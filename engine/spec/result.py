@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ class Result:
     loss: float | None = None
     val_loss: float | None = None
     val_accuracy: float | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)  # by val_NAME
+    lower_is_better: list[str] = field(default_factory=list)  # those of the metrics that are errors, as val_loss is
+    best_step: int | None = None  # with keep_best or patience, where the watched figure was best
+    best_value: float | None = None
+    stopped_early: bool = False
     step_seconds: float | None = None
     samples_per_second: float | None = None
     seconds_per_epoch: float | None = None
@@ -35,7 +40,23 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Result":
+        return cls(**{own.name: saved[own.name] for own in fields(cls) if own.name in saved})
+
+    def to_json(self) -> dict[str, Any]:
+        """Each metric stands beside ``val_loss`` too."""
+        return _finite(asdict(self) | self.metrics)
+
+    def figure(self, name: str) -> float | None:
+        return self.to_json().get(name)
+
     def write(self, folder: Path) -> None:
-        # JSON has no NaN, and strict readers refuse a file that holds one.
-        fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(self).items()}
-        replace_text(folder / "result.json", json.dumps(fields, indent=2) + "\n")
+        replace_text(folder / "result.json", json.dumps(self.to_json(), indent=2) + "\n")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and strict readers refuse a file that holds one."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

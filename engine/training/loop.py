@@ -118,7 +118,7 @@ class Loop:
             self._diverge()
         if self._job.save_every:
             self._save()
-        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks)
+        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
         self._result.val_loss, self._result.val_accuracy = self._validate(announce=False)
         if self._result.val_loss is None and session.val is not None:
@@ -142,8 +142,9 @@ class Loop:
 
     def _record(self, window: Window, outcome: StepOutcome, seconds: float, length: Length) -> None:
         state, console = self._state, self._session.console
-        state.step, state.position, state.loss = state.step + 1, window.end, outcome.loss
-        state.bad_losses = 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
+        state.step, state.position = state.step + 1, window.end
+        if outcome.loss is not None:
+            state.loss, state.bad_losses = outcome.loss, 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
         figures = {**vars(outcome), "step_seconds": seconds}
         if outcome.gain is None:
             state.schedule_step += 1
@@ -153,7 +154,7 @@ class Loop:
         self._skipped += bool(outcome.skipped)
         self._speed.add(window.samples, seconds)
         self._metrics.record(state.step, figures)
-        if console.due(done := length.share_done(state)):
+        if outcome.loss is not None and console.due(done := length.share_done(state)):
             speed, memory = self._speed.samples_per_second or 0.0, self._session.fitter.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)
 

@@ -3,43 +3,33 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..batches.batch import tensors_in
+from ..batches.containers import children_of, is_record, tensors_in
+from ..compat.dispatch import without_torch_function
 from ..spec.errors import ConfigError
+from .label_tracing import LabelTracer
+from .reduction import Reduction, find_reduction
+from .scoring import Predictions, Score, field_of, predictions_of
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-IGNORED_LABEL = -100
 _SHAPES_SHOWN = 4
 
 
-@dataclass
-class Score:
-    """Sums over samples, so that scores add up across batches and processes."""
-
-    loss: float = 0.0
-    samples: float = 0
-    correct: float = 0
-    labels: float = 0
-
-    def __add__(self, other: "Score") -> "Score":
-        return Score(
-            self.loss + other.loss,
-            self.samples + other.samples,
-            self.correct + other.correct,
-            self.labels + other.labels,
-        )
-
-
-@dataclass(frozen=True)
 class Objective:
-    criterion: Callable[[Any, Any], Tensor]
-    precision: str
-    device: torch.device
+    def __init__(
+        self, criterion: Callable[[Any, Any], Tensor], precision: str, device: torch.device, watches: bool = False
+    ) -> None:
+        """If it ``watches``, the first pass to reach its loss decides ``reduction``."""
+        self.criterion, self.precision, self.device = criterion, precision, device
+        self.reduction = Reduction()
+        self.is_watching = watches
+        self.on_predictions: Callable[[Predictions | None], None] | None = None  # for metrics, while scoring
+        self._tracer: LabelTracer | None = None
+        self._model: Any = None
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision not in HALF_TYPES:
@@ -47,24 +37,23 @@ class Objective:
         return torch.autocast(self.device.type, HALF_TYPES[self.precision])
 
     def output(self, model: Callable[..., Any], data: Any) -> Any:
+        self._model = model
+        data = self._conventional(data)
         if isinstance(data, Mapping):
-            return _call(model, (), data)
-        if isinstance(data, list | tuple) and len(data) == 2:
-            return _call(model, (data[0],), {})
-        found = f"{len(data)} values" if isinstance(data, list | tuple) else f"a {type(data).__name__}"
-        raise ConfigError(
-            f"data gives {found} per batch. Each item must be (input, target), "
-            "or a mapping of the model's keyword arguments."
-        )
+            with self._watching(data):
+                return _call(model, (), data)
+        return _call(model, (data[0],), {})
 
     def loss(self, output: Any, data: Any, factor: float = 1.0) -> Tensor:
-        """The batch's mean loss times ``factor``, in float32 or wider."""
+        """The batch's loss times ``factor``, in float32 or wider."""
+        data = self._conventional(data)
         if isinstance(data, Mapping):
-            loss = output if isinstance(output, Tensor) else _field(output, "loss")
+            loss = output if isinstance(output, Tensor) else field_of(output, "loss")
         else:
             prediction = self._prediction(output)
             try:
-                loss = self.criterion(prediction, data[1])
+                with self._watching(data):
+                    loss = self.criterion(prediction, data[1])
             except Exception as error:
                 error.add_note(
                     f"The loss was given the output {_shapes(prediction)} and the target {_shapes(data[1])}."
@@ -72,38 +61,65 @@ class Objective:
                 raise
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ConfigError(_no_loss_message(loss, data))
+        if self._tracer is not None:
+            self._learn_reduction(self._tracer, loss, data)
         if loss.element_size() < 4:
             loss = loss.float()
-        return loss if factor == 1 else loss * factor
+        return loss * factor  # also by 1, so that every pass runs the operators that were planned for
 
-    def score(self, output: Any, data: Any, samples: float) -> Score:
-        return Score(self.loss(output, data).item() * samples, samples, *self._hits(output, data))
+    def count(self, data: Any) -> float | None:
+        """What the batch's loss divides by, or None if that is its samples."""
+        return self.reduction.count(self._conventional(data))
+
+    def score(self, output: Any, data: Any, factor: float) -> Score:
+        loss, data = self.loss(output, data).item() * factor, self._conventional(data)
+        predictions = predictions_of(output, data, self.reduction)
+        if self.on_predictions is not None:
+            with torch.autocast(self.device.type, enabled=False):
+                self.on_predictions(predictions)
+        # A language model's accuracy per token costs a pass over its logits, so it has to be asked for.
+        if predictions is None or (
+            isinstance(data, Mapping) and predictions.targets.dim() > 1 and self.on_predictions is None
+        ):
+            return Score(loss)
+        return Score(loss, *predictions.hits())
+
+    def _conventional(self, data: Any) -> Any:
+        """A mapping or a pair. A dataclass is its fields by name, unless they are two that the model does not take."""
+        if is_record(data) and not isinstance(data, Mapping):
+            data = children_of(data)
+            if len(data) == 2 and _misfit(self._model, (), data):
+                return tuple(data.values())
+        if isinstance(data, Mapping) or (isinstance(data, list | tuple) and len(data) == 2):
+            return data
+        found = f"{len(data)} values" if isinstance(data, list | tuple) else f"a {type(data).__name__}"
+        raise ConfigError(
+            f"data gives {found} per batch. Each item must be (input, target), "
+            "or a mapping of the model's keyword arguments."
+        )
+
+    def _watching(self, data: Any) -> contextlib.AbstractContextManager[Any]:
+        self._tracer = LabelTracer(data) if self.is_watching else None
+        return self._tracer or contextlib.nullcontext()
+
+    def _learn_reduction(self, tracer: LabelTracer, loss: Tensor, data: Any) -> None:
+        # A model's own `reduction` is more likely to be about pooling.
+        maker, name = (self._model, "loss_reduction") if isinstance(data, Mapping) else (self.criterion, "reduction")
+        declared, ignored = getattr(maker, name, None), getattr(maker, "ignore_index", None)
+        with without_torch_function():
+            self.reduction = find_reduction(tracer.calls, loss, data, declared, ignored)
+        self._tracer, self.is_watching = None, False
 
     def _prediction(self, output: Any) -> Any:
         """PyTorch's own losses take a tensor. A user's gets the output whole."""
         if isinstance(output, Tensor) or not type(self.criterion).__module__.startswith("torch.nn."):
             return output
-        if isinstance(logits := _field(output, "logits"), Tensor):
+        if isinstance(logits := field_of(output, "logits"), Tensor):
             return logits
         raise ConfigError(
             f"model returned a {type(output).__name__}, and {type(self.criterion).__name__} takes a tensor. "
             "Return a tensor or an output with `logits`, or give a loss of your own that takes this output."
         )
-
-    def _hits(self, output: Any, data: Any) -> tuple[int, int]:
-        """Right predictions and labels; no labels where the task is not plainly classification."""
-        logits = output if isinstance(output, Tensor) else _field(output, "logits")
-        labels = data.get("labels", data.get("label")) if isinstance(data, Mapping) else data[1]
-        if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.is_floating_point():
-            return 0, 0
-        # A model that computes its own loss may shift token labels, as causal language models do.
-        if logits.dim() < 2 or (isinstance(data, Mapping) and labels.dim() != 1):
-            return 0, 0
-        for axis in (1, logits.dim() - 1):
-            if logits.shape[:axis] + logits.shape[axis + 1 :] == labels.shape and logits.shape[axis] > 1:
-                counted = labels != getattr(self.criterion, "ignore_index", IGNORED_LABEL)
-                return int(((logits.argmax(axis) == labels) & counted).sum()), int(counted.sum())
-        return 0, 0
 
 
 def _call(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
@@ -117,14 +133,21 @@ def _call(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[st
         raise
 
 
-def _check_arguments(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+def _misfit(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> inspect.Signature | None:
+    """The model's signature, if it is known not to take these arguments."""
     try:
         signature = inspect.signature(getattr(model, "forward", model))
     except (TypeError, ValueError):
-        return
+        return None
     try:
         signature.bind(*args, **keywords)
     except TypeError:
+        return signature
+    return None
+
+
+def _check_arguments(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+    if (signature := _misfit(model, args, keywords)) is not None:
         given = "(input, target)" if args else f"a mapping with the keys {', '.join(map(str, keywords))}"
         raise ConfigError(
             f"data gives {given}, which does not fit the model's forward({', '.join(signature.parameters)}). "
@@ -134,14 +157,10 @@ def _check_arguments(model: Callable[..., Any], args: tuple[Any, ...], keywords:
 
 
 def _shapes(value: Any) -> str:
-    with torch._C.DisableTorchFunction():  # A pipeline's stage would answer from its tape.
+    with without_torch_function():  # A pipeline's stage would answer from its tape.
         tensors = [tensor for tensor in tensors_in(value) if not tensor.is_nested]  # which has no shape
         shapes = [f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}" for tensor in tensors]
     return ", ".join(shapes[:_SHAPES_SHOWN] + ["..."] * (len(shapes) > _SHAPES_SHOWN)) or "no tensor"
-
-
-def _field(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
 def _no_loss_message(loss: Any, data: Any) -> str:

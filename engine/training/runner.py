@@ -6,16 +6,21 @@ so a stage that has no loss returns none, and a weight held by two stages is cou
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from ..batches.batch import Batch
+from ..batches.batch import Batch, Microbatch
 from ..control.fitter import Fitter, StepShape
 from ..distributed.ranks import Ranks
+from ..distributed.replicas import Replicas
 from ..saving.model_part import ModelPart
 from ..spec.job import Job
-from .objective import Objective, Score
+from .objective import Objective
+from .scoring import Score
+
+if TYPE_CHECKING:
+    from .gradients import WholeGradients
 
 
 class Runner(ModelPart, Protocol):
@@ -31,11 +36,18 @@ class Runner(ModelPart, Protocol):
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
         """Plan for these spare batches: those of the first steps, and later any that is larger than them all."""
 
-    def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
-        """Add the gradient of ``factor`` times the batch's mean loss to ``.grad``, by micro-batches.
+    def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
+        """Add to ``.grad`` the gradient of each micro-batch's loss times its factor. They are those of one batch.
 
-        Returns detached terms that add up to that scaled loss. ``last`` marks the step's last batch.
+        Returns those scaled losses, detached. ``last`` marks the step's last batch, which is left out if it has no
+        labels.
         """
+
+    def gradients(self) -> "WholeGradients":
+        """What measures and scales this process's gradients."""
+
+    def replicas(self, warn: Callable[[str], None]) -> Replicas | None:
+        """What keeps the data-parallel replicas equal, if there are several."""
 
     def sum_tied_gradients(self) -> None:
         """Complete the gradients of weights that several stages hold.
@@ -44,8 +56,8 @@ class Runner(ModelPart, Protocol):
         after each batch, whose ``.grad`` the loop then takes away.
         """
 
-    def evaluate(self, batch: Batch) -> Score:
-        """Score one batch by micro-batches. The loop has set eval mode and ``no_grad``."""
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
+        """Score the micro-batches of one batch. The loop has set eval mode and ``no_grad``."""
 
     def describe(self) -> str:
         """The text that ``launch plan`` prints. Called on every process; the first one's is shown."""

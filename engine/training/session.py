@@ -4,18 +4,21 @@ import contextlib
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ..adascale.gain import GainEstimator
-from ..batches.batch import Batch, Dimensions, is_within
+from ..batches.batch import Batch, Dimensions, growth
 from ..batches.iterator import BatchIterator, Position, Shard
 from ..batches.loading import Reader, split_data
 from ..control.fitter import COUNTED_STEPS, Fitter, StepShape
+from ..data.info import data_info
 from ..distributed.ranks import Ranks
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
+from ..models.assembly import assemble, load_data
 from ..runtime.randomness import derive_seed, generators_kept, seed_all
 from ..spec.errors import ConfigError
 from ..spec.job import Job
@@ -50,10 +53,15 @@ class Session:
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
                 criterion.to(fitter.device)  # it may hold class weights
-        self.runner = make_runner(job, fitter, Objective(criterion, job.precision, fitter.device), ranks)
-        with ranks.together():
             seed_all(job.seed)  # for a data target that splits at random
-            train, val = split_data(job.data(), console.warn)
+            train, val = split_data(load_data(job), console.warn)
+        self.info = data_info(train)
+        if self.info.summary:
+            console.say(self.info.summary)
+        # Only the first process of a pipeline runs the whole model, while it looks for the cuts.
+        watches = ranks.first or job.memory.strategy.name != "gpipe"
+        self.objective = Objective(criterion, job.precision, fitter.device, watches)
+        self.runner = make_runner(replace(job, model=partial(assemble, job, self.info)), fitter, self.objective, ranks)
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()
@@ -83,6 +91,9 @@ class Session:
         if job.adascale is not None:
             groups = len(self.runner.optimizer.param_groups)
             self.state.estimator = GainEstimator(groups, shard.width, job.adascale.scale, job.adascale.smoothing)
+        if self.is_pipeline:
+            own = self.objective.reduction
+            self.objective.reduction = replace(own, **self.ranks.gather(own.outline())[0])
         self.stop_if_signalled()
 
     def plan(self, batches: Sequence[Batch]) -> None:
@@ -90,7 +101,7 @@ class Session:
         all_dimensions = [batch.dimensions for batch in batches]
         if self.is_pipeline:  # Only the first stage's batches are computed on, and random crops may differ in size.
             all_dimensions = self.ranks.gather(all_dimensions)[0]
-        places = [place for place, dimensions in enumerate(all_dimensions) if not is_within(dimensions, self._planned)]
+        places = [place for place, dimensions in enumerate(all_dimensions) if growth(dimensions, self._planned) > 1]
         larger = [batches[min(place, len(batches) - 1)] for place in places]
         with self.ranks.together():
             if larger:

@@ -1,24 +1,26 @@
 """One optimizer step: a window's passes, then whatever needs the whole gradient, then the update.
 
-Each batch's loss is weighted by its share of the window's samples, so the gradients of all batches and replicas add up
-to the whole window's, however unequal the batches are.
+Each loss is weighted by its share of the window's labels, so the gradients of all batches and replicas add up to the
+whole window's, however unequal the batches are.
 """
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
+from ..batches.batch import Microbatch
 from ..batches.iterator import Window
-from ..distributed.replicas import Replicas
-from .gradients import WholeGradients
+from ..spec.errors import as_fault
 from .session import Session
+from .weighting import StepWeights
 
 
 @dataclass
 class StepOutcome:
-    loss: float
+    loss: float | None  # None if its batches had no labels, and nothing was updated
     lr: float  # the schedule's rate for the first group, before any gain
     gain: float | None = None
     grad_norm: float | None = None  # before clipping; known only where the step needed it
@@ -26,73 +28,91 @@ class StepOutcome:
     skipped: bool | None = None
 
 
+@dataclass
+class Passes:
+    """What a window's passes leave beside the gradient in ``.grad``."""
+
+    squares: list[float]  # under AdaScale, each group's mean squared norm of a single batch's gradient
+    terms: list[tuple[Tensor, float]] = field(default_factory=list)  # scaled losses, and a correction to each
+    batches: int = 0  # those of this replica that had labels
+    has_labels: bool = False  # on any replica
+
+    def correct(self, factor: float) -> None:
+        self.terms = [(term, factor * before) for term, before in self.terms]
+        self.squares = [factor * square for square in self.squares]
+
+
 class Stepper:
     def __init__(self, session: Session) -> None:
-        self._job, self._runner = session.job, session.runner
+        self._session, self._job, self._runner = session, session.job, session.runner
         self._fitter, self._ranks, self._state = session.fitter, session.ranks, session.state
-        self._gradients = WholeGradients(self._runner, self._fitter)
+        self._gradients = self._runner.gradients()
         self._groups = self._runner.optimizer.param_groups
         self._base_rates = [float(group["lr"]) for group in self._groups]
-        self._replicas = None
-        if self._runner.shard.replicas > 1:
-            self._replicas = Replicas(self._runner.model, self._fitter, self._ranks, session.console.warn)
+        self._replicas = self._runner.replicas(session.console.warn)
 
     def run(self, window: Window, rate_factor: float) -> StepOutcome:
         # Weights may be updated during the last backward pass, so the rates come first.
         for group, base in zip(self._groups, self._base_rates, strict=True):
-            group["lr"] = base * rate_factor
+            _set_rate(group, base * rate_factor)
         scale = self._state.loss_factor
-        outcome = StepOutcome(math.nan, self._groups[0]["lr"])
-        terms, batch_squares = self.passes(window)
+        outcome = StepOutcome(None, self._base_rates[0] * rate_factor)
+        passes = self.passes(window)
+        if not passes.has_labels:
+            return outcome
         if self._job.clip_norm is not None or self._state.loss_scale or self._state.estimator is not None:
-            self._prepare_update(outcome, window, batch_squares, scale)
-        self._fitter.step(skip=bool(outcome.skipped))
+            self._prepare_update(outcome, passes, scale)
+        with self._replicas.updating() if self._replicas else contextlib.nullcontext():
+            self._fitter.step(skip=bool(outcome.skipped))
         # Read last: on a GPU this waits for the device, which by now has the whole step queued.
         with self._fitter.managed():
-            own_loss = sum(term.item() for term in terms) / scale
+            own_loss = sum(term.item() * correction for term, correction in passes.terms) / scale
         outcome.loss = self._ranks.sum([own_loss])[0]
         return outcome
 
-    def passes(self, window: Window) -> tuple[list[Tensor], list[float]]:
-        """Leave the window's gradient in ``.grad``.
-
-        Returns the loss's terms and, under AdaScale, each group's mean squared norm of a single batch's gradient.
-        """
-        terms: list[Tensor] = []
-        squares = [0.0] * len(self._groups)
-        for turn in range(math.ceil(window.batches / self._runner.shard.replicas)):
-            # A replica that meets an unreadable sample or outgrows its budget stops the others here.
-            with self._ranks.together() if self._replicas else contextlib.nullcontext():
-                if turn < window.own:
-                    terms += self._train(window, turn, squares)
-            if self._replicas:
-                self._replicas.end_round()
+    def passes(self, window: Window) -> Passes:
+        """Leave the window's gradient in ``.grad``."""
+        passes, weights = Passes([0.0] * len(self._groups)), StepWeights(self._session, window)
+        turns = math.ceil(window.batches / self._runner.shard.replicas)
+        for turn in range(turns):
+            weighed = weights.take(window if turn < window.own else None)
+            # Not later, since the last backward pass may update the weights.
+            if turn == turns - 1 and (correction := weights.settle()) != 1:
+                self._gradients.multiply(correction)
+                passes.correct(correction)
+            # A replica that fails or outgrows its budget stops the others here.
+            with self._replicas.turn() if self._replicas else contextlib.nullcontext(), as_fault():
+                if weighed:
+                    self._train(weighed, weights, passes, last=turn == window.own - 1)
+            del weighed  # or two batches are alive while the next is read
         if self._state.estimator is not None:
             self._gradients.bring_back()
         else:
             self._runner.sum_tied_gradients()
         if self._replicas:
             self._replicas.end_window()
-        return terms, squares
+        passes.has_labels = weights.total > 0
+        return passes
 
-    def _train(self, window: Window, turn: int, squares: list[float]) -> list[Tensor]:
-        batch = window.take()
-        weight = batch.samples / window.samples
-        terms = self._runner.train(batch, weight * self._state.loss_factor, last=turn == window.own - 1)
+    def _train(self, weighed: list[Microbatch], weights: StepWeights, passes: Passes, last: bool) -> None:
+        terms = self._runner.train(weights.scaled(weighed, self._state.loss_factor), last=last)
+        passes.terms += [(term, 1.0) for term in terms]
+        passes.batches += 1
         if self._state.estimator is not None:
             self._runner.sum_tied_gradients()
             for index, square in enumerate(self._gradients.squared_norms()):
-                # A mean weighted by samples keeps the variance estimate unbiased when a batch is short.
-                squares[index] += square / weight
+                # A weighted mean keeps the variance estimate unbiased when a batch is short.
+                passes.squares[index] += square / weights.share(weighed)
             self._gradients.set_aside()
-        return terms
 
-    def _prepare_update(self, outcome: StepOutcome, window: Window, batch_squares: list[float], scale: float) -> None:
+    def _prepare_update(self, outcome: StepOutcome, passes: Passes, scale: float) -> None:
         """Check for overflow, apply AdaScale's gain, unscale and clip."""
         count = len(self._groups)
-        # Every replica has the same summed gradient, so the first speaks for all.
-        own = self._gradients.squared_norms() if self._runner.shard.replica == 0 else [0.0] * count
-        sums = [value / scale**2 for value in self._ranks.sum([*own, *batch_squares, *self._gradients.present()])]
+        # Where every replica has the same summed gradient, the first speaks for all.
+        speaks = self._runner.shard.replica == 0 or not self._gradients.is_replicated
+        own = self._gradients.squared_norms() if speaks else [0.0] * count
+        *sums, batches = self._ranks.sum([*own, *passes.squares, *self._gradients.present(), passes.batches])
+        sums = [value / scale**2 for value in sums]
         squares, batch_squares, present = sums[:count], sums[count : 2 * count], sums[2 * count :]
         outcome.grad_norm = math.sqrt(sum(squares))
         if self._state.loss_scale is not None:
@@ -100,10 +120,18 @@ class Stepper:
             self._state.loss_scale.update(outcome.skipped)
         if (estimator := self._state.estimator) is not None:
             totals = [square if used else None for square, used in zip(squares, present, strict=True)]
-            estimator.update([window.batches * square for square in batch_squares], totals, window.batches)
+            measured = int(passes.batches if self._session.is_pipeline else batches)
+            estimator.update([measured * square for square in batch_squares], totals, measured)
             outcome.gain = estimator.gain()
             for index, group in enumerate(self._groups):
-                group["lr"] *= estimator.gain(index)
+                _set_rate(group, float(group["lr"]) * estimator.gain(index))
         clip = 1.0 if self._job.clip_norm is None else min(1.0, self._job.clip_norm / (outcome.grad_norm + 1e-6))
         if clip != scale and not outcome.skipped:
             self._gradients.multiply(clip / scale)
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    if isinstance(group["lr"], Tensor):  # as torchao's optimizers keep it
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate

@@ -7,32 +7,37 @@ from dataclasses import astuple, replace
 import torch
 from torch import nn
 
-from ..batches.batch import Dimensions, is_within
+from ..batches.batch import Dimensions, Microbatch, growth
 from ..batches.iterator import BatchIterator, Position
 from ..runtime.randomness import generators_kept
 from ..spec.budget import format_bytes
-from ..spec.errors import BudgetTooSmall
-from .objective import Score
+from ..spec.errors import BudgetTooSmall, as_fault
+from .scoring import Score
 from .session import Session
+from .weighting import take_weighed
 
 
 def validate(session: Session) -> tuple[float | None, float | None]:
     """The mean loss and the accuracy, where there are any. A signal cuts it short, and then there are none."""
     if session.val is None:
         return None, None
-    runner, score = session.runner, Score()
+    runner, score, weight = session.runner, Score(), 0.0
+    is_sum = session.objective.reduction.over == "sum"
     with _one_pass(session, session.job.workers) as iterator, generators_kept(session.fitter.device):
         while not session.signalled():
             with session.ranks.together():
                 window = next(iterator, None)
             if window is None:
                 break
-            with session.ranks.together():
-                score += runner.evaluate(window.take()) if window.own else Score()
+            weighed = take_weighed(session, window if window.own else None)
+            weight += sum(own for _, own in weighed) if session.ranks.first or not session.is_pipeline else 0
+            with session.ranks.together(), as_fault():
+                if weighed:
+                    score += runner.evaluate([Microbatch(piece, 1.0 if is_sum else own) for piece, own in weighed])
         else:
             return None, None
-    loss, samples, correct, labels = session.ranks.sum(astuple(score))
-    return loss / samples if samples else None, correct / labels if labels else None
+    weight, loss, correct, labels = session.ranks.sum([weight, *astuple(score)])
+    return loss / (1 if is_sum else weight) if weight else None, correct / labels if labels else None
 
 
 def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSmall:
@@ -43,9 +48,9 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
         seen: list[Dimensions] = []
         with _one_pass(session, workers=0) as iterator:
             for batch in (window.take() for window in iterator if window.own):
-                if not is_within(batch.dimensions, seen):
+                if growth(batch.dimensions, seen) > 1:
                     seen.append(batch.dimensions)
-                    runner.evaluate(batch)
+                    runner.evaluate([Microbatch(piece, 1.0) for piece in batch.split(session.job.microbatches)])
 
     if not session.is_pipeline:  # whose stages would write what they receive into memory that is not there
         minimum = max(minimum, session.fitter.minimum_for(evaluate_the_largest))

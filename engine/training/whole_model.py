@@ -7,32 +7,28 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..batches.batch import Batch
+from ..batches.batch import Batch, Microbatch
 from ..batches.iterator import Shard
 from ..control.fitter import Fitter, StepShape
 from ..distributed.buckets import connect
 from ..distributed.ranks import Ranks
+from ..distributed.replicas import Replicas
 from ..runtime.randomness import seed_all
 from ..spec.errors import ConfigError
 from ..spec.job import Job
-from .objective import Objective, Score
+from .gradients import WholeGradients
+from .objective import Objective
+from .optimizers import build_optimizer
+from .scoring import Score
 
 
 def build_model(job: Job, fitter: Fitter) -> nn.Module:
     """The job's model, from its seed and ready to train."""
-
-    def checked() -> nn.Module:
-        model = job.model()
-        if not isinstance(model, nn.Module):
-            raise ConfigError(f"model returned a {type(model).__name__}. Its _target_ must return an nn.Module.")
-        return model
-
     seed_all(job.seed)
-    model = fitter.build(checked)
+    model = fitter.build(job.model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("model has no parameter that requires a gradient, so there is nothing to train.")
-    # from_pretrained returns a model in eval mode. One that has only parts in it, such as frozen norms, means it.
-    return model if model.training else model.train()
+    return model
 
 
 class WholeModelRunner:
@@ -41,33 +37,40 @@ class WholeModelRunner:
 
     def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
         self._job, self._fitter, self._objective = job, fitter, objective
+        self._ranks = ranks
         self.shard = Shard(job.accumulate, ranks.rank, ranks.size)
         if ranks.size > 1:
             connect(fitter.device)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         self.model = build_model(self._job, self._fitter)
-        self.optimizer = self._job.optimizer([p for p in self.model.parameters() if p.requires_grad])
+        self.optimizer = build_optimizer(self._job, self.model)
         self._fitter.attach(self.model, self.optimizer, shape)
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
-        forwards = [forward for batch in batches for forward in self._forwards(batch, factor)]
-        sizes = [piece.nbytes for batch in batches for piece in batch.split(self._job.microbatches)]
-        self._fitter.plan(forwards, sizes, self._job.name)
+        pieces = [piece for batch in batches for piece in batch.split(self._job.microbatches)]
+        forwards = [partial(self._loss, piece, factor) for piece in pieces]
+        self._fitter.plan(forwards, [piece.nbytes for piece in pieces], self._job.name)
 
-    def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
-        forwards = self._forwards(batch, factor)
+    def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
+        forwards = [partial(self._loss, piece, factor) for piece, factor in microbatches]
         return [self._fitter.backward(forward, last=last and forward is forwards[-1]) for forward in forwards]
+
+    def gradients(self) -> WholeGradients:
+        return WholeGradients(self, self._fitter)
+
+    def replicas(self, warn: Callable[[str], None]) -> Replicas | None:
+        return Replicas(self.model, self._fitter, self._ranks, warn) if self._ranks.size > 1 else None
 
     def sum_tied_gradients(self) -> None:
         """Autograd has done so."""
 
-    def evaluate(self, batch: Batch) -> Score:
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
         score = Score()
-        for piece, share in batch.shares(self._job.microbatches):
+        for piece, factor in microbatches:
             with self._fitter.managed(), self._objective.autocast():
                 data = piece.to(self._fitter.device).data
-                score += self._objective.score(self._objective.output(self.model, data), data, share * batch.samples)
+                score += self._objective.score(self._objective.output(self.model, data), data, factor)
         return score
 
     def holds(self, name: str) -> bool:
@@ -82,9 +85,6 @@ class WholeModelRunner:
     def write_plan(self, folder: Path | None, *, picture: bool) -> None:
         if folder is not None:
             self._fitter.write_plan(folder, picture=picture)
-
-    def _forwards(self, batch: Batch, factor: float) -> list[Callable[[], Tensor]]:
-        return [partial(self._loss, piece, factor * share) for piece, share in batch.shares(self._job.microbatches)]
 
     def _loss(self, piece: Batch, factor: float) -> Tensor:
         """Only the loss leaves here: logits that stayed referenced could not be freed during backward."""

@@ -37,7 +37,7 @@ def test_nested_values_are_split_and_shared_ones_are_kept():
 
 
 def test_a_collate_function_may_drop_samples():
-    assert [share for _, share in Batch([torch.zeros(3), torch.zeros(3)], 4).shares(2)] == [2 / 3, 1 / 3]
+    assert [piece.samples for piece in Batch([torch.zeros(3), torch.zeros(3)], 4).split(2)] == [2, 1]
 
 
 def test_a_tensor_without_samples_first_is_named():

@@ -10,15 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...batches.batch import Batch
+from ...batches.batch import Batch, Microbatch
 from ...batches.iterator import Shard
 from ...control.fitter import Fitter, StepShape
 from ...distributed.ranks import Ranks
 from ...profiling.units import find_units
 from ...runtime.randomness import derive_seed, generators_kept, seed_all
 from ...runtime.updates import is_streamable
+from ...spec.errors import as_fault
 from ...spec.job import Job
-from ...training.objective import Objective, Score
+from ...training.gradients import WholeGradients
+from ...training.objective import Objective
+from ...training.optimizers import build_optimizer
+from ...training.scoring import Score
 from ...training.whole_model import build_model
 from ..cutting.cutter import Cutter
 from ..layout import Layout
@@ -55,9 +59,7 @@ class PipelineRunner:
         self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
-        # A stage may be frozen all through, and an optimizer refuses an empty list.
-        trained = [weight for weight in self._held.parameters() if weight.requires_grad]
-        self.optimizer = job.optimizer(trained or [nn.Parameter(torch.zeros(1, device=fitter.device), False)])
+        self.optimizer = build_optimizer(job, self.model, self.holds)
         fitter.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))
@@ -68,17 +70,17 @@ class PipelineRunner:
         dry_runs = [self._dry_run(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
         self._fitter.plan(dry_runs, name=self._job.name)
 
-    def train(self, batch: Batch, factor: float, *, last: bool) -> list[Tensor]:
-        stage, shares = self._stage, batch.shares(self._job.microbatches)
+    def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
+        stage = self._stage
 
         def work(index: int, received: Handover) -> Handover | Tensor:
-            piece, share = shares[index]
-            loss, recompute = partial(self._loss, factor * share), stage.recomputes(index, len(shares))
+            piece, factor = microbatches[index]
+            loss, recompute = partial(self._loss, factor), stage.recomputes(index, len(microbatches))
             with stage.batch_norm.counting():
                 return stage.forward(index, loss, self._copier(piece), received, recompute=recompute)
 
-        with self._ranks.together(), self._fitter.managed():
-            losses = self._schedule.run(len(shares), work, backward=True)
+        with self._ranks.together(), as_fault(), self._fitter.managed():
+            losses = self._schedule.run(len(microbatches), work, backward=True)
             stage.batch_norm.commit()
             if is_streamable(self.optimizer):  # these are given dense gradients under every strategy
                 for weight in self._held.parameters():
@@ -86,19 +88,23 @@ class PipelineRunner:
                         weight.grad = weight.grad.to_dense()
         return losses
 
+    def gradients(self) -> WholeGradients:
+        return WholeGradients(self, self._fitter)
+
+    def replicas(self, warn: Callable[[str], None]) -> None:
+        """A pipeline is one replica."""
+
     def sum_tied_gradients(self) -> None:
         with self._fitter.managed(), self._fitter.without_refusal():
             self._tied.sum_gradients()
 
-    def evaluate(self, batch: Batch) -> Score:
-        shares = batch.shares(self._job.microbatches)
-
+    def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
         def work(index: int, received: Handover) -> Any:
-            piece, share = shares[index]
-            return self._stage.infer(partial(self._score, share * batch.samples), self._copier(piece), received)
+            piece, factor = microbatches[index]
+            return self._stage.infer(partial(self._score, factor), self._copier(piece), received)
 
-        with self._ranks.together(), self._fitter.managed():
-            scores = self._schedule.run(len(shares), work, backward=False)
+        with self._ranks.together(), as_fault(), self._fitter.managed():
+            scores = self._schedule.run(len(microbatches), work, backward=False)
         return sum(scores, Score())
 
     def holds(self, name: str) -> bool:
@@ -155,9 +161,9 @@ class PipelineRunner:
         with self._objective.autocast():
             return self._objective.loss(self._objective.output(self.model, data), data, factor)
 
-    def _score(self, samples: float, data: Any) -> Score:
+    def _score(self, factor: float, data: Any) -> Score:
         with self._objective.autocast():
-            return self._objective.score(self._objective.output(self.model, data), data, samples)
+            return self._objective.score(self._objective.output(self.model, data), data, factor)
 
     def _gather_plan(self) -> dict[str, Any]:
         weight_bytes = sum(weight.nbytes for weight in self._held.parameters())
