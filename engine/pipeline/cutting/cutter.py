@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...batches.batch import Batch, tensors_in
+from ...batches.batch import Batch
+from ...batches.containers import tensors_in
 from ...memory.select import product_name
 from ...planning.partition import partition
 from ...profiling.cache import recall, remember
