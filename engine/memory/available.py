@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
-# Per cgroup version: the limit's file, the usage's file, and the page cache's lines in memory.stat.
-_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+# Per cgroup version: the limits' files, the usage's file, and the page cache's lines in memory.stat.
+# Past memory.high the kernel throttles a process to a crawl.
+_V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
+_V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 
 
 def available_ram(root: Path = Path("/")) -> int:
@@ -32,9 +34,9 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
         mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
         # A limit on any ancestor binds too, and a container sees its own group at the mount's top.
         group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            headroom = _headroom(mount / folder, *(_V1 if controllers else _V2))
-            if headroom is not None:
+        limits, usage, cache = _V1 if controllers else _V2
+        for folder, limit in product((group, *group.parents), limits):
+            if (headroom := _headroom(mount / folder, limit, usage, cache)) is not None:
                 yield headroom
 
 

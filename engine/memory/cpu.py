@@ -13,6 +13,7 @@ from . import process
 from .available import available_ram
 from .device import Device
 from .disk import DiskTier
+from .heap import Heap
 from .tier import Tier
 
 # Resident memory is read again after this many bytes of allocations, to notice what grows outside the tensors;
@@ -29,7 +30,7 @@ class Cpu(Device):
         self._credit = 0.0
         self._overhead = 0  # resident bytes beyond the tensors, just after the last trim
         self._shed_at = 0
-        process.keep_freed_memory()
+        self._heap = Heap()
 
     def used_bytes(self) -> int:
         return process.resident_bytes()
@@ -57,6 +58,7 @@ class Cpu(Device):
         kept = used - tensor_bytes - self._overhead
         if used + nbytes > self._ceiling or (used + nbytes > self._comfort and kept > _WORTH_TRIMMING):
             used = self._lower(nbytes, tensor_bytes)
+        self._heap.prepare()
         self._credit = min(self._comfort - used - nbytes, max(_MOST_CREDIT, _CREDIT_SHARE * (self._ceiling - used)))
         return int(max(used + nbytes - self._ceiling, 0))
 
@@ -94,4 +96,4 @@ class Cpu(Device):
         pass
 
     def close(self) -> None:
-        process.restore_malloc()
+        self._heap.close()

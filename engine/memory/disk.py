@@ -5,6 +5,7 @@ writes to it need no write-back, and code that reads it behind the runtime's bac
 Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
 """
 
+import errno
 import mmap
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -170,8 +171,12 @@ class _MappedSlot(_DiskSlot):
 
     def _advise(self, advice: int, start: int, stop: int) -> None:
         start -= start % mmap.PAGESIZE
-        with suppress(OSError):  # Linux cannot populate before 5.14, and the pages then come one fault at a time.
+        try:
             self._segment.mapping.madvise(advice, self._start + start, stop - start)
+        except OSError as error:
+            # Linux cannot populate before 5.14, and the pages then come one fault at a time.
+            if error.errno != errno.EINVAL:
+                raise self._file.unmappable() if error.errno == errno.EFAULT else error from None
 
 
 class _CopiedSlot(_DiskSlot):

@@ -1,4 +1,4 @@
-"""Read and lower this process's resident memory. Linux with glibc has every lever; elsewhere they do nothing."""
+"""Read and lower this process's resident memory. Linux has every lever; elsewhere they do nothing."""
 
 import ctypes
 import mmap
@@ -9,15 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+Mapping = tuple[int, int, str, str]  # start, end, permissions, path
 
 
 def job_environment() -> dict[str, str]:
-    """Variables for a job's process, which glibc reads only at its start."""
-    # Huge pages make it several times cheaper to fault freed memory back in. Without the caches of small blocks,
-    # the scraps that aligned allocation leaves merge with their neighbours, which halves the heap's holes.
-    ours = ["glibc.malloc.hugetlb=1", "glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0"]
-    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")]))}
+    """Variables for a job's process. This one does what ``Heap`` does, also on a glibc that ``Heap`` does not know."""
+    return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.tcache_count=0", os.environ.get("GLIBC_TUNABLES")]))}
 
 
 def import_torch_lean() -> None:
@@ -33,23 +30,6 @@ def import_torch_lean() -> None:
     shed_library_pages()
 
 
-def keep_freed_memory() -> None:
-    """Have malloc reuse freed tensors until ``trim_heap`` is called, which saves the page faults of a new mapping."""
-    if hasattr(_LIBC, "mallopt"):
-        _LIBC.mallopt(_M_MMAP_MAX, 0)
-        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
-        # malloc_trim cannot shrink another thread's arena from its top.
-        _LIBC.mallopt(_M_ARENA_MAX, 1)
-
-
-def restore_malloc() -> None:
-    """Undo ``keep_freed_memory``, to the thresholds that malloc reaches by itself in a training process."""
-    if hasattr(_LIBC, "mallopt"):
-        _LIBC.mallopt(_M_MMAP_MAX, 65536)
-        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
-
-
 def can_trim() -> bool:
     return hasattr(_LIBC, "malloc_trim")
 
@@ -62,33 +42,42 @@ def trim_heap() -> None:
 
 def shed_library_pages() -> None:
     """Give back the clean pages of shared libraries. Those that are used again come back from the page cache."""
-    for start, end, permissions, path in _clean_mappings():
+    for start, end, permissions, path in clean_mappings():
         if ".so" in path and "w" not in permissions:
             _discard(start, end)
 
 
 def shed_file_pages(address: int) -> None:
     """Give back the pages of the mapped file around an address, such as a checkpoint that was just copied from."""
-    for start, end, _, _ in _clean_mappings():
+    for start, end, _, _ in clean_mappings():
         if start <= address < end:
             _discard(start, end)
 
 
-def _clean_mappings() -> Iterator[tuple[int, int, str, str]]:
-    """File mappings with no page of their own: discarding a page that was written to would lose the write."""
-    try:
-        lines = Path("/proc/self/smaps").read_text(errors="replace").splitlines()
-    except OSError:
-        return
-    header = ""
-    for line in lines:
+def mappings() -> Iterator[Mapping]:
+    return map(_mapping, _lines(Path("/proc/self/maps")))
+
+
+def clean_mappings(smaps: Path = Path("/proc/self/smaps")) -> Iterator[Mapping]:
+    """File mappings with no page of their own, in RAM or in swap: discarding one that was written loses the write."""
+    header, is_clean = "", False
+    for line in _lines(smaps):
         if not line[0].isupper():
             header = line
-        elif line.startswith("Anonymous:") and line.split()[1] == "0":
-            span, permissions, *rest = header.split(maxsplit=5)
-            if rest[-1].startswith("/"):
-                start, end = (int(address, 16) for address in span.split("-"))
-                yield start, end, permissions, rest[-1]
+        elif line.startswith("Anonymous:"):
+            is_clean = line.split()[1] == "0"
+        elif line.startswith("Swap:") and is_clean and line.split()[1] == "0" and " /" in header:
+            yield _mapping(header)
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(errors="replace").splitlines() if path.exists() else []
+
+
+def _mapping(line: str) -> Mapping:
+    span, permissions, *rest = line.split(maxsplit=5)
+    start, end = (int(address, 16) for address in span.split("-"))
+    return start, end, permissions, rest[3] if len(rest) > 3 else ""
 
 
 def _discard(start: int, end: int) -> None:

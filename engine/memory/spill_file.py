@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ..spec.budget import format_bytes
@@ -12,18 +13,20 @@ from ..spec.errors import ConfigError, TightfitError
 from ..spec.paths import cache_folder, user_path
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+_ON_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "afs", "9p", "wekafs", "fuse.")
 
 
 def choose_spill_dir(given: str | None) -> Path:
-    """The user's folder, or else the first usual place that is writable and on a disk."""
+    """The user's folder, or else the first usual place that is writable and on a disk of this machine."""
     if given is not None:
         return _checked(user_path(given))
     for folder in (cache_folder(), Path("/var/tmp"), Path(tempfile.gettempdir()), Path.cwd()):
-        try:
-            return _checked(folder)
-        except ConfigError:
-            continue
-    raise ConfigError("No writable folder on a disk was found for the slow tier. Name one with spill_dir=DIR.")
+        if not (filesystem_type(folder) or "").removesuffix("fuse.fuse-overlayfs").startswith(_ON_NETWORK):
+            with suppress(ConfigError):
+                return _checked(folder)
+    raise ConfigError(
+        "No writable folder on a local disk was found for the slow tier. Name one, on any disk, with spill_dir=DIR."
+    )
 
 
 def filesystem_type(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> str | None:
@@ -97,6 +100,14 @@ class SpillFile:
             os.fsync(self.descriptor)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def unmappable(self) -> TightfitError:
+        """For pages that the kernel cannot supply. Touching them would end the process with SIGBUS."""
+        return TightfitError(
+            f"The disk that holds spill_dir={self._folder} is full or does not answer, so tensors cannot be kept there "
+            f"({format_bytes(shutil.disk_usage(self._folder).free)} is free). "
+            "Free some space, set spill_dir to another disk, or raise the budget."
+        )
 
     def close(self) -> None:
         self._file.close()

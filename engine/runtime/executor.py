@@ -175,6 +175,8 @@ class Executor:
             self.ledger.prepare_write(value, keep_copy)
             if info.resizes:
                 self.storages.reclaim(value)
+            elif value.saved:
+                value.payload.slot.expect_write()
 
     def _values(self, tensors: Sequence[Any]) -> list[Value]:
         values: list[Value] = []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatch import call_modes, is_any_mode_on, uncalled
+from ..compat.higher_order import noticing_higher_order_operators
 from ..compat.tensors import inner_tensors
 from ..memory.device import Device
 from ..memory.process import shed_file_pages
@@ -32,6 +33,10 @@ _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
     "thread, in an extension, or as an element of a list given to torch.tensor. Use strategy=region or strategy=none."
 )
+_INSTEAD = {
+    "flex_attention": "Use scaled_dot_product_attention with a mask; in transformers, attn_implementation='sdpa'.",
+    "cond": "Write it as a Python `if`.",
+}
 
 
 class Runtime:
@@ -61,6 +66,7 @@ class Runtime:
         with ExitStack() as stack:
             # Compiled kernels would read absent storages, and the compiler would trace the runtime itself.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(noticing_higher_order_operators(_refuse_higher_order))
             # With a GPU, backward would run on two threads at once, one for each device, and the ledger has no lock.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # In validation a transformer layer would be one operator, larger than any that was planned for.
@@ -195,6 +201,14 @@ class Runtime:
             if (unshed := unshed + source.nbytes()) >= _COPIED_BETWEEN_SHEDS:
                 shed_file_pages(source.data_ptr())
                 unshed = 0
+
+
+def _refuse_higher_order(name: str) -> None:
+    if is_any_mode_on():  # Otherwise it is another thread's.
+        raise Unsupported(
+            f"The model calls {name}, which needs torch.compile, and compiled code cannot be held to a budget under "
+            f"any strategy. {_INSTEAD.get(name, 'Write it as a Python loop or function.')}"
+        )
 
 
 def _is_borrowed(value: Value) -> bool:

@@ -1,5 +1,6 @@
 """The slow tier and the meters."""
 
+import os
 import resource
 import signal
 from contextlib import closing
@@ -7,10 +8,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from tightfit.engine.memory import process
+from tightfit.engine.memory import process, spill_file
 from tightfit.engine.memory.available import available_ram
 from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
+from tightfit.engine.memory.tier import CAN_SWAP
 from tightfit.engine.spec.budget import Budget, format_bytes, parse_budget
 from tightfit.engine.spec.errors import ConfigError, TightfitError
 
@@ -134,3 +136,38 @@ def test_an_unclear_budget_is_named(text):
 
 def test_a_suggested_budget_is_rounded_up():
     assert format_bytes(100 * MIB + 1, round_up=True) == "101MiB"
+
+
+def test_memory_high_binds_where_it_is_below_the_limit(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/\n",
+        "sys/fs/cgroup/memory.max": "max\n",
+        "sys/fs/cgroup/memory.high": "4000\n",
+        "sys/fs/cgroup/memory.current": "1000\n",
+    }
+    assert machine(tmp_path, files) == 3000
+
+
+def test_a_mapping_with_pages_in_swap_is_not_clean(tmp_path):
+    mapping = "{}000-f000 r--p 00000000 fe:00 7   /lib/{}.so\nAnonymous: {} kB\nSwap: {} kB\nSwapPss: 0 kB\n"
+    smaps = tmp_path / "smaps"
+    cases = [(1, "clean", 0, 0), (2, "written", 4, 0), (3, "swapped", 0, 4)]
+    smaps.write_text("".join(mapping.format(*case) for case in cases))
+    assert [path for *_, path in process.clean_mappings(smaps)] == ["/lib/clean.so"]
+
+
+def test_the_default_spill_dir_is_not_on_the_network(monkeypatch, tmp_path):
+    home = choose_spill_dir(None)
+    monkeypatch.setattr(spill_file, "filesystem_type", lambda folder: "nfs4" if folder == home else "ext4")
+    assert choose_spill_dir(None) != home
+    assert choose_spill_dir(str(home)) == home
+
+
+@pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch copies slots, and maps none")
+def test_pages_that_the_disk_cannot_supply_raise_before_they_are_touched():
+    with closing(DiskTier(CPU, None)) as tier:
+        tensor = torch.ones(MIB)
+        slot = spill(tier, tensor)
+        os.ftruncate(tier._file.descriptor, 0)
+        with pytest.raises(TightfitError, match="full or does not answer"):
+            slot.wait(tensor.untyped_storage())

@@ -1,0 +1,90 @@
+"""Have malloc keep freed tensors for reuse. Without glibc this does nothing."""
+
+import ctypes
+import mmap
+import struct
+from functools import cache
+from pathlib import Path
+
+from .process import mappings
+
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim") and hasattr(_LIBC, "mallopt")
+if _IS_GLIBC:
+    _LIBC.sbrk.restype = _LIBC.malloc.restype = ctypes.c_void_p
+    _LIBC.sbrk.argtypes = _LIBC.malloc.argtypes = [ctypes.c_ssize_t]
+    _LIBC.free.argtypes = [ctypes.c_void_p]
+    _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8
+# No tensor gets a mapping of its own, nothing is given back unasked, and small blocks merge when they are freed.
+# There is one arena, since malloc_trim cannot shrink another thread's.
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_MXFAST: 0, _M_ARENA_MAX: 1}
+# The thresholds that malloc reaches by itself in a training process.
+_ORDINARY = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20, _M_MXFAST: 128}
+# Address space beyond the heap's use, which takes no memory until it is touched.
+_RESERVE = 512 * 2**20
+# How glibc 2.26 to 2.41 keep the settings of a thread's cache: its bins, its largest block, and its blocks per bin.
+_CACHE_SETTINGS = struct.pack("3N", 64, 1032, 7)
+
+
+class Heap:
+    """While it is open, a freed tensor's place can be used again by the next one of its size.
+
+    An aligned allocation leaves a scrap on either side. As long as malloc caches those, the hole between them is a few
+    bytes too small, and the heap grows by half. Memory that is given back comes again a page fault at a time, so the
+    heap is also put on huge pages.
+    """
+
+    def __init__(self) -> None:
+        _set(_KEEPING)
+        _set_cached_blocks(0)
+        self._start = _heap_start() if _IS_GLIBC and _huge_pages_are_by_request() else None
+        self._end = 0
+
+    def prepare(self) -> None:
+        """Before allocations. What the heap grows by has small pages again, so it is grown ahead."""
+        if self._start is not None and _LIBC.sbrk(0) != self._end:
+            _LIBC.free(_LIBC.malloc(_RESERVE))
+            self._end = _LIBC.sbrk(0)
+            _LIBC.madvise(self._start, self._end - self._start, mmap.MADV_HUGEPAGE)
+
+    def close(self) -> None:
+        _set(_ORDINARY)
+        _set_cached_blocks(7)
+        if self._start is not None and self._end:
+            _LIBC.madvise(self._start, _LIBC.sbrk(0) - self._start, mmap.MADV_NOHUGEPAGE)
+
+
+def _set(options: dict[int, int]) -> None:
+    for option, value in options.items() if _IS_GLIBC else ():
+        _LIBC.mallopt(option, value)
+
+
+def _set_cached_blocks(count: int) -> None:
+    if _IS_GLIBC and (setting := _cached_blocks_setting()) is not None:
+        setting.value = count
+
+
+@cache
+def _cached_blocks_setting() -> ctypes.c_size_t | None:
+    """The variable behind glibc.malloc.tcache_count, which malloc reads at each call and mallopt has no name for.
+
+    It is taken only where glibc's data hold the default settings once, right after the address of the heap's start.
+    """
+    found = []
+    for start, end, permissions, path in mappings():
+        if permissions.startswith("rw") and Path(path).name.startswith(("libc.so", "libc-")):
+            data, size = ctypes.string_at(start, end - start), ctypes.sizeof(ctypes.c_size_t)
+            if data.count(pattern := struct.pack("N", _heap_start() or 0) + _CACHE_SETTINGS) == 1:
+                found.append(start + data.index(pattern) + 3 * size)
+    return ctypes.c_size_t.from_address(found[0]) if len(found) == 1 else None
+
+
+def _huge_pages_are_by_request() -> bool:
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return setting.exists() and "[madvise]" in setting.read_text()
+
+
+def _heap_start() -> int | None:
+    return next((start for start, _, _, path in mappings() if path == "[heap]"), None)

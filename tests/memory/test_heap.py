@@ -1,0 +1,40 @@
+"""Malloc's settings while a job runs."""
+
+import platform
+from pathlib import Path
+
+import pytest
+
+from tightfit.engine.memory import heap
+
+KNOWN_GLIBC = platform.libc_ver()[0] == "glibc" and "2.26" <= platform.libc_ver()[1] <= "2.41"
+
+
+@pytest.mark.skipif(not KNOWN_GLIBC, reason="needs glibc 2.26 to 2.41")
+def test_a_freed_block_is_cached_only_while_the_heap_is_closed():
+    def is_cached():
+        """A cached block counts as in use: the next block's header still says so."""
+        blocks = [heap._LIBC.malloc(1000) for _ in range(32)]
+        middle = next(block for block in blocks if block - 1008 in blocks and block + 1008 in blocks)
+        heap._LIBC.free(middle)
+        is_in_use = heap.ctypes.c_size_t.from_address(middle + 1000).value & 1
+        for block in set(blocks) - {middle}:
+            heap._LIBC.free(block)
+        return bool(is_in_use)
+
+    opened = heap.Heap()
+    assert not is_cached()
+    opened.close()
+    assert is_cached()
+
+
+@pytest.mark.skipif(not (KNOWN_GLIBC and heap._huge_pages_are_by_request()), reason="huge pages are not by request")
+def test_the_heap_is_on_huge_pages_until_it_is_closed():
+    def flags():
+        return Path("/proc/self/smaps").read_text().rpartition("[heap]")[2].partition("VmFlags:")[2].split("\n")[0]
+
+    opened = heap.Heap()
+    opened.prepare()
+    assert "hg" in flags().split()
+    opened.close()
+    assert "hg" not in flags().split()
