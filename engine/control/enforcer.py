@@ -43,15 +43,15 @@ class BudgetEnforcer:
         sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
         self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
         self.process_budget = ProcessBudget(options.budget.size or self._free)
-        self.share_bytes = math.inf
+        self.share_bytes = self._comfort = math.inf
         self.predicted_peak: int | None = None
         self._decision: Decision | None = None
         self._gradients: Gradients | None = None
-        self._is_thrashing = self._is_over = self._must_finish = False
+        self._is_thrashing = self._is_over = self._must_finish = self._is_unconfined = False
         self._is_other_machine = shape_only
         self._phase = _Phase.SETTING_UP
         runtime.storages.on_exhausted = self._on_exhausted
-        self._set_up()
+        self.set_up()
         if shape_only:
             self._go_shape_only(0)
 
@@ -82,17 +82,17 @@ class BudgetEnforcer:
         """Around the trial passes, after which it measures the floor."""
         if self._decision is None:
             self._device.trim(thorough=True)
-            self._set_up()
+            self.set_up()
         self._phase = _Phase.SETTING_UP
         yield
-        self._measure_floor()
+        self.measure_floor()
         if self._decision is not None:  # A refusal is followed by a checkpoint, which must be real.
             self._runtime.kernels.replace_by(None)
 
     def go_without_plan(self) -> None:
         """Hold work that has not been profiled to the budget, by eviction on demand alone."""
         if self._phase is _Phase.SETTING_UP:
-            self._measure_floor()
+            self.measure_floor()
             if self.reached() > self.process_budget.size:
                 self._refuse("the model cannot be loaded in it", _LEAN_SET_UP + _FIRST_CALLS)
             self._phase = _Phase.TRAINING
@@ -103,13 +103,14 @@ class BudgetEnforcer:
         grown = int(self._decision.outcome.peak_with_workspace * growth)
         return growth <= 1 or (self._decision.plan.is_empty and self._is_ample(grown))
 
-    def follow(self, decision: Decision, gradients: Gradients) -> None:
+    def follow(self, decision: Decision, gradients: Gradients | None) -> None:
         self._decision, self._gradients = decision, gradients
         expected = self.process_budget.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
         self.predicted_peak = max(expected, self._peak())
-        comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
-        is_free = decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace)
-        self._device.confine(self.process_budget.ceiling if is_free else comfort, self.process_budget.ceiling)
+        self._comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
+        if decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace):
+            self._comfort = self.process_budget.ceiling
+        self._confine()
         self._phase = _Phase.TRAINING
 
     def may_look_away(self) -> bool:
@@ -128,6 +129,8 @@ class BudgetEnforcer:
 
     def check(self) -> None:
         assert self._decision
+        if self._is_unconfined:
+            self._confine()
         tensors, peak = self._runtime.ledger.peak_bytes, self._peak()
         if self._is_thrashing:
             ratio = self._options.strategy.max_recompute
@@ -164,7 +167,7 @@ class BudgetEnforcer:
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
-    def _measure_floor(self) -> None:
+    def measure_floor(self) -> None:
         with self._runtime.interceptor.paused():
             self._device.trim()
             values = self._runtime.storages.values()
@@ -177,6 +180,10 @@ class BudgetEnforcer:
             self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
             self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
 
+    def _confine(self) -> None:
+        self._is_unconfined = False
+        self._device.confine(self._comfort, self.process_budget.ceiling)
+
     def _is_ample(self, tensor_peak: int) -> bool:
         return self._options.budget.share is None and self.process_budget.is_ample(tensor_peak)
 
@@ -184,7 +191,8 @@ class BudgetEnforcer:
         peak = self._device.peak_bytes()
         return peak if peak > self._earlier_peak else self._device.used_bytes()
 
-    def _set_up(self) -> None:
+    def set_up(self) -> None:
+        """The limits for work whose peak is not known yet."""
         reached, process_budget = self._peak(), self.process_budget
         # A budget that is passed already is refused, but only the profile can tell what would work.
         is_passed = reached > process_budget.size
@@ -216,7 +224,10 @@ class BudgetEnforcer:
     def _refuse_operator(self, nbytes: int) -> None:
         """Once a step has updated a weight it has to finish, and ``check`` stops the run after it."""
         must_finish = self._must_finish or (self._gradients and self._gradients.has_updated)
-        if self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
+        if must_finish and self._device.asynchronous:
+            self._is_unconfined = True
+            self._device.confine(math.inf, math.inf)  # Or the allocator's cap would end the update halfway.
+        elif self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
             self._phase = _Phase.ENDING
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from ..planning.timeline import live_bytes
 from ..profiling.hardware import machine_costs
 from ..profiling.profiler import Forward, Profiler, initialize_lazy_modules
 from ..profiling.units import find_regions, find_units
+from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.trace import Trace
 from ..runtime.depth import DepthGuard
 from ..runtime.gradients import Gradients
@@ -66,10 +67,10 @@ class Fitter:
         self.device = self._device.torch_device
         if not in_own_process:  # Or the first allocation would add to what was only left over, and set a new peak.
             self._device.trim(thorough=True)
-        self._costs = machine_costs(self._device, options)
-        self._runtime = Runtime(self._device, self._device.open_tier(options))
+        self.costs = machine_costs(self._device, options)
+        self.runtime = Runtime(self._device, self._device.open_tier(options))
         is_shape_only = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
-        self._enforcer = BudgetEnforcer(self._runtime, options, is_shape_only, in_own_process)
+        self.enforcer = BudgetEnforcer(self.runtime, options, is_shape_only, in_own_process)
         self.reducer: Reducer | None = None  # set before the first plan
         self._gradients: Gradients | None = None
         self._decision: Decision | None = None
@@ -80,7 +81,7 @@ class Fitter:
 
     def build(self, factory: Callable[[], nn.Module]) -> nn.Module:
         """Call the factory within the budget, and put the model on the device."""
-        with self._runtime.building():
+        with self.runtime.building():
             model = factory().to(self.device)
         self._adopt(model)
         return model
@@ -88,7 +89,7 @@ class Fitter:
     @property
     def is_shape_only(self) -> bool:
         """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
-        return self._enforcer.is_shape_only
+        return self.enforcer.is_shape_only
 
     @property
     def has_updated(self) -> bool:
@@ -102,7 +103,7 @@ class Fitter:
 
     def initialize(self, model: nn.Module, forward: Forward) -> None:
         """Give a model's lazy modules, if it has any, their weights."""
-        initialize_lazy_modules(self._runtime, model, forward)
+        initialize_lazy_modules(self.runtime, model, forward)
 
     def attach(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, shape: StepShape, whole_peak: int | None = None
@@ -122,7 +123,7 @@ class Fitter:
         Each forward returns the loss, and ``sizes`` ranks their inputs. Call first with the passes of the first three
         steps, and again between steps with those of a batch that is larger than any before.
         """
-        runtime, strategy = self._runtime, self._options.strategy
+        runtime, strategy = self.runtime, self._options.strategy
         if self._gradients and self._gradients.is_stale:
             self._gradients.close()
             self._gradients, self._traces = None, []
@@ -136,9 +137,9 @@ class Fitter:
         self._adopt(self._model, self._gradients.weights)
         units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
         profiler = Profiler(
-            runtime, self._model, units, self._gradients, self._costs, self._options.hardware.tflops is not None
+            runtime, self._model, units, self._gradients, self.costs, self._options.hardware.tflops is not None
         )
-        with self._enforcer.profiling():
+        with self.enforcer.profiling():
             traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
         if self.reducer:
             traces = self.reducer.adapt(traces, runtime, self._gradients)
@@ -147,7 +148,9 @@ class Fitter:
         early &= self._gradients.may_update_early
         self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
         largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
-        problem = Problem(largest, self._shape, early, self._costs, strategy, name)
+        problem = Problem(
+            largest, replace(self._shape, update_bytes=self._update_bytes()), early, self.costs, strategy, name
+        )
         self._traces = [largest]
         self._install(problem, traces)
 
@@ -158,32 +161,32 @@ class Fitter:
         """
         assert self._decision and self._gradients, "plan comes first"
         self._resume_if_woken()
-        if not (self._is_mid_step or self._runtime.is_idle):
-            self._runtime.arrange(self._gradients)
+        if not (self._is_mid_step or self.runtime.is_idle):
+            self.runtime.arrange(self._gradients)
         self._is_mid_step = not last
         early = self._decision.problem.early if last and self._decision.plan.step_in_backward else ()
         with self._counting_depth():
-            loss = self._runtime.run_pass(forward, self._gradients, early)
-        self._enforcer.after_pass()
+            loss = self.runtime.run_pass(forward, self._gradients, early)
+        self.enforcer.after_pass()
         return loss
 
     def step(self, *, skip: bool = False) -> None:
         """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
         assert self._decision and self._gradients, "plan comes first"
         self._resume_if_woken()
-        with self._runtime.on():
+        with self.runtime.on(), self.without_refusal():  # Half an update could not be saved or taken back.
             self._gradients.step(skip)
         self._steps += 1
         self._is_mid_step = False
-        may_idle = self._steps >= COUNTED_STEPS and self._has_nothing_to_do() and self._enforcer.may_look_away()
-        if may_idle and not self._runtime.is_idle:
-            self._runtime.arrange(self._gradients, reclaim=True)
-            may_idle = self._runtime.is_all_resident()
+        may_idle = self._steps >= COUNTED_STEPS and self._has_nothing_to_do() and self.enforcer.may_look_away()
+        if may_idle and not self.runtime.is_idle:
+            self.runtime.arrange(self._gradients, reclaim=True)
+            may_idle = self.runtime.is_all_resident()
         self._set_idle(may_idle)
 
     def check(self) -> None:
         """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
-        self._enforcer.check()
+        self.enforcer.check()
 
     def managed(self) -> AbstractContextManager[None]:
         """Weights, gradients and optimizer state may be absent, so touch them only in here, one tensor at a time.
@@ -191,27 +194,27 @@ class Fitter:
         ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
         """
         self._resume_if_woken()
-        return self._runtime.on()
+        return self.runtime.on()
 
     @contextmanager
     def unplanned(self) -> Iterator[None]:
         """Like ``managed``, for work of any size, such as validation. It may come before ``plan``, or without one."""
         if self._decision is None:
-            self._enforcer.go_without_plan()
-        with self._runtime.on(watching=True):
+            self.enforcer.go_without_plan()
+        with self.runtime.on(watching=True):
             yield
 
     def covers(self, growth: float) -> bool:
         """Whether a pass with up to ``growth`` times the largest profiled one's activations needs no new plan."""
-        return self._enforcer.covers(growth)
+        return self.enforcer.covers(growth)
 
     def without_refusal(self) -> AbstractContextManager[None]:
         """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
-        return self._enforcer.without_refusal()
+        return self.enforcer.without_refusal()
 
     def minimum_for(self, run: Callable[[], None]) -> int:
         """A budget in which ``run``'s operators fit, or 0 if that is unknown. The model must not be used again."""
-        return self._enforcer.minimum_for(run)
+        return self.enforcer.minimum_for(run)
 
     def describe(self) -> str:
         assert self._decision, "plan comes first"
@@ -223,18 +226,18 @@ class Fitter:
         if self._options.strategy.save_log:
             write_log(self._decision.problem.one_pass, folder / "operators.jsonl")
         if picture:
-            self._enforcer.clear_space(_DRAWING_BYTES)
+            self.enforcer.clear_space(_DRAWING_BYTES)
             plan_report.draw(self._decision, self.usage(), folder / "plan.png")
 
     def usage(self) -> Usage:
-        enforcer, decision = self._enforcer, self._decision
+        enforcer, decision = self.enforcer, self._decision
         usage = Usage(
             enforcer.budget_bytes, self._minimum, enforcer.process_budget.floor or None, self._device.peak_bytes()
         )
         if decision:
             usage.predicted_peak_bytes = enforcer.predicted_peak
             usage.predicted_step_seconds = decision.step_seconds
-            usage.tensor_peak_bytes = self._runtime.ledger.peak_bytes if self._steps or self._measure else None
+            usage.tensor_peak_bytes = self.runtime.ledger.peak_bytes if self._steps or self._measure else None
         return usage
 
     def memory_now(self) -> int:
@@ -242,18 +245,18 @@ class Fitter:
 
     def tensor_bytes(self) -> int:
         """Bytes of the job's tensors that are on the device now."""
-        with self._runtime.interceptor.paused():
-            return self._runtime.ledger.resident_bytes
+        with self.runtime.interceptor.paused():
+            return self.runtime.ledger.resident_bytes
 
     def reset_measures(self) -> None:
-        runtime, ledger = self._runtime, self._runtime.ledger
+        runtime, ledger = self.runtime, self.runtime.ledger
         ledger.peak_bytes = self.tensor_bytes()
         runtime.kernels.seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
         if ledger.candidates:
             ledger.candidates.scoring_seconds = 0.0
 
     def timings(self) -> Timings:
-        runtime, ledger = self._runtime, self._runtime.ledger
+        runtime, ledger = self.runtime, self.runtime.ledger
         scoring = ledger.candidates.scoring_seconds if ledger.candidates else 0.0
         return Timings(runtime.kernels.seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring)
 
@@ -268,15 +271,15 @@ class Fitter:
         """Remove the hooks and give up the spill file. Without ``keep_tensors`` the model must not be used again."""
         if self._gradients:
             self._gradients.close()
-        self._runtime.close(keep_tensors)
+        self.runtime.close(keep_tensors)
 
     def _adopt(self, model: nn.Module, more: Sequence[Tensor] = ()) -> None:
         tensors = [t for t in (*model.parameters(), *model.buffers(), *more) if not nn.parameter.is_lazy(t)]
-        self._runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self._enforcer.is_shape_only)
+        self.runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self.enforcer.is_shape_only)
 
     def _install(self, problem: Problem, traces: list[Trace]) -> None:
         assert self._gradients
-        runtime, enforcer, budget = self._runtime, self._enforcer, self._options.budget
+        runtime, enforcer, budget = self.runtime, self.enforcer, self._options.budget
         if budget.share is not None and self._steps < COUNTED_STEPS:
             earlier = enforcer.share_bytes if self._decision else 0
             enforcer.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
@@ -294,6 +297,14 @@ class Fitter:
         if is_first:
             self.reset_measures()
 
+    def _update_bytes(self) -> int:
+        assert self._gradients
+        if self._gradients.is_streamable or not self._shape.updates:
+            return 0
+        is_tight = not self.enforcer.process_budget.is_ample(4 * elementwise_bytes(self._gradients.weights))
+        with self.runtime.interceptor.paused():
+            return update_bytes(self._optimizer, may_try_any=is_tight)
+
     def _has_nothing_to_do(self) -> bool:
         assert self._decision
         return self._decision.plan.is_empty and not (self._measure or self._decision.plan.step_in_backward)
@@ -301,11 +312,11 @@ class Fitter:
     def _counting_depth(self) -> AbstractContextManager[None]:
         if not self._has_nothing_to_do():
             return nullcontext()
-        return self._depth.counting(is_watched=not self._runtime.is_idle)
+        return self._depth.counting(is_watched=not self.runtime.is_idle)
 
     def _resume_if_woken(self) -> None:
         """If tensors left the device while the runtime was awake, it stays so until a step has brought them back."""
-        runtime = self._runtime
+        runtime = self.runtime
         if runtime.has_woken:
             runtime.has_woken = False
             if runtime.is_idle and not runtime.is_all_resident():
@@ -313,4 +324,4 @@ class Fitter:
 
     def _set_idle(self, is_idle: bool) -> None:
         assert self._gradients
-        self._runtime.is_idle, self._gradients.is_managed = is_idle, not is_idle
+        self.runtime.is_idle, self._gradients.is_managed = is_idle, not is_idle

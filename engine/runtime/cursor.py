@@ -7,7 +7,7 @@ from ..compat.dispatch import is_in_backward
 from ..residency.graph import Value
 from ..residency.ledger import Ledger
 from ..residency.plan import Plan
-from ..residency.trace import Trace
+from ..residency.trace import UPDATE, Trace
 
 
 class Cursor:
@@ -38,6 +38,10 @@ class Cursor:
         self._values: dict[int, Value] = {}
         self.position = 0  # of the next operator
         self.is_lost = False
+
+    @property
+    def is_at_end(self) -> bool:
+        return not self.is_lost and all(name == UPDATE for name in self._names[self.position :])
 
     def begin(self) -> None:
         self._values = dict(enumerate(self._weights))

@@ -175,7 +175,7 @@ class Executor:
             self.ledger.prepare_write(value, keep_copy)
             if info.resizes:
                 self.storages.reclaim(value)
-            elif value.saved:
+            elif value.saved and value.payload.slot.addressable:
                 value.payload.slot.expect_write()
 
     def _values(self, tensors: Sequence[Any]) -> list[Value]:

@@ -35,6 +35,11 @@ class Follower(Executor):
         self._cursor = Cursor(self.ledger, plan, trace, weights)
         self._table: list[Entry | None] = [None] * (len(trace.operators) + 1)
 
+    @property
+    def has_kept_to_plan(self) -> bool:
+        """After a pass, whether it ended where the plan's pass does."""
+        return self._cursor.is_at_end
+
     def begin_pass(self) -> None:
         self._cursor.begin()
 

@@ -46,7 +46,8 @@ class OperatorInfo:
         self.writes = [i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
         if torch.Tag.inplace_view in func.tags and not self.resizes:
             self.writes = []
-        if namespace == "c10d":
+        # An extension's operator that returns nothing is called for its writes, whichever its schema declares.
+        if namespace == "c10d" or (namespace != "aten" and (not schema.returns or base.endswith("_"))):
             self.writes = list(range(len(schema.arguments)))
         self.writes += _UNDECLARED_WRITES.get(base, ())
         self.statistics = _BATCH_NORMS.get(base, ())

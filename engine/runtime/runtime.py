@@ -23,6 +23,7 @@ from .follower import Follower
 from .gradients import Gradients
 from .interceptor import Interceptor
 from .kernels import Kernels
+from .list_operators import split_list_operators
 from .operators import is_plain
 from .pointer_guards import guarded
 from .replay import View
@@ -46,7 +47,9 @@ class Runtime:
         self.ledger = self.storages.ledger
         self.kernels = Kernels(device)
         self.interceptor = Interceptor(self.storages, self.kernels)
+        split_list_operators(self.interceptor)
         self.is_idle = self.has_woken = False
+        self.keeps_fast_paths = False  # for a script, whose validation must give its own bits
         self.weights: list[Value] = []
         self._plan = Plan("none")
         self._follower: Follower | None = None
@@ -71,7 +74,7 @@ class Runtime:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # In validation a transformer layer would be one operator, larger than any that was planned for.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
+            torch.backends.mha.set_fastpath_enabled(self.keeps_fast_paths and torch.backends.mha.get_fastpath_enabled())
             stack.callback(self.storages.let_go)
             # A mode of the caller's own would not be called either.
             self.interceptor.looks_away = self.is_idle and not (watching or is_any_mode_on())

@@ -89,7 +89,7 @@ def test_memory_does_not_creep():
             fitter.step()
             if step in (40, 999):
                 process.trim_heap()
-                used.append((process.resident_bytes(), len(fitter._runtime.storages.values())))
+                used.append((process.resident_bytes(), len(fitter.runtime.storages.values())))
     assert used[1][0] < used[0][0] + 4 * MIB and used[1][1] <= used[0][1] + 2
 
 

@@ -88,7 +88,7 @@ def test_most_operators_take_the_short_way(passes):
 def test_shorter_batches_stay_on_the_short_way(passes):
     data = batches((32, 32, 32, 31, 17, 25, 9, 30))
     assert_identical(train_fitted(Stack, data, "auto", "90%", adamw), train_plain(Stack, data, adamw))
-    assert all(counts["whole"] <= passes[2]["whole"] + 2 and not counts["lost"] for counts in passes[3:])
+    assert all(counts["whole"] <= passes[2]["whole"] + 2 and not counts["lost"] for counts in passes[3:]), passes
     assert sum(counts["inferred"] for counts in passes[3:]) <= 10
 
 
@@ -109,4 +109,4 @@ def test_a_pass_that_differs_from_its_plan_keeps_the_result_and_the_limit(strate
     share = "95%" if strategy == "region" else "60%"
     ours = train_fitted(build, data, strategy, share, adamw, **({"max_recompute": 99.0} if strategy == "dtr" else {}))
     assert_identical(ours, train_plain(build, data, adamw))
-    assert ours.tensor_peak <= ours.fitter._enforcer.share_bytes
+    assert ours.tensor_peak <= ours.fitter.enforcer.share_bytes

@@ -105,5 +105,5 @@ def test_the_same_bits_whether_updates_are_batched_or_in_pieces():
         lambda weights: torch.optim.Adam(weights, amsgrad=True),
         lambda weights: torch.optim.SGD(weights),
     ):
-        ours = train_fitted(mlp, batches(), "region", "70%", optimizer, step_in_backward=False)
+        ours = train_fitted(mlp, batches(), "region", "85%", optimizer, step_in_backward=False)
         assert_identical(ours, train_plain(mlp, batches(), optimizer))

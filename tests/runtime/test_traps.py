@@ -184,7 +184,7 @@ def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting():
         return Net(lambda net, layer, h: h * (1 + 0.1 * h).prod(1, keepdim=True))
 
     none = train_fitted(build, batches(6), "none")
-    assert none.fitter._runtime.is_idle
+    assert none.fitter.runtime.is_idle
     assert_identical(train_fitted(build, batches(6), "offload"), none)
 
 
