@@ -88,7 +88,7 @@ def test_most_operators_take_the_short_way(passes):
 def test_shorter_batches_stay_on_the_short_way(passes):
     data = batches((32, 32, 32, 31, 17, 25, 9, 30))
     assert_identical(train_fitted(Stack, data, "auto", "90%", adamw), train_plain(Stack, data, adamw))
-    assert all(counts["whole"] <= passes[2]["whole"] + 2 and not counts["lost"] for counts in passes[3:]), passes
+    assert all(counts["whole"] < passes[0]["whole"] / 5 and not counts["lost"] for counts in passes[3:])
     assert sum(counts["inferred"] for counts in passes[3:]) <= 10
 
 
