@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -148,9 +148,7 @@ class Fitter:
         early &= self._gradients.may_update_early
         self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
         largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
-        problem = Problem(
-            largest, replace(self._shape, update_bytes=self._update_bytes()), early, self.costs, strategy, name
-        )
+        problem = Problem(largest, self._shape, early, self.costs, strategy, name)
         self._traces = [largest]
         self._install(problem, traces)
 
