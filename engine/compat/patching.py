@@ -19,3 +19,16 @@ def replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, attribute)
+
+
+@contextmanager
+def shadowed(instance: object, name: str, value: Any) -> Iterator[None]:
+    """Give one object an attribute, past its ``__setattr__``, which a module or a TorchScript module overrides."""
+    attributes = vars(instance)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(own)

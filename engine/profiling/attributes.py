@@ -1,28 +1,31 @@
-"""The state that a model keeps in Python: counters, caches, queues, generators, and which tensor each name holds."""
+"""Record the state of Python objects and put it back: containers, variables, generators, and what a tensor is.
 
+A tensor's values are not recorded here, unless they lie where the runtime cannot copy them, as a sparse one's do.
+"""
+
+import hashlib
 import random
-import sys
-from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
-from types import SimpleNamespace
+from types import CellType
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from ..compat.graph import accumulation_hooks, gradient_hooks
+from ..compat.modules import ScriptTable, script_attributes
+from ..compat.ownership import base_of, owns_storage, storage_key
+from ..compat.tensors import version_of
 from ..runtime.operators import is_plain
-from ..runtime.storages import storage_of
+from .reachable import ATOMS, Globals, cell_values, class_values, reachable, slot_values, slots_of
 
-# A model may hold a whole vocabulary or dataset. What is nearest to its modules comes first.
-_MOST_OBJECTS = 200_000
-_MOST_ARRAY_BYTES = 16 * 2**20
-MODULE_INTERNALS = {*vars(nn.Module()), "forward"}
+_MOST_COPIED_BYTES = 16 * 2**20
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
-_ATOMS = (type(None), bool, int, float, str, bytes, type)
+
+Accessor = tuple[Callable[[], Any], Callable[[Any], Any]]  # reads a piece of an object's state, and writes it
 
 
 class Attributes:
@@ -31,7 +34,7 @@ class Attributes:
     def __init__(self, items: Iterable[Any]) -> None:
         # By the id of each object: ways to read a piece of its state and to write it, and what that was.
         self._records: list[tuple[int, Callable[[], Any], Callable[[Any], Any], Any]] = []
-        self._array_bytes = 0
+        self._copied_bytes = 0
         for item in items:
             self._records += [(id(item), read, write, read()) for read, write in self._accessors(item)]
 
@@ -39,106 +42,147 @@ class Attributes:
         """The ids of the objects that are no longer as they were."""
         return (key for key, read, _, earlier in self._records if not _same(read(), earlier))
 
-    def restore(self) -> None:
+    def restore(self, substitutes: Mapping[int, Any] | None = None) -> None:
+        """A container gets, for an item whose id is among ``substitutes``, the one that is given there."""
         for _, read, write, earlier in self._records:
+            if substitutes and isinstance(earlier, _Contents):
+                earlier = _Contents(substitutes.get(id(part), part) for part in earlier)
             if not _same(read(), earlier):
                 write(earlier)
 
-    def _accessors(self, item: Any) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-        if item is random or item is numpy.random:
-            yield (item.getstate, item.setstate) if item is random else (item.get_state, item.set_state)
-        elif isinstance(item, _CONTAINERS):
+    def _accessors(self, item: Any) -> Iterator[Accessor]:
+        kind = type(item)
+        if issubclass(kind, _CONTAINERS):
             yield partial(_contents, item), partial(_refill, item)
-        elif isinstance(item, Tensor) and has_storage(item):
-            yield lambda: _Data(item.data), lambda earlier: setattr(item, "data", earlier.tensor)
-            yield lambda: _contents(item._backward_hooks or {}), lambda kept: _refill(item._backward_hooks, kept)
-        elif isinstance(item, numpy.ndarray) and item.flags.writeable and not item.dtype.hasobject:
-            if self._array_bytes + item.nbytes <= _MOST_ARRAY_BYTES:
-                self._array_bytes += item.nbytes
-                yield item.copy, partial(numpy.copyto, item)
-        elif isinstance(item, torch.Generator):
-            yield item.clone_state, lambda earlier: item.set_state(earlier.get_state())
-        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            yield item.getstate, item.setstate
-        elif isinstance(item, numpy.random.RandomState):
-            yield item.get_state, item.set_state
-        elif isinstance(item, numpy.random.Generator):
-            yield lambda: item.bit_generator.state, partial(setattr, item.bit_generator, "state")
-        elif isinstance(item, torch.jit.RecursiveScriptModule):
-            for name in _script_attributes(item):
-                yield partial(item._c.getattr, name), partial(item._c.setattr, name)
+        elif issubclass(kind, Tensor):
+            yield from self._tensor_accessors(item)
+        elif issubclass(kind, nn.Module):
+            yield _attribute(item, "__class__")  # which a lazy module and a parametrization change
+            yield from script_attributes(item) if isinstance(item, torch.jit.ScriptModule) else ()
+        elif kind is ScriptTable:
+            yield _variables(lambda: dict(item.items()), item.__setitem__, lambda name: None)
+        elif issubclass(kind, numpy.ndarray):
+            if item.flags.writeable and not item.dtype.hasobject and self._may_copy(item.nbytes):
+                values = item.copy()
+                yield partial(_digest, item), lambda _: numpy.copyto(item, values)
+        elif accessor := _generator_accessor(item) or _variables_accessor(item):
+            yield accessor
+
+    def _tensor_accessors(self, tensor: Tensor) -> Iterator[Accessor]:
+        if nn.parameter.is_lazy(tensor):
+            yield lambda: type(tensor), partial(_make_lazy, tensor, tensor.data)
+            return
+        if has_storage(tensor):
+            yield lambda: _Data(tensor.data), lambda earlier: setattr(tensor, "data", earlier.tensor)
+        elif tensor.is_sparse and self._may_copy(2 * _sparse_bytes(tensor)):
+            values = tensor.detach().clone()
+            yield partial(version_of, tensor), lambda _: tensor.copy_(values)
+        if tensor.is_leaf:
+            yield lambda: tensor.is_leaf, lambda _: base_of(tensor).detach_()
+            yield _attribute(tensor, "requires_grad")
+            yield _attribute(tensor, "grad")
+        for hooks in (gradient_hooks, accumulation_hooks):
+            yield _hooks_accessor(partial(hooks, tensor))
+
+    def _may_copy(self, nbytes: int) -> bool:
+        """These copies are made outside the runtime, so they cannot be spilled."""
+        fits = self._copied_bytes + nbytes <= _MOST_COPIED_BYTES
+        self._copied_bytes += nbytes * fits
+        return fits
 
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
-    return [item for item in reachable(model) if isinstance(item, Tensor) and has_storage(item)]
-
-
-class _Data:
-    """Where a tensor's values are, which ``tensor.data = ...`` changes."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
-def reachable(model: nn.Module) -> Iterator[Any]:
-    """With the modules that hold Python's and NumPy's global generators."""
-    own = [*model.parameters(), *model.buffers(), *model.modules()]
-    return chain((random, numpy.random), _walk(own, own))
-
-
-def reachable_from(roots: Iterable[Any], modules: Sequence[nn.Module]) -> Iterator[Any]:
-    """What some of the modules' attributes lead to, short of the modules themselves."""
-    distinct = list({id(root): root for root in roots}.values())
-    return _walk(distinct, [*distinct, *modules])
-
-
-def is_helper(name: str, value: Any) -> bool:
-    """Whether a module's attribute can have state inside it, as a queue or a generator does."""
-    return name not in MODULE_INTERNALS and not isinstance(value, (*_ATOMS, Tensor, nn.Module)) and not _is_flat(value)
-
-
-def _is_flat(value: Any) -> bool:
-    return isinstance(value, tuple) and all(isinstance(part, _ATOMS) for part in value)
-
-
-def _walk(roots: list[Any], known: list[Any]) -> Iterator[Any]:
-    queue, seen = deque(roots), {id(item): item for item in known}
-    most = _MOST_OBJECTS + 32 * len(known)
-    while queue:
-        yield (item := queue.popleft())
-        for part in _parts(item):
-            if not isinstance(part, _ATOMS) and id(part) not in seen and len(seen) < most:
-                seen[id(part)] = part
-                queue.append(part)
-
-
-def _parts(item: Any) -> Iterable[Any]:
-    if isinstance(item, dict):
-        yield from dict.values(item)
-    elif isinstance(item, list | tuple | deque):
-        yield from item
-    # The standard library's other objects are loggers, files, locks and threads, which must not be turned back.
-    is_standard = str(type(item).__module__).partition(".")[0] in sys.stdlib_module_names
-    if not (is_standard or isinstance(item, Tensor)) or isinstance(item, SimpleNamespace | Namespace):
-        yield getattr(item, "__dict__", None)
+    return [item for item in reachable(model) if issubclass(type(item), Tensor) and has_storage(item)]
 
 
 def has_storage(tensor: Tensor) -> bool:
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
-    return is_ordinary and is_plain(tensor) and torch._C._has_storage(tensor)
+    return is_ordinary and is_plain(tensor) and owns_storage(tensor)
 
 
-def _script_attributes(module: torch.jit.RecursiveScriptModule) -> list[str]:
-    return list(module._concrete_type.get_attributes()) if "_concrete_type" in vars(module) else []
+def _sparse_bytes(tensor: Tensor) -> int:
+    """Of its values, at the most. One that is not coalesced does not say how many it has."""
+    return tensor.values().nbytes if tensor.is_coalesced() else tensor.numel() * tensor.element_size()
+
+
+def _digest(array: numpy.ndarray) -> bytes:
+    """To compare by, without a second copy."""
+    return hashlib.sha256(numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data).digest()
+
+
+def _make_lazy(tensor: Tensor, data: Tensor, kind: type) -> None:
+    tensor.grad = None
+    tensor.data, tensor.__class__ = data, kind
+
+
+def _attribute(item: object, name: str) -> Accessor:
+    return partial(getattr, item, name), partial(object.__setattr__, item, name)
+
+
+def _hooks_accessor(table: Callable[[], Any]) -> Accessor:
+    return lambda: _contents(table() or {}), lambda earlier: _refill(table(), earlier)
+
+
+def _generator_accessor(item: Any) -> Accessor | None:
+    kind = type(item)
+    if item is random or (issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)):
+        return item.getstate, item.setstate
+    if item is numpy.random or issubclass(kind, numpy.random.RandomState):
+        return item.get_state, item.set_state
+    if issubclass(kind, numpy.random.Generator):
+        return _attribute(item.bit_generator, "state")
+    if issubclass(kind, torch.Generator):
+        return item.clone_state, lambda earlier: item.set_state(earlier.get_state())
+    return None
+
+
+def _variables_accessor(item: Any) -> Accessor | None:
+    """For names that are bound somewhere other than in a dictionary that the object has to itself."""
+    kind = type(item)
+    if kind is CellType:
+        return _variables(partial(cell_values, item), partial(setattr, item), item.__delattr__)
+    if kind is Globals:
+        return _variables(item.values, item.table.__setitem__, item.table.__delitem__)
+    if issubclass(kind, type):
+        return _variables(partial(class_values, item), partial(type.__setattr__, item), partial(type.__delattr__, item))
+    if slots := slots_of(kind):
+        return _variables(
+            partial(slot_values, item),
+            lambda name, value: slots[name].__set__(item, value),
+            lambda name: slots[name].__delete__(item),
+        )
+    return None
+
+
+def _variables(
+    values: Callable[[], dict[str, Any]], bind: Callable[[str, Any], Any], unbind: Callable[[str], Any]
+) -> Accessor:
+    def write(contents: _Contents) -> None:
+        earlier, now = dict(zip(contents[::2], contents[1::2], strict=True)), values()
+        for name in now.keys() - earlier.keys():
+            unbind(name)
+        for name, value in earlier.items():
+            if name not in now or now[name] is not value:
+                bind(name, value)
+
+    return lambda: _contents(values()), write
+
+
+class _Data:
+    """Where a tensor's values are and how they are laid out, which ``.data = ...`` and ``resize_`` change."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.place = storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class _Contents(list[Any]):
+    """A container's items, or its keys and values in turn, which are compared by identity."""
 
 
 def _base(container: Any) -> Any:
     """Its own methods may forbid changes, as those of a frozen config do."""
     return next(base for base in _CONTAINERS if isinstance(container, base))
-
-
-class _Contents(list[Any]):
-    """A container's items, or its keys and values in turn, which are compared by identity."""
 
 
 def _contents(container: Any) -> _Contents:
@@ -162,7 +206,7 @@ def _same(now: Any, earlier: Any) -> bool:
     if isinstance(now, _Contents):
         return len(now) == len(earlier) and all(a is b for a, b in zip(now, earlier, strict=True))
     if isinstance(now, _Data):
-        return storage_of(now.tensor) is storage_of(earlier.tensor)
+        return now.place == earlier.place
     if isinstance(now, torch.Generator):
         return torch.equal(now.get_state(), earlier.get_state())
     if isinstance(now, numpy.ndarray):
@@ -171,4 +215,4 @@ def _same(now: Any, earlier: Any) -> bool:
         return _same([*now.items()], [*earlier.items()])
     if isinstance(now, list | tuple):
         return len(now) == len(earlier) and all(map(_same, now, earlier))
-    return now is earlier or (isinstance(now, _ATOMS) and type(now) is type(earlier) and now == earlier)
+    return now is earlier or (isinstance(now, ATOMS) and type(now) is type(earlier) and now == earlier)

@@ -18,8 +18,8 @@ from ..runtime.tracer import Tracer
 from ..spec.errors import ConfigError
 from .attributes import held_tensors
 from .recorder import Recorder
+from .rollback import Rollback, changing_only
 from .trials import Trials
-from .undo import Undo
 from .units import Unit
 
 Forward = Callable[[], Tensor]
@@ -38,21 +38,22 @@ class Profiler:
 
     def profile(self, forwards: Sequence[Forward], sizes: Sequence[int] | None, passes: int, done: int) -> list[Trace]:
         """Trace as many of the coming passes as may differ. A step has ``passes``, and ``done`` have run before."""
-        runtime, undo = self._runtime, Undo(self._runtime)
+        runtime, rollback = self._runtime, Rollback(self._runtime, self._model)
         trials = Trials(sizes or [0] * len(forwards), passes, done)
         with runtime.interceptor.paused():
             weights, parameters, held = self._weights(), self._parameters(), self._held()
         traces: list[Trace] = []
-        with undo.afterwards(self._model) as attributes:
+        with rollback.afterwards() as snapshot:
             while trials.todo:
                 place = trials.todo.pop(0)
-                recorder = Recorder(weights, [unit.name for unit in self._units], parameters, undo, self._seconds)
-                trace = self._trace(forwards[place], recorder, held)
+                recorder = Recorder(weights, [unit.name for unit in self._units], parameters, rollback, self._seconds)
+                with rollback.trial(forwards[place]):
+                    trace = self._trace(forwards[place], recorder, held, rollback)
                 repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
                 is_better = bool(traces) and _seeds_cudnn(traces[-1]) and (not sizes or sizes[place] >= sizes[0])
                 traces[len(traces) - (repeats or is_better) :] = [trace]
                 with runtime.interceptor.paused():
-                    may_differ = not sizes or any(attributes.changed()) or (recorder.reads_data and not repeats)
+                    may_differ = not sizes or snapshot.has_changed() or (recorder.reads_data and not repeats)
                 if not runtime.kernels.are_real:
                     trials.todo.clear()
                 elif not may_differ:
@@ -61,14 +62,14 @@ class Profiler:
                 trace.number = trials.number(place)
         return traces
 
-    def _trace(self, forward: Forward, recorder: Recorder, held: set[UntypedStorage]) -> Trace:
+    def _trace(self, forward: Forward, recorder: Recorder, held: set[UntypedStorage], rollback: Rollback) -> Trace:
         runtime = self._runtime
         tracer = Tracer(runtime.storages, runtime.kernels, recorder)
         with runtime.on(), self._gradients.collecting(), runtime.interceptor.using(tracer):
             loss = forward()
             _check_loss(loss)
             recorder.in_backward = True
-            loss.backward()
+            rollback.backward(loss)
             del loss
             with runtime.interceptor.paused():
                 return recorder.trace({runtime.storages.find(storage) for storage in held - self._held()})
@@ -111,7 +112,7 @@ def initialize_lazy_modules(runtime: Runtime, model: nn.Module, forward: Forward
     """A lazy module has no weights to plan for until it has seen an input."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         modes = {module: module.training for module in model.modules()}
-        with runtime.on(), torch.no_grad():
+        with runtime.on(), changing_only(model, runtime, forward), torch.no_grad():
             model.eval()
             forward()
         for module, training in modes.items():

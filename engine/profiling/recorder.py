@@ -10,7 +10,7 @@ from ..residency.graph import Value
 from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
 from ..runtime.events import Event
-from .undo import Undo
+from .rollback import Rollback
 
 
 class Recorder:
@@ -21,14 +21,14 @@ class Recorder:
         weights: dict[Value, Storage],
         units: list[str],
         parameters: list[Parameter],
-        undo: Undo,
+        rollback: Rollback,
         model_seconds: Callable[[Event], float | None],
     ) -> None:
         self._indices = {value: index for index, value in enumerate(weights)}
         self._values = list(weights)
         self._storages = [replace(storage) for storage in weights.values()]
         self._units, self._parameters = units, parameters
-        self._undo, self._model_seconds = undo, model_seconds
+        self._rollback, self._model_seconds = rollback, model_seconds
         self._operators: list[Operator] = []
         self._timed: list[tuple[Operator, Estimate]] = []
         self._made: set[Value] = set()
@@ -40,10 +40,10 @@ class Recorder:
 
     def before_write(self, value: Value) -> None:
         if value not in self._made:
-            self._undo.keep(value)
+            self._rollback.keep(value)
 
     def before_draw(self, generator: torch.Generator) -> None:
-        self._undo.keep_generator(generator)
+        self._rollback.keep_generator(generator)
 
     def escape(self) -> None:
         self.reads_data = True

@@ -51,13 +51,13 @@ def loss_of(model, data):
     return OBJECTIVE.loss(OBJECTIVE.output(model, data), data)
 
 
-def gated(model):
+def hooked_copy(model):
     model = copy.deepcopy(model)
     return model, ModuleHooks([unit.modules for unit in find_units(model)])
 
 
 def cutter_for(model, pieces):
-    model, hooks = gated(model)
+    model, hooks = hooked_copy(model)
     return Cutter(model, find_units(model), hooks, partial(loss_of, model), pieces, CPU)
 
 
@@ -67,7 +67,7 @@ class Pipeline:
         self.layout = (cutter or cutter_for(model, pieces)).layout(
             MemoryOptions(strategy), stages, len(pieces), 2.0, False
         )
-        self.models, hooks = zip(*[gated(model) for _ in range(stages)], strict=True)
+        self.models, hooks = zip(*[hooked_copy(model) for _ in range(stages)], strict=True)
         self.stages = [Stage(self.models[i], hooks[i], self.layout, i, strategy, CPU) for i in range(stages)]
         self.crossed = []
 
@@ -272,7 +272,7 @@ def test_no_cut_parts_changing_state_from_its_reader():
 
 
 def test_no_cut_parts_two_parameters_over_the_same_memory():
-    model, hooks = gated(Net(lambda net, x, a, b, c, d: d(c(b(a(x))))))
+    model, hooks = hooked_copy(Net(lambda net, x, a, b, c, d: d(c(b(a(x))))))
     model.layers[2].weight.data = model.layers[0].weight.data
     assert Cutter(model, find_units(model), hooks, partial(loss_of, model), flat_pieces(), CPU).cuts == [3]
 
@@ -441,7 +441,7 @@ class Remembering(nn.Linear):
 @pytest.mark.parametrize("checkpoint", ["never", "always"])
 def test_extra_passes_leave_no_mark_in_queues_generators_and_helper_objects(checkpoint):
     model = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))), Remembering)
-    analysed, hooks = gated(model)
+    analysed, hooks = hooked_copy(model)
     Cutter(analysed, find_units(analysed), hooks, partial(loss_of, analysed), flat_pieces(), CPU)
     data = flat_pieces()[0].data
     assert loss_of(analysed, data) == loss_of(copy.deepcopy(model), data)
@@ -588,7 +588,7 @@ def test_time_balance_follows_the_measurement_and_keeps_it_for_the_next_run(monk
 
 
 def test_measuring_leaves_the_model_and_the_random_state_alone():
-    model, hooks = gated(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)))
+    model, hooks = hooked_copy(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)))
     pieces = flat_pieces()
     before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
     cutter = Cutter(model, find_units(model), hooks, partial(loss_of, model), pieces, CPU)

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from ...batches.batch import Batch
 from ...batches.containers import tensors_in
+from ...compat.modules import buffer_table, child_names
+from ...compat.ownership import storage_key
 from ...memory.select import product_name
 from ...planning.partition import partition
 from ...profiling.cache import recall, remember
 from ...profiling.units import Unit
 from ...runtime.operators import is_plain
-from ...runtime.storages import storage_of
 from ...spec.errors import ConfigError, TightfitError
 from ...spec.options import MemoryOptions
 from ..layout import Layout
@@ -27,7 +28,7 @@ from ..partial.absent import refusal
 from ..partial.counters import plain_values
 from ..partial.cut import Route
 from ..partial.module_hooks import ModuleHooks
-from ..partial.state import Slot, Snapshot, slot_names
+from ..partial.slots import Slot, slot_names, snapshot_of
 from .dependencies import START, DependencyAnalysis, order_of_use
 from .trial import Trial
 
@@ -100,7 +101,7 @@ class Cutter:
             data = piece.to(self._device).clone().data
             analysis.watch(model, hooks, lambda: forward(data))
 
-        with Snapshot(list(model.modules()), self._device).visited():
+        with snapshot_of(list(model.modules()), self._device).visited():
             # At least two, so that state carried from one pass to the next shows.
             for piece in pieces[:_PIECES] if len(pieces) > 1 else [*pieces, *pieces]:
                 watch(piece)
@@ -135,7 +136,7 @@ class Cutter:
         twins: dict[tuple, list[int]] = {}
         for name, weight in self._model.named_parameters():
             if is_plain(weight) and weight.numel():
-                key, places = (storage_of(weight)._cdata, weight.storage_offset()), self._places(weight, weight)
+                key, places = (storage_key(weight), weight.storage_offset()), self._places(weight, weight)
                 if earlier := twins.get(key):
                     barred |= dict.fromkeys(range(min(earlier + places) + 1, max(earlier + places) + 1), name)
                 twins[key] = (earlier or []) + places
@@ -204,7 +205,7 @@ class Cutter:
         """Read a balance that counts an nn.Sequential's own layers, as `balance_by_time` returns it."""
         if sum(balance) != len(model):
             return balance
-        layers = list(model._modules)
+        layers = child_names(model)
         blocks = [layers[start:stop] for start, stop in pairwise([0, *accumulate(balance)])]
         return [sum(name.partition(".")[0] in block for name in self._names) for block in blocks]
 
@@ -278,7 +279,7 @@ class Cutter:
         places |= {name: self._places(slots[name], buffer) for name, buffer in self._model.named_buffers()}
         # A buffer that the first pass creates decides a branch that every later stage retraces.
         for slot, name in slot_names(self._model, list(self._analysis.replaced)).items():
-            if slot[0]._buffers.get(slot[1], 0) is None:
+            if buffer_table(slot[0]).get(slot[1], 0) is None:
                 places[name] = [self._at(self._analysis.replaced[slot])[-1], *range(len(self._order))]
         return {name: list(dict.fromkeys(bisect_right(ends, p) for p in found)) for name, found in places.items()}
 

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ...compat.ownership import base_of
+from ...compat.tensors import storage_of, version_of
 from ...profiling.attributes import Attributes
-from ...runtime.storages import storage_of
-from ..partial.absent import reads_values, refusal, tensors_in
+from ..partial.absent import forgetting_activations, reads_values, refusal, tensors_in
 from ..partial.counters import Counters, CounterWatch
 from ..partial.live import Numbering
 from ..partial.module_hooks import ModuleHooks, Watcher
-from ..partial.state import Slot, forgetting_activations, helper_slots, inside, state_tensors
+from ..partial.slots import Slot, helper_slots, inside, state_tensors
 from .purity import PurityCheck, host_random_state
 
 START = -1  # the segment before any unit
@@ -60,7 +61,7 @@ class _AnalysisPass(Watcher):
         self._segment = START
         self._numbering = Numbering()
         self._saved: dict[int, dict[StorageWeakRef, int]] = defaultdict(dict)
-        self._weights = {weight: (name, weight._version) for name, weight in model.named_parameters()}
+        self._weights = {weight: (name, version_of(weight)) for name, weight in model.named_parameters()}
         self._state = state_tensors(self._modules)
         # The first pass may only be filling in a helper with what its constructor did not know.
         parents = [module for module in self._modules if module not in analysis.inside_units] if analysis.orders else []
@@ -108,7 +109,7 @@ class _AnalysisPass(Watcher):
 
     def note_saved(self, tensor: Tensor) -> None:
         with self.paused():
-            base = tensor if tensor._base is None else tensor._base
+            base = base_of(tensor)
             if tensor.layout == torch.strided and base not in self._weights and base not in self._slots:
                 self._saved[self._segment][StorageWeakRef(storage_of(tensor))] = base.nbytes
 
@@ -122,7 +123,7 @@ class _AnalysisPass(Watcher):
         for segment, sizes in self._saved.items():
             analysis.activation_bytes[segment] = max(analysis.activation_bytes.get(segment, 0), sum(sizes.values()))
         for weight, (name, version) in self._weights.items():
-            if weight._version != version:
+            if version_of(weight) != version:
                 raise refusal(f"its forward writes to the parameter {name}, which earlier micro-batches still need")
 
     def _use(self, tensors: Sequence[Tensor]) -> None:

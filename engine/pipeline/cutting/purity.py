@@ -14,7 +14,7 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
-from ...profiling.attributes import MODULE_INTERNALS
+from ...compat.modules import MODULE_INTERNALS, has_forward_hooks
 from ..partial import tape
 from ..partial.live import Numbering
 
@@ -39,7 +39,7 @@ class PurityCheck:
 
     def passed(self, output: Any) -> bool:
         inner = list(self._module.modules())[1:]
-        if any(module._forward_hooks or module._forward_pre_hooks for module in inner):
+        if any(map(has_forward_hooks, inner)):
             return False
         returned: set[int] = set()
         mutables: set[int] = set()

@@ -13,9 +13,9 @@ from ...batches.batch import Batch
 from ...profiling.attributes import Attributes
 from ...runtime.randomness import generator_state, restore_generators
 from ...spec.errors import TightfitError, Unsupported
-from ..partial.absent import refusal
+from ..partial.absent import forgetting_activations, refusal
 from ..partial.cut import Handover, Route, StagePass, backward_from
-from ..partial.state import Slot, Snapshot, cudnn_dropouts, forgetting_activations, inside
+from ..partial.slots import Slot, cudnn_dropouts, inside, snapshot_of
 
 _SWEEPS = 3
 _PATIENCE = 5.0  # seconds, after which no further sweep starts
@@ -60,7 +60,7 @@ class Trial:
         """Whether a second pass's loss depends on what the first left inside these attributes."""
 
         def second_loss(forget: bool) -> Tensor:
-            with Snapshot(self._modules, self._route.device).visited(), forgetting_activations():
+            with snapshot_of(self._modules, self._route.device).visited(), forgetting_activations():
                 objects, tensors = inside(helpers, self._modules)
                 initial, values = Attributes(objects), [tensor.detach().clone() for tensor in tensors]
                 self._forward(self._data())
@@ -88,7 +88,7 @@ class Trial:
 
     def _loss(self, cuts: Sequence[int], seconds: list[float], *, backward: bool = False) -> Tensor:
         result: Any = Handover()
-        with Snapshot(self._modules, self._route.device).visited():
+        with snapshot_of(self._modules, self._route.device).visited():
             for layer in cudnn_dropouts(self._modules, self._route.device):
                 layer.dropout = 0.0  # Its masks would depend on where the cuts are.
             for start, stop in pairwise([0, *cuts, len(self._route.positions)]):
@@ -108,7 +108,7 @@ class Trial:
     def _as_in_its_own_process(self) -> Iterator[None]:
         """Hide the attributes that earlier stretches set, but let the random stream run on."""
         device = self._route.device
-        with Snapshot(self._modules, device, lambda *_: False, self._helpers).visited():
+        with snapshot_of(self._modules, device, lambda *_: False, self._helpers).visited():
             yield
             random = generator_state(device)
         restore_generators(random, device)

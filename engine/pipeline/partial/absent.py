@@ -1,10 +1,13 @@
 """Tensors that this stage does not have. Using one refuses the job, so that a wrong cut can never train."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...compat.modes import without_subclass_functions
 from ...spec.errors import Unsupported
 
 _DESCRIBING_METHODS = {
@@ -38,7 +41,7 @@ class Absent(Tensor):
             return args[0]
         if reads_values(func):
             raise refusal(next(t.cause for t in tensors_in((args, kwargs)) if isinstance(t, Absent)))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
 
@@ -66,3 +69,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, dict):
         value = tuple(value.values())
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def forgetting_activations(note: Callable[[Tensor], None] = lambda tensor: None) -> AbstractContextManager:
+    """For a forward that no backward follows. Unlike `no_grad`, it picks the kernels and branches of training."""
+    return torch.autograd.graph.saved_tensors_hooks(note, _forgotten)
+
+
+def _forgotten(_: None) -> Tensor:
+    raise refusal("it differentiates inside its own forward, and a gradient cannot be asked for across a cut")

@@ -13,9 +13,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...compat.modules import MODULE_INTERNALS
 from ...compat.patching import replaced
-from ...profiling.attributes import MODULE_INTERNALS, Attributes
-from .state import Slot, inside
+from ...compat.tensors import version_of
+from ...profiling.attributes import Attributes
+from .slots import Slot, inside
 
 _DEPTH, _MOST_PARTS = 2, 256
 _PLAIN = (int, float, bool, str)
@@ -74,7 +76,7 @@ class CounterWatch:
             if _differs(own.get(slot, _MISSING), self._own.get(slot, _MISSING)):
                 counters.writers[slot].add(self._segment)
         for slot, (objects, versions) in insides.items():
-            if any(objects.changed()) or any(tensor._version != version for tensor, version in versions):
+            if any(objects.changed()) or any(version_of(tensor) != version for tensor, version in versions):
                 counters.inner_writers[slot].add(self._segment)
         for slot in changed_among(counts, self._counts):
             if type(counts[slot]) is int:
@@ -93,7 +95,7 @@ class CounterWatch:
         self._counts = plain_values(self._counting)
         parts = ((slot, inside([slot], self._modules)) for slot in self._helpers)
         self._insides = {
-            slot: (Attributes(objects), [(tensor, tensor._version) for tensor in tensors])
+            slot: (Attributes(objects), [(tensor, version_of(tensor)) for tensor in tensors])
             for slot, (objects, tensors) in parts
         }
 

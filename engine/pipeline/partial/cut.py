@@ -20,7 +20,9 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
-from ...runtime.storages import storage_of
+from ...compat.graph import gradient_hooks, is_checkpoint_anchor
+from ...compat.ownership import storage_key
+from ...compat.tensors import version_of
 from ...spec.errors import TightfitError
 from . import tape
 from .absent import forbid, refusal, tensors_in
@@ -198,15 +200,15 @@ class StagePass(Watcher):
                 self._attach(number, tensor)
             if number in self._used_earlier:
                 tensor.register_hook(id).remove()  # which makes the table that any later hook goes into
-                self._hooks.append(tensor._backward_hooks)
+                self._hooks.append(gradient_hooks(tensor))
         for group in self._received.aliases:
-            self._aliases.append({n: (live[n].detach(), live[n]._version) for n in group if n in live})
+            self._aliases.append({n: (live[n].detach(), version_of(live[n])) for n in group if n in live})
         if self._on_resume is not None:
             self._on_resume()
 
     def _forbid_stale_aliases(self) -> None:
         for group in self._aliases:
-            written = [number for number, (twin, version) in group.items() if twin._version != version]
+            written = [number for number, (twin, version) in group.items() if version_of(twin) != version]
             for number in [number for number in group if written and written != [number]]:
                 del group[number]
                 if (tensor := self._numbering.tensor(number)) is not None:
@@ -218,7 +220,7 @@ class StagePass(Watcher):
         by_storage: dict[int, list[int]] = {}
         for number, tensor in values.items():
             if tensor.layout == torch.strided:
-                by_storage.setdefault(storage_of(tensor)._cdata, []).append(number)
+                by_storage.setdefault(storage_key(tensor), []).append(number)
         groups = [*by_storage.values(), *([n for n in group if n in values] for group in self._aliases)]
         differentiable = {number for number, tensor in values.items() if _takes_gradient(tensor)}
         # A copy of the events: leaving the model's `with` blocks on the way out adds more.
@@ -227,8 +229,8 @@ class StagePass(Watcher):
 
 
 def _takes_gradient(tensor: Tensor) -> bool:
-    """On torch 2.11 a checkpoint keeps its inputs in the history of an empty tensor, which each stage makes anew."""
-    return tensor.requires_grad and not (hasattr(tensor.grad_fn, "get_args") and tensor.numel() == 0)
+    """Each stage makes a checkpoint's anchor anew."""
+    return tensor.requires_grad and not is_checkpoint_anchor(tensor)
 
 
 def _diverged() -> Exception:

@@ -10,6 +10,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from ...compat.ownership import is_held_by_cpp
+
 
 def _references(ref: "weakref.ref[Tensor]") -> int:
     tensor = ref()
@@ -34,8 +36,7 @@ def _reachable(ref: "weakref.ref[Tensor]") -> Tensor | None:
     tensor = ref()
     if tensor is None:
         return None
-    held_by_cpp = tensor._use_count() > 1  # type: ignore[attr-defined]
-    return tensor if count - _ADDED_BY_CPP * held_by_cpp >= _ONE_HOLDER else None
+    return tensor if count - _ADDED_BY_CPP * is_held_by_cpp(tensor) >= _ONE_HOLDER else None
 
 
 class Numbering:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
-_STORAGE_QUERIES = {Tensor.layout.__get__, Tensor.is_nested.__get__, torch._C.TensorBase.untyped_storage}  # type: ignore[attr-defined]
+from ...compat.graph import is_in_custom_function
+from ...compat.modes import STORAGE_QUERIES, are_modes_bypassed, off_the_stack
+from ...compat.patching import shadowed
 
 
 def _is_housekeeping(func: Any) -> bool:
     """What the residency runtime calls in the middle of a pass, which differs from one process to the next."""
-    return func in _STORAGE_QUERIES or torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    return func in STORAGE_QUERIES or are_modes_bypassed()
 
 
 class Watcher(TorchFunctionMode):
@@ -44,31 +46,25 @@ class Watcher(TorchFunctionMode):
     def paused(self) -> Iterator[None]:
         was_blind, self.blind = self.blind, True
         # Leaving the stack of modes spares the units' own operators the trip through Python.
-        on_top = _get_current_function_mode() is self
         try:
-            with _pop_mode_temporarily() if on_top else contextlib.nullcontext():
+            with off_the_stack(self):
                 yield
         finally:
             self.blind = was_blind
 
 
 class ModuleHooks:
-    """Hooks on every unit's modules, which do nothing unless a pass is being watched."""
+    """Hooks on every unit's modules, which are there only while a pass is being watched."""
 
     def __init__(self, units: Sequence[Sequence[nn.Module]]) -> None:
         self._watcher: Watcher | None = None
-        for unit, modules in enumerate(units):
-            for module in modules:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    # Ahead of the model's own hooks, which may compute with the unit's weights.
-                    module.register_forward_pre_hook(functools.partial(self._enter, unit), prepend=True)
-                vars(module)["forward"] = self._gated(unit, module)
+        self._modules = [(unit, module) for unit, modules in enumerate(units) for module in modules]
 
     @contextlib.contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:
         self._watcher = watcher
         try:
-            with watcher:
+            with self._installed(), watcher:
                 yield
         finally:
             self._watcher = None
@@ -77,18 +73,28 @@ class ModuleHooks:
         """For work of our own in the middle of a pass."""
         return contextlib.nullcontext() if self._watcher is None else self._watcher.paused()
 
+    def _installed(self) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as hooks:
+            for unit, module in self._modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    # Ahead of the model's own hooks, which may compute with the unit's weights.
+                    enter = functools.partial(self._enter, unit)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(shadowed(module, "forward", self._watched(unit, module)))
+            return hooks.pop_all()
+
     def _enter(self, unit: int, *_: Any) -> None:
         watcher = self._watcher
-        # Forward-mode gradients are off only inside an autograd.Function, whose backward cannot be split.
-        if watcher is not None and watcher.depth == 0 and torch._C._is_fwd_grad_enabled():
+        # The backward of an autograd.Function cannot be split.
+        if watcher is not None and watcher.depth == 0 and not is_in_custom_function():
             with watcher.paused():
                 watcher.on_entry(unit)
 
-    def _gated(self, unit: int, module: nn.Module) -> Callable:
+    def _watched(self, unit: int, module: nn.Module) -> Callable:
         forward = module.forward
 
         @functools.wraps(forward)
-        def gated(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             watcher = self._watcher
             if watcher is None or watcher.blind:
                 return forward(*args, **kwargs)
@@ -99,4 +105,4 @@ class ModuleHooks:
             finally:
                 watcher.depth -= 1
 
-        return gated
+        return watched

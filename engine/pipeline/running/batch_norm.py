@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ...compat.modules import BatchNorm
+from ...compat.patching import shadowed
 from ..partial.absent import Absent
 from ..partial.module_hooks import ModuleHooks
 
@@ -38,16 +39,21 @@ class DeferredBatchNorm:
         self._hooks = hooks
         self._moments: dict[Any, _Moments] = {}
         self._counting = False
-        for module in modules:
-            tracks = isinstance(module, _BatchNorm) and module.track_running_stats
-            if tracks and not isinstance(module.running_mean, Absent):
-                # It still reads its statistics in eval mode, but no longer writes them in training.
-                vars(module)["track_running_stats"] = False
-                module.register_forward_pre_hook(self._count, with_kwargs=True)
+        tracking = (module for module in modules if isinstance(module, BatchNorm) and module.track_running_stats)
+        self._norms = [norm for norm in tracking if not isinstance(norm.running_mean, Absent)]
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Around any pass. A norm still reads its statistics in eval mode, but does not write them in training."""
+        with contextlib.ExitStack() as changes:
+            for norm in self._norms:
+                changes.enter_context(shadowed(norm, "track_running_stats", False))
+                changes.enter_context(norm.register_forward_pre_hook(self._count, with_kwargs=True))
+            yield
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Count the samples of this pass. Recomputation and dry run stay outside."""
+        """Count the samples of this pass. Recomputation and dry runs stay outside."""
         self._counting = True
         try:
             yield

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...compat.dispatch import without_modes
 from ...control.fitter import Fitter
 from ...distributed.ranks import PATIENCE, Ranks
 from ..partial import tape
@@ -113,7 +114,7 @@ def _start(transfers: Sequence[dist.P2POp]) -> list[Any]:
     batches: dict[torch.device, list[dist.P2POp]] = defaultdict(list)
     for transfer in transfers:
         batches[transfer.tensor.device].append(transfer)
-    with torch._C._DisableTorchDispatch():
+    with without_modes():
         return [work for batch in batches.values() for work in dist.batch_isend_irecv(batch)]
 
 

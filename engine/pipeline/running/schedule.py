@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from ...compat.dispatch import without_modes
+from ...compat.modes import dispatching_as_now
 from ...distributed.ranks import PATIENCE
 from ..partial.cut import Handover
 from .links import DOWN, UP, Links
@@ -39,7 +41,7 @@ class Schedule:
         try:
             # The runtime must not see the tickets: making room for one could refuse the job on this stage alone, or
             # wait for a GPU that is sending to a stage which has no ticket yet.
-            with torch._C._DisableTorchDispatch():
+            with without_modes():
                 if (count, backward) not in self._schedules:
                     self._schedules[count, backward] = self._new_schedule(count, backward)
                 self._tickets.batch = batch
@@ -93,13 +95,13 @@ class _Batch:
         self.results: list[Any] = []
         self.error: Exception | None = None
         self._stage, self._links, self._turns, self._work = stage, links, iter(turns), work
-        self._dispatch = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        self._in_sight = dispatching_as_now()
         self._broken = False
 
     def take_turn(self, ticket: int) -> int:
         """Receive, compute and send, in sight of the runtime again. Returns the ticket of what was sent."""
         turn, stage = next(self._turns), self._stage
-        with torch._C._ForceDispatchKeyGuard(*self._dispatch):
+        with self._in_sight():
             if turn.is_forward:
                 received = Handover() if stage.first else self._links.receive(UP, ticket)
             else:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...profiling.rollback import Snapshot
 from ...runtime.operators import is_plain
 from ...runtime.randomness import generator_state, restore_generators
 from ...spec.options import Strategy
 from ..layout import Layout
-from ..partial.absent import refusal, release
+from ..partial.absent import forgetting_activations, refusal, release
 from ..partial.counters import changed_among, plain_values
 from ..partial.cut import Gradients, Handover, Route, StagePass, backward_from
 from ..partial.module_hooks import ModuleHooks
-from ..partial.state import Slot, Snapshot, cudnn_dropouts, forgetting_activations, slot_names, slots_named
+from ..partial.slots import Slot, cudnn_dropouts, slot_names, slots_named, snapshot_of
 from .batch_norm import DeferredBatchNorm
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score
@@ -94,7 +95,8 @@ class Stage:
 
     def infer(self, forward: Forward, data: Callable[[], Any], received: Handover) -> Any:
         """A forward that no backward follows."""
-        with forgetting_activations() if torch.is_grad_enabled() else contextlib.nullcontext():
+        forgetting = forgetting_activations() if torch.is_grad_enabled() else contextlib.nullcontext()
+        with self.batch_norm.deferred(), forgetting:
             result, _ = self._run(forward, data, received)
         return result.detached() if isinstance(result, Handover) else result
 
@@ -107,12 +109,13 @@ class Stage:
         if recompute:
             before = self.snapshot(list(self._mutable))
             # On copies, since a layer may overwrite its input.
-            with forgetting_activations():
+            with self.batch_norm.deferred(), forgetting_activations():
                 result, _ = self._run(forward, data, received.detached(copy=True))
             numbers = set() if self.last else result.differentiable
             self._in_flight[piece] = _Dropped(forward, data, received, before, numbers)
         else:
-            result, gradients = self._run(forward, data, received)
+            with self.batch_norm.deferred():
+                result, gradients = self._run(forward, data, received)
             self._in_flight[piece] = _Kept(result, gradients)
         return result.detach() if self.last else result.detached()
 
@@ -120,9 +123,10 @@ class Stage:
         """Add to ``.grad``, and return the gradients of what was received. A value that has none is left out."""
         flight = self._in_flight.pop(piece)
         if isinstance(flight, _Kept):
-            return _backward(flight, gradients)
+            with self.batch_norm.deferred():  # The model's own checkpoints run their forward again in here.
+                return _backward(flight, gradients)
         # The replay must see the buffers and draw the dropout masks of the first pass, and must not update either.
-        with flight.before.visited() as return_objects, torch.enable_grad():
+        with flight.before.visited() as return_objects, self.batch_norm.deferred(), torch.enable_grad():
             kept = _Kept(*self._run(flight.forward, flight.data, flight.received))
             if isinstance(kept.result, Handover) and not flight.numbers <= kept.result.values.keys():
                 raise refusal("recomputing a micro-batch took another path; strategy.checkpoint=never avoids that")
@@ -133,7 +137,7 @@ class Stage:
         def may_change(slot: Slot, tensor: Tensor) -> bool:
             return slot in self._mutable or (is_plain(tensor) and tensor.nbytes <= _SMALL)
 
-        return Snapshot(self._modules, self._route.device, may_change, helpers)
+        return snapshot_of(self._modules, self._route.device, may_change, helpers)
 
     def abandon(self) -> None:
         self._in_flight.clear()

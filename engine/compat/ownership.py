@@ -1,0 +1,26 @@
+"""Whose memory a tensor uses, and who holds the tensor."""
+
+import torch
+from torch import Tensor
+
+from .tensors import storage_of
+
+
+def owns_storage(tensor: Tensor) -> bool:
+    """False inside ``vmap`` or ``grad``, for one, where asking for the storage raises."""
+    return torch._C._has_storage(tensor)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors over one storage, also while that has no memory and so no address."""
+    return storage_of(tensor)._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """As by a view of it, or by autograd."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
