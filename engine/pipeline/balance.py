@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..batches.containers import map_tensors, tensors_in
+from ..compat.dispatch import DispatchMode
+from ..compat.modules import BatchNorm
 from ..planning.partition import partition
 
 Value = Tensor | tuple[Tensor, ...]
@@ -59,16 +60,13 @@ def balance_by_size(
     place = _checked(partitions, module, device)
     if chunks < 1 or param_scale < 0:
         raise ValueError(f"chunks must be at least 1 and param_scale at least 0, not {chunks} and {param_scale}")
-    batch = next((len(tensor) for tensor in _tensors(input) if tensor.dim()), 0)
+    batch = next((len(tensor) for tensor in tensors_in(input) if tensor.dim()), 0)
     if batch == 0:
         raise ValueError("input must be a mini-batch: a tensor, or a tuple of tensors, with at least one row")
     rows = min(batch, _ROWS)
-    value = tree_map_only(Tensor, lambda tensor: tensor[:rows] if tensor.dim() else tensor, input)
-    if rows == 1 and any(isinstance(inner, nn.modules.batchnorm._BatchNorm) for inner in module.modules()):
-        rows, value = (
-            2,
-            tree_map_only(Tensor, lambda tensor: torch.cat([tensor] * 2) if tensor.dim() else tensor, value),
-        )
+    value = map_tensors(input, lambda tensor: tensor[:rows] if tensor.dim() else tensor)
+    if rows == 1 and any(isinstance(inner, BatchNorm) for inner in module.modules()):
+        rows, value = 2, map_tensors(value, lambda tensor: torch.cat([tensor] * 2) if tensor.dim() else tensor)
     costs = []
     with _forked_random_state(place), torch.enable_grad():
         for layer in _sandboxed(module, place):
@@ -95,10 +93,6 @@ def _forked_random_state(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def _sandboxed(module: nn.Sequential, device: torch.device) -> Iterator[nn.Module]:
     for layer in module:
         yield copy.deepcopy(layer).to(device).train()
@@ -106,7 +100,7 @@ def _sandboxed(module: nn.Sequential, device: torch.device) -> Iterator[nn.Modul
 
 def _fresh(value: Any, device: torch.device) -> Any:
     """A copy that is cut off from earlier layers, and is no leaf, so that a layer may overwrite it."""
-    return tree_map_only(Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone(), value)
+    return map_tensors(value, lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone())
 
 
 def _time_layers(module: nn.Sequential, value: Any, device: torch.device) -> list[float]:
@@ -115,7 +109,7 @@ def _time_layers(module: nn.Sequential, value: Any, device: torch.device) -> lis
         value = _fresh(value, device)
         started = _now(device)
         value = layer(value)
-        outputs = [tensor for tensor in _tensors(value) if tensor.requires_grad]
+        outputs = [tensor for tensor in tensors_in(value) if tensor.requires_grad]
         if outputs:
             torch.autograd.backward(outputs, [tensor.detach() for tensor in outputs])
         seconds.append(_now(device) - started)
@@ -128,7 +122,7 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-class _NewStorages(TorchDispatchMode):
+class _NewStorages(DispatchMode):
     """Notes each storage that an operator allocates, without keeping it alive."""
 
     def __init__(self) -> None:
@@ -143,7 +137,7 @@ class _NewStorages(TorchDispatchMode):
 
     @staticmethod
     def _storages(value: Any) -> dict[StorageWeakRef, tuple[str, int]]:
-        storages = (tensor.untyped_storage() for tensor in _tensors(value) if tensor.layout == torch.strided)
+        storages = (tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided)
         return {StorageWeakRef(storage): (storage.device.type, storage.nbytes()) for storage in storages}
 
     def bytes_alive(self, device: torch.device) -> int:

@@ -4,7 +4,6 @@ A unit that fails this is still cut correctly: its torch functions are retraced 
 """
 
 import enum
-import pickle
 import random
 import types
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.modules import MODULE_INTERNALS, has_forward_hooks
-from ..partial import tape
+from ..partial.encoding import NotData, encode
 from ..partial.live import Numbering
 
 _IMMUTABLE = (int, float, complex, str, bytes, range, slice, type(None), enum.Enum, torch.dtype, torch.device)
@@ -44,8 +43,8 @@ class PurityCheck:
         returned: set[int] = set()
         mutables: set[int] = set()
         try:
-            tape.dumps(output, lambda tensor: returned.add(id(tensor)) or 0)  # type: ignore[func-returns-value]
-        except (pickle.PicklingError, TypeError, AttributeError):
+            encode(output, lambda tensor: returned.add(id(tensor)))
+        except NotData:
             return False
         _fingerprint(output, mutables, _DEPTH)
         kept = {id(tensor) for tensor in self._numbering.live(self._first).values()}

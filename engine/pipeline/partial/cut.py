@@ -109,7 +109,7 @@ class StagePass(Watcher):
         with self._route.hooks.watched_by(self):
             try:
                 with self.paused():
-                    piece = self._event("the batch", lambda: piece, ())
+                    piece = self._event(tape.BATCH, lambda: piece, ())
                     if self._route.draws_on_host:  # every stage must retrace the same draws
                         seed = self._event("a seed", lambda: random.getrandbits(32), ())
                         random.seed(seed)
@@ -157,7 +157,7 @@ class StagePass(Watcher):
         try:
             result = call()
         except Exception as error:
-            self._events.append(tape.record_error(name, error))  # the model may catch it and go on
+            self._events.append(tape.record_error(name, error, self._numbering))  # the model may catch it
             raise
         if self._aliases:
             self._forbid_stale_aliases()

@@ -1,4 +1,4 @@
-"""Send tensors of any shape, inside any structure, to the neighbouring stages over torch.distributed.
+"""Send tensors of any shape, with a tape, to the neighbouring stages over torch.distributed.
 
 A message is an *envelope*, which describes it and always travels on the CPU, and then its tensors.
 
@@ -7,7 +7,6 @@ for two groups in use at once. Invariant: there is one group, and where two neig
 time, each puts its sends and receives in one batch.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
@@ -19,8 +18,8 @@ from torch import Tensor
 from ...compat.dispatch import without_modes
 from ...control.fitter import Fitter
 from ...distributed.ranks import PATIENCE, Ranks
-from ..partial import tape
-from ..partial.absent import refusal
+from ..partial.cut import Handover
+from .envelope import Envelope, pack
 
 DOWN, UP = 1, -1  # towards the last stage, and towards the first
 
@@ -41,55 +40,32 @@ class Links:
         ways = [(way, side) for side in sides for way in (dist.isend, dist.irecv)]
         _complete([self._transfer(way, torch.zeros(1, device=device), side) for way, side in ways])
 
-    def send(self, side: int, key: int, message: Any, *, crossing: bool) -> int:
+    def send(self, side: int, key: int, message: Handover, *, crossing: bool) -> int:
         """Start sending, and return the size that ``receive`` must be given. The tensors are held until ``finish``.
 
         ``crossing`` says that the next call here is a ``receive`` from that neighbour, and that the neighbour sends
         that message before it receives this one.
         """
-        tensors: list[Tensor] = []
-
-        def describe(tensor: Tensor) -> tuple:
-            if tensor.layout != torch.strided or tensor.is_quantized:
-                return tensor.is_cpu, pickle.dumps(tensor.cpu())
-            # Memory order travels too: it decides what `view` allows, and which convolution kernels run.
-            order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
-            tensors.append(tensor.resolve_conj().resolve_neg().permute(order).contiguous())
-            return tensor.is_cpu, tuple(tensor.shape), order, tensor.dtype
-
-        try:
-            envelope = torch.frombuffer(bytearray(tape.dumps(message, describe)), dtype=torch.uint8)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise refusal(f"what crosses a cut cannot be sent to another process ({error})") from error
+        text, tensors = pack(message)
+        envelope = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         transfers = [self._transfer(dist.isend, tensor, side) for tensor in (envelope, *tensors) if tensor.numel()]
         if crossing:
             transfers, self._crossing = transfers[:1], transfers[1:]
         self._sending[side, key] = _start(transfers), transfers
         return len(envelope)
 
-    def receive(self, side: int, size: int) -> Any:
+    def receive(self, side: int, size: int) -> Handover | None:
         """A size of zero stands for a message that was never sent, and gives None."""
-        message = None
         transfers, self._crossing = self._crossing, []
-
-        def allocate(description: tuple) -> Tensor:
-            on_cpu, *facts = description
-            device = torch.device("cpu") if on_cpu else self._device
-            if len(facts) == 1:
-                return pickle.loads(facts[0]).to(device)
-            shape, order, dtype = facts
-            tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
-            if tensor.numel():
-                transfers.append(self._transfer(dist.irecv, tensor, side))
-            return tensor
-
-        if size:
-            with self._fitter.without_refusal():
-                envelope = bytearray(size)
-                _complete([self._transfer(dist.irecv, torch.frombuffer(envelope, dtype=torch.uint8), side)])
-                message = tape.loads(bytes(envelope), allocate)
-        _complete(transfers)
-        return message
+        if not size:
+            _complete(transfers)
+            return None
+        with self._fitter.without_refusal():
+            text = bytearray(size)
+            _complete([self._transfer(dist.irecv, torch.frombuffer(text, dtype=torch.uint8), side)])
+            envelope = Envelope(bytes(text), self._device)
+            _complete(transfers + [self._transfer(dist.irecv, t, side) for t in envelope.tensors if t.numel()])
+            return envelope.open()
 
     def finish(self, side: int, key: int) -> None:
         """Wait until a message has gone."""

@@ -42,6 +42,7 @@ class Schedule:
             # The runtime must not see the tickets: making room for one could refuse the job on this stage alone, or
             # wait for a GPU that is sending to a stage which has no ticket yet.
             with without_modes():
+                self._tickets.has_backward = backward
                 if (count, backward) not in self._schedules:
                     self._schedules[count, backward] = self._new_schedule(count, backward)
                 self._tickets.batch = batch
@@ -56,10 +57,20 @@ class Schedule:
 
     def _new_schedule(self, count: int, backward: bool) -> Any:
         stage = self._stage
-        part = PipelineStage(self._tickets, stage.index, stage.count, torch.device("cpu"), group=self._group)
+        # Stages that are not given the shapes send them to one another, pickled.
+        ticket = torch.zeros(1, dtype=torch.float64, requires_grad=backward)
+        part = PipelineStage(
+            self._tickets,
+            stage.index,
+            stage.count,
+            torch.device("cpu"),
+            input_args=(ticket.detach() if stage.first else ticket,),
+            output_args=(ticket,),
+            group=self._group,
+        )
         kind = Schedule1F1B if backward and stage.alternates(count) else ScheduleGPipe
         schedule = kind(part, count, loss_fn=(lambda ticket, _: ticket.sum()) if backward else None, scale_grads=False)
-        # A schedule's first step makes extra calls to learn the shapes. Spend it on tickets alone.
+        # A schedule's first step also connects the stages, and may make extra calls. Spend it on tickets alone.
         self._step(schedule, count, backward)
         return schedule
 
@@ -105,25 +116,26 @@ class _Batch:
             if turn.is_forward:
                 received = Handover() if stage.first else self._links.receive(UP, ticket)
             else:
-                received = {} if stage.last else self._links.receive(DOWN, ticket)
+                received = Handover() if stage.last else self._links.receive(DOWN, ticket)
                 self._links.finish(DOWN, turn.piece)
-            self._broken |= received is None
-            if not self._broken:
+            if received is None:
+                self._broken = True
+            elif not self._broken:
                 try:
                     return self._forward(turn, received) if turn.is_forward else self._backward(turn, received)
                 except Exception as error:
                     self.error, self._broken = error, True
         return 0
 
-    def _forward(self, turn: Turn, received: Any) -> int:
+    def _forward(self, turn: Turn, received: Handover) -> int:
         result = self._work(turn.piece, received)
         if self._stage.last:
             self.results.append(result)
             return 0
         return self._links.send(DOWN, turn.piece, result, crossing=turn.crosses)
 
-    def _backward(self, turn: Turn, received: Any) -> int:
-        gradients = self._stage.backward(turn.piece, received)
+    def _backward(self, turn: Turn, received: Handover) -> int:
+        gradients = Handover(values=self._stage.backward(turn.piece, received.values))
         return 0 if self._stage.first else self._links.send(UP, turn.piece, gradients, crossing=turn.crosses)
 
 
@@ -131,11 +143,12 @@ class _Tickets(nn.Module):
     """The stage as the schedule sees it."""
 
     batch: _Batch | None = None
+    has_backward = True
 
     def forward(self, ticket: Tensor) -> Tensor:
         size = 0 if self.batch is None else self.batch.take_turn(int(ticket))
         # The anchor gives the first stage a backward, though its own ticket needs no gradient.
-        return _Exchange.apply(ticket, torch.empty(0, requires_grad=True), self.batch, size)
+        return _Exchange.apply(ticket, torch.empty(0, requires_grad=self.has_backward), self.batch, size)
 
 
 class _Exchange(torch.autograd.Function):
