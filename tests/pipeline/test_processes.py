@@ -1,10 +1,14 @@
 """Whole jobs on three real stage processes, against the same jobs in one process.
 
-Run as a script, this file is one of the stages. They start once and run every job, since starting is the slow part.
+Run as a script, this file imports what is needed once, and forks the stages, which then run every job.
 """
 
+import importlib
 import json
+import multiprocessing
 import os
+import signal
+import socket
 import subprocess
 import sys
 from collections import deque
@@ -14,12 +18,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from tightfit.engine.commands.run import run_job
+from tightfit.engine.compat.compiler import import_compiler
 from tightfit.engine.pipeline.running import links
 from tightfit.engine.spec.job import AdaScaleOptions, Job
 from tightfit.engine.spec.options import MemoryOptions, Strategy
@@ -154,18 +160,15 @@ def make_job(root, name, strategy_name):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("pipeline")
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    shared |= {"WORLD_SIZE": str(STAGES), "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(root)}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(root)}
     with (root / "output.txt").open("w") as output:
-        start = partial(subprocess.Popen, [sys.executable, __file__, str(root)], stdout=output, stderr=output)
-        stages = [start(env={**os.environ, **shared, "RANK": str(rank)}) for rank in range(STAGES)]
+        command = [sys.executable, __file__, str(root)]
+        script = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
         try:
-            codes = [stage.wait(timeout=600) for stage in stages]
+            assert script.wait(timeout=600) == 0, (root / "output.txt").read_text()
         finally:
-            for stage in stages:
-                stage.kill()
-    assert codes == [0] * STAGES, (root / "output.txt").read_text()
+            if script.poll() is None:
+                os.killpg(script.pid, signal.SIGKILL)
     return root
 
 
@@ -225,6 +228,10 @@ def test_a_stage_that_runs_out_of_budget_while_receiving_saves_with_the_others(r
     assert (runs / "full while receiving" / "checkpoints" / "step-00000001").is_dir()
 
 
+def test_no_stage_unpickles_anything(runs):
+    assert [json.loads((runs / f"unpickled{rank}.json").read_text()) for rank in range(STAGES)] == [[]] * STAGES
+
+
 def test_the_tensors_would_all_arrive_under_the_rules_of_nccl(runs):
     """Gloo lets any transfer pass another. NCCL ends a rank's batch, on both sides, before it begins the next."""
     queues = [deque(json.loads((runs / f"batches{rank}.json").read_text())) for rank in range(STAGES)]
@@ -263,9 +270,44 @@ def record_batches(batches):
     links._start, torch.frombuffer = recorded, marked
 
 
+def record_unpickling(calls):
+    """Python audits each name that a pickle looks up. One without names would come through torch's own function."""
+    sys.addaudithook(lambda event, names: calls.append(names) if event == "pickle.find_class" else None)
+    read = dist.distributed_c10d._tensor_to_object
+    dist.distributed_c10d._tensor_to_object = lambda *args: calls.append("an object") or read(*args)
+
+
+def run_stage(root, rank, ports):
+    os.environ.update(RANK=str(rank), MASTER_PORT=str(ports.get()))
+    record_batches(batches := [])
+    record_unpickling(unpickled := [])
+    for name in JOBS | OTHER_JOBS:
+        run_job(make_job(root, name, "gpipe"))
+    (root / f"batches{rank}.json").write_text(json.dumps(batches))
+    (root / f"unpickled{rank}.json").write_text(json.dumps(unpickled))
+
+
+def run_stages(root):
+    import_compiler()
+    importlib.import_module("tightfit.engine.pipeline.running.runner")
+    os.environ.update(WORLD_SIZE=str(STAGES), MASTER_ADDR="127.0.0.1", TORCHELASTIC_USE_AGENT_STORE="True")
+    context = multiprocessing.get_context("fork")
+    ports = context.SimpleQueue()
+    stages = [context.Process(target=run_stage, args=(root, rank, ports)) for rank in range(STAGES)]
+    for stage in stages:
+        stage.start()
+    # Only now, since its thread would not survive a fork. The socket keeps it to this machine.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    for _ in stages:
+        ports.put(store.port)
+    for stage in stages:
+        stage.join()
+    return any(stage.exitcode for stage in stages)
+
+
 if __name__ == "__main__":
-    record_batches(seen := [])
-    for number, job_name in enumerate(JOBS | OTHER_JOBS):
-        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(number)  # keeps the jobs apart in the one store
-        run_job(make_job(Path(sys.argv[1]), job_name, "gpipe"))
-    Path(sys.argv[1], f"batches{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    sys.exit(run_stages(Path(sys.argv[1])))

@@ -5,7 +5,6 @@ every gradient and buffer can be compared.
 """
 
 import copy
-import pickle
 import random
 import weakref
 from collections import deque
@@ -26,6 +25,7 @@ from tightfit.engine.pipeline.cutting.trial import Trial
 from tightfit.engine.pipeline.partial.cut import Handover
 from tightfit.engine.pipeline.partial.module_hooks import ModuleHooks
 from tightfit.engine.pipeline.running.dry_run import dry_run
+from tightfit.engine.pipeline.running.envelope import Envelope, pack
 from tightfit.engine.pipeline.running.stage import Stage
 from tightfit.engine.profiling.units import find_units
 from tightfit.engine.spec.errors import ConfigError, Unsupported
@@ -35,6 +35,20 @@ from tightfit.engine.training.objective import Objective
 CPU = torch.device("cpu")
 OBJECTIVE = Objective(F.cross_entropy, "fp32", CPU)
 UNCUTTABLE = {"tree": "order of its layers depends on the data", "critic": "differentiates inside its own forward"}
+# Their usual widths are for memory budgets. Where a model can be cut does not depend on them.
+NARROW = {
+    "dense_concat": partial(hard_models.DenseConcatNet, depth=4, growth=4),
+    "lora": partial(hard_models.LoraNet, 8),
+    "moe": partial(hard_models.MoeNet, 8),
+    "own_checkpoint": partial(hard_models.OwnCheckpointNet, 8),
+    "ragged_lstm": partial(hard_models.RaggedTagger, 8),
+    "shared_layer": partial(hard_models.SharedLayerNet, 8),
+    "structured_io": partial(hard_models.StructuredNet, 8),
+    "tied_lm": partial(hard_models.TiedLM, 8),
+    "tree": partial(hard_models.TreeNet, 2, 8),
+    "critic": partial(hard_models.Critic, 4),
+    "view_writes": partial(hard_models.ViewWriteNet, 16),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +75,15 @@ def cutter_for(model, pieces):
     return Cutter(model, find_units(model), hooks, partial(loss_of, model), pieces, CPU)
 
 
+def sent(handover):
+    """As the next process gets it."""
+    text, tensors = pack(handover)
+    envelope = Envelope(text, CPU)
+    for blank, tensor in zip(envelope.tensors, tensors, strict=True):
+        blank.as_strided([blank.numel()], [1]).copy_(tensor.flatten())
+    return envelope.open()
+
+
 class Pipeline:
     def __init__(self, model, pieces, stages=2, cutter=None, **options):
         strategy = Strategy("gpipe", **{"balance": "size", **options})
@@ -80,13 +103,13 @@ class Pipeline:
                 with stage.batch_norm.counting():
                     message = stage.forward(index, partial(loss_of, model), data, message, recompute=recompute)
                 if not stage.last:
-                    message = pickle.loads(pickle.dumps(message.detached(copy=True)))
+                    message = sent(message)
                     self.crossed.append(message)
             losses.append(message)
         for index in range(len(pieces)):
             gradients = {}
             for stage in reversed(self.stages):
-                gradients = stage.backward(index, gradients)
+                gradients = sent(Handover(values=stage.backward(index, gradients))).values
         for stage in self.stages:
             stage.batch_norm.commit()
         return losses
@@ -127,7 +150,8 @@ def assert_every_cut_is_exact(model, pieces, **options):
 def hard_case(name):
     data = getattr(hard_models, f"{name}_data")()
     collate = getattr(data, "collate_fn", default_collate)
-    return getattr(hard_models, f"{name}_model")(), [Batch(collate([data[i]]), 1) for i in (0, 16)]
+    build = NARROW.get(name) or getattr(hard_models, f"{name}_model")
+    return build(), [Batch(collate([data[i]]), 1) for i in (0, 16)]
 
 
 def flat_pieces(width=4, sizes=(3, 2)):
@@ -177,7 +201,7 @@ def test_hugging_face_models_are_exact_at_every_cut(kind):
     assert sum(len(holders) > 1 for holders in pipeline.layout.holders.values()) == 1  # the embedding
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
+@pytest.mark.parametrize("name", ["resnet18", pytest.param("mobilenet_v3_small", marks=pytest.mark.slow)])
 def test_torchvision_classifiers_are_exact(name):
     import torchvision
 
@@ -215,6 +239,14 @@ def stale_view(net, x, a, b, c, d):
     return d(c(whole + other))
 
 
+def catching(net, x, a, b, c, d):
+    try:
+        x = torch.linalg.cholesky(-torch.eye(4))
+    except torch.linalg.LinAlgError as error:
+        x = a(x) * len(str(error))
+    return d(c(b(x)))
+
+
 FORWARDS = {
     "units called out of order": lambda net, x, a, b, c, d: a(c(b(d(x)))),
     "a unit that is never called": lambda net, x, a, b, c, d: d(b(a(x))),
@@ -226,6 +258,9 @@ FORWARDS = {
     "a function that returns its input": lambda net, x, a, b, c, d: d(c(b(Reversed.apply(a(x), False)))),
     "a branch on a value": lambda net, x, a, b, c, d: d((b if len(x) == 3 else c)(a(x) * x.sum().item())),
     "a history asked for": lambda net, x, a, b, c, d: d(c(b(y * 2 if (y := a(x)).grad_fn is not None else y))),
+    "rows taken one by one": lambda net, x, a, b, c, d: d(c(b(torch.stack([row * 2 for row in a(x)])))),
+    "named results and arrays": lambda net, x, a, b, c, d: d(c(b(a(x) * x.max(0).values * float(x.numpy().std())))),
+    "an error that is caught": catching,
     "a frozen start": frozen_start,
     "a tensor hook": hooked,
     "a write through a view": stale_view,
@@ -236,6 +271,65 @@ FORWARDS = {
 @pytest.mark.parametrize("run", FORWARDS.values(), ids=FORWARDS.keys())
 def test_unusual_forwards_are_exact_at_every_cut(run, checkpoint):
     assert_every_cut_is_exact(Net(run), flat_pieces(), checkpoint=checkpoint)
+
+
+SPECIAL_TENSORS = {
+    "coordinates": (torch.Tensor.to_sparse, torch.Tensor.to_dense),
+    "compressed rows": (lambda x: x.detach().to_sparse_csr(), torch.Tensor.to_dense),
+    "blocks by columns": (lambda x: x.detach().to_sparse_bsc(1), torch.Tensor.to_dense),
+    "quantized": (lambda x: torch.quantize_per_tensor(x.detach(), 0.03, 5, torch.qint8), torch.dequantize),
+    "quantized by channel": (
+        lambda x: torch.quantize_per_channel(x.detach(), torch.arange(1, 5) / 50, torch.arange(4), 1, torch.qint8),
+        torch.dequantize,
+    ),
+    "jagged": (
+        lambda x: torch.nested.nested_tensor_from_jagged(x.detach(), torch.tensor([0, 1, len(x)])),
+        lambda nested: nested.values(),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("make", "read"), SPECIAL_TENSORS.values(), ids=SPECIAL_TENSORS)
+def test_a_tensor_that_is_not_dense_crosses_a_cut(make, read):
+    def run(net, x, a, b, c, d):
+        special = make(a(x))
+        return d(c(b(x))) * read(special)
+
+    assert_trains_as_uncut(Net(run), flat_pieces(), balance=(2, 2))
+
+
+class Described(nn.Module):
+    def __init__(self, uses):
+        super().__init__()
+        self.uses, self.chain = uses, chain()
+
+    def forward(self, x, y, describe):
+        return F.cross_entropy(self.chain(x), y) * (describe() if self.uses else 1)
+
+
+def test_a_part_of_a_batch_that_is_not_data_is_refused_only_if_the_model_uses_it():
+    pieces = [Batch({"x": piece.data[0], "y": piece.data[1], "describe": lambda: 2}, 2) for piece in flat_pieces()]
+    assert_trains_as_uncut(Described(uses=False), pieces)
+    with pytest.raises(Unsupported, match="uses a function from before a cut"):
+        Pipeline(Described(uses=True), pieces)
+
+
+def test_nothing_is_left_on_the_modules_between_passes_or_after_a_refusal():
+    def marks(module):
+        return {name: len(value) if isinstance(value, dict) else type(value) for name, value in vars(module).items()}
+
+    def block():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    model = Net(lambda net, x, a, b, c, d: d(c(b(a(x)))) + (a[0].bias if len(x) == 5 else 0), block)
+    pipeline = Pipeline(model, flat_pieces(), balance=(2, 2), deferred_batch_norm=True)
+    pipeline.train(flat_pieces())
+    with pytest.raises(Unsupported):
+        pipeline.train(flat_pieces(sizes=[5]))
+    for used in pipeline.models:
+        assert list(map(marks, used.modules())) == list(map(marks, model.modules()))
+        assert all(layer[1].track_running_stats for layer in used.layers)
 
 
 class SideLoss(nn.Linear):
@@ -554,13 +648,13 @@ def test_deferred_batch_norm_updates_once_as_on_the_whole_batch(momentum):
 def test_under_1f1b_a_dry_run_holds_no_more_for_more_micro_batches():
     pipeline = Pipeline(chain(), flat_pieces(), schedule="1f1b")
     pipeline.train(flat_pieces())
-    stage, model, sent, held = pipeline.stages[1], pipeline.models[1], weakref.WeakSet(), []
+    stage, model, alive, held = pipeline.stages[1], pipeline.models[1], weakref.WeakSet(), []
     backward = stage.backward
 
     def watched(*args):
         gradients = backward(*args)
-        sent.update(gradients.values())
-        held.append(len(sent))
+        alive.update(gradients.values())
+        held.append(len(alive))
         return gradients
 
     stage.backward = watched
