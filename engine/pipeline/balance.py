@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..batches.containers import map_tensors, tensors_in
 from ..compat.dispatch import DispatchMode
 from ..compat.modules import BatchNorm
+from ..compat.versions import warn_if_untested
 from ..planning.partition import partition
 
 Value = Tensor | tuple[Tensor, ...]
@@ -79,6 +80,7 @@ def balance_by_size(
 
 
 def _checked(partitions: int, module: nn.Sequential, device: Device) -> torch.device:
+    warn_if_untested()
     if not isinstance(module, nn.Sequential):
         raise TypeError(f"module must be an nn.Sequential, not {type(module).__name__}")
     if not 1 <= partitions <= len(module):

@@ -4,10 +4,12 @@ A tensor's values are not recorded here, unless they lie where the runtime canno
 """
 
 import hashlib
+import operator
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from types import CellType
 from typing import Any
 
@@ -46,7 +48,7 @@ class Attributes:
         """A container gets, for an item whose id is among ``substitutes``, the one that is given there."""
         for _, read, write, earlier in self._records:
             if substitutes and isinstance(earlier, _Contents):
-                earlier = _Contents(substitutes.get(id(part), part) for part in earlier)
+                earlier = _Contents(map(substitutes.get, map(id, earlier), earlier))
             if not _same(read(), earlier):
                 write(earlier)
 
@@ -180,20 +182,21 @@ class _Contents(list[Any]):
     """A container's items, or its keys and values in turn, which are compared by identity."""
 
 
-def _base(container: Any) -> Any:
+@lru_cache
+def _base(kind: type) -> Any:
     """Its own methods may forbid changes, as those of a frozen config do."""
-    return next(base for base in _CONTAINERS if isinstance(container, base))
+    return next(base for base in _CONTAINERS if issubclass(kind, base))
 
 
 def _contents(container: Any) -> _Contents:
-    base = _base(container)
+    base = _base(type(container))
     if isinstance(container, dict):
-        return _Contents(part for pair in base.items(container) for part in pair)
+        return _Contents(chain.from_iterable(base.items(container)))
     return _Contents(base.__iter__(container))
 
 
 def _refill(container: Any, contents: _Contents) -> None:
-    base = _base(container)
+    base = _base(type(container))
     base.clear(container)
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
@@ -204,7 +207,7 @@ def _refill(container: Any, contents: _Contents) -> None:
 
 def _same(now: Any, earlier: Any) -> bool:
     if isinstance(now, _Contents):
-        return len(now) == len(earlier) and all(a is b for a, b in zip(now, earlier, strict=True))
+        return len(now) == len(earlier) and all(map(operator.is_, now, earlier))
     if isinstance(now, _Data):
         return now.place == earlier.place
     if isinstance(now, torch.Generator):
