@@ -3,3 +3,4 @@
 name: auto
 step_in_backward: true  # update each weight once its gradient is whole, where that is exact; frees gradients early
 step_on_host: false  # with a GPU, let the CPU update what is offloaded; fewer copies, but equal only to rounding
+split_products: false  # also run the products around the logits in pieces, so that those never exist; equal only to rounding

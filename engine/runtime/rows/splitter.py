@@ -1,0 +1,354 @@
+"""Defer the operators of a chain, and compute it whole only where something needs that.
+
+Executors see none of the deferred calls. They see the small operators on each range, and treat them as any others.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from ...compat.dispatch import is_any_mode_on, without_modes
+from ...compat.tensors import storage_of
+from ...compat.wrappers import as_kernel, call_composite, is_composite, is_storing_gradient
+from ...residency.graph import Value
+from ...spec.errors import Unsupported
+from ..operators import OperatorInfo, describe, is_plain, map_tensors, tensors_in
+from ..storages import Storages
+from .chains import Node, Rows, Source, evaluate, grain, ranges, reads_only_from
+from .deferred import Contents, Deferred, deferred_in, node_of
+from .ends import ENDS
+from .links import LINKS, SOFTMAXES, Call, NotByRows, require
+from .rule import Rule, Survey, pieces_for
+
+# A chain that grows from layer to layer would be computed again and again, with all of its sources resident.
+_DEEPEST, _MOST_SOURCES = 32, 3
+_COMPOSITES = {"linear", "matmul", "to", "contiguous", "log_softmax", "softmax", "cross_entropy_loss"}
+_STARTS = {*LINKS, "logsumexp", *_COMPOSITES}
+
+
+class Witness(Protocol):
+    """Is told what would have run, had nothing been deferred."""
+
+    def unsplit(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None: ...
+
+    def filled(self, contents: Contents) -> None: ...
+
+
+class RowSplitter:
+    def __init__(self, storages: Storages, mode: AbstractContextManager[Any]) -> None:
+        """``mode`` is the interceptor."""
+        self._storages, self._mode, self._device = storages, mode, storages.device.torch_device
+        self.rule: Rule | Survey | None = None
+        self.is_on = False  # whether operators on real tensors have to be shown to it
+        self.witness: Witness | None = None
+        self.sources: WeakSet[Source] = WeakSet()
+        self.is_in_pieces = False  # whether the operators that run now stand for a larger one
+        self.held: list[Value] = []  # what stays resident from the first piece to the last
+        self._is_suspended = False
+        self._contents: WeakSet[Contents] = WeakSet()
+
+    # What the runtime calls
+
+    def follow(self, rule: Rule | Survey | None) -> None:
+        """Start chains by this rule from now on. Those that were kept from before are still watched."""
+        self.rule, self.witness = rule, None
+        self.is_on = rule is not None or bool(self.sources)
+
+    def intercept(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For an operator on real tensors: its result if it starts a chain, else NotImplemented."""
+        if self.is_in_pieces:
+            if not is_composite(info.func):
+                return NotImplemented
+            with self._mode:
+                return call_composite(info.func, args, kwargs)
+        if info.writes or info.statistics:
+            if self.sources:
+                with self._mode:
+                    for tensor in (*info.written(args, kwargs), *(args[i] for i in info.updated_statistics(args))):
+                        self.before_write(tensor)
+            return NotImplemented
+        if info.base not in _STARTS or not self._starts(info, args):
+            return NotImplemented
+        with self._mode:
+            if is_composite(info.func):
+                return call_composite(info.func, args, kwargs)
+            return self._by_rows(info, args, kwargs)
+
+    def before_write(self, tensor: Tensor | None) -> None:
+        """Chains that read a tensor's storage get a copy of it."""
+        if self.is_on and self.sources and tensor is not None and is_plain(tensor) and not self.is_in_pieces:
+            storage = storage_of(tensor)
+            self._copy([source for source in self.sources if source.storage is storage])
+
+    def let_go(self) -> None:
+        """Before writes that the runtime will not see: a chain that was kept gets copies of what others can reach."""
+        if self.sources:
+            self._copy([source for source in self.sources if source.is_shared])
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around an optimizer's step, whose results last."""
+        self.let_go()
+        before, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = before
+
+    # What a deferred tensor calls
+
+    def dispatch(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_composite(info.func):
+            return call_composite(info.func, args, kwargs)
+        is_pending = bool(args and node_of(args[0]))
+        if is_pending and _is_view(info):
+            result = self._view(info, args, kwargs)
+        elif is_pending and (info.base.startswith("new_") or (info.base.endswith("_like") and args[0].is_contiguous())):
+            unread = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
+            result = info.func(unread, *args[1:], **kwargs)
+        elif any(map(node_of, deferred_in(args, kwargs))) and self._may_defer():
+            result = (self._in_place if info.writes else self._by_rows)(info, args, kwargs)
+        else:
+            result = NotImplemented
+        return self._whole(info, args, kwargs) if result is NotImplemented else result
+
+    def fill(self, contents: Contents) -> None:
+        node = contents.node
+        assert node is not None
+        if isinstance(self.rule, Survey) and not node.has_softmax:
+            self.rule.note_barren(node.height, node.width)
+        spans = ranges(node.height, self._pieces_of(node.height * node.width, node), contents.device)
+        with self._in_pieces():
+            if spent := self._spent_source(contents, node, spans):
+                elements = spent.elements.view(node.dtype)
+            else:
+                elements = torch.empty(node.height * node.width, dtype=node.dtype, device=contents.device)
+            self._hold([elements, *(source.elements for source in node.sources)])
+            # copy_ casts too, but it refuses a source that overlaps its target.
+            is_cast = node.is_copy and node.operands[0].base is not spent
+            rows = node.operands[0] if is_cast else Rows(node, (), node.height, node.width, node.width, 1, 0)
+            for start, stop in spans:
+                target = elements.as_strided((stop - start, node.width), (node.width, 1), start * node.width)
+                target.copy_(evaluate([(rows, start, stop)], contents.device)[0])
+        contents.node, contents.elements = None, elements
+        if self.witness:
+            self.witness.filled(contents)
+
+    # Starting and extending a chain
+
+    def _may_defer(self) -> bool:
+        return self.rule is not None and not self._is_suspended and is_any_mode_on() and not is_storing_gradient()
+
+    def _starts(self, info: OperatorInfo, args: tuple[Any, ...]) -> bool:
+        rule = self.rule
+        if rule is None or self._is_suspended:
+            return False
+        shape = _shape_of_result(info, args)
+        is_softmax = info.base in SOFTMAXES or "softmax" in info.base
+        return len(shape) > 1 and rule.starts(shape, is_softmax) and not is_storing_gradient()
+
+    def _by_rows(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            call = self._call(info, args, kwargs)
+            with self._in_pieces():
+                result = self._end(call) if info.base in ENDS and _ends_chain(call) else self._defer(call)
+        except NotByRows:
+            return NotImplemented
+        if isinstance(self.rule, Survey):
+            self.rule.has_deferred = True
+            if info.base in SOFTMAXES:
+                widths = frozenset({args[0].shape[-1], *_widths(node_of(args[0]))})
+                self.rule.note_softmax(widths, args[0].numel())
+        if self.witness:
+            self.witness.unsplit(info, args, kwargs, result)
+        return result
+
+    def _in_place(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A change to all of a deferred tensor is one more link, and its views see it."""
+        target, (_, name, overload) = args[0], info.name.split(".")
+        pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
+        old = node_of(target)
+        if not (old and pure and info.writes == [0] and name.endswith("_") and torch.Tag.pointwise in pure.tags):
+            return NotImplemented
+        try:
+            call = self._call(describe(pure), args, kwargs)
+            require(target.is_contiguous() and target.nbytes == old.nbytes and not target.storage_offset())
+            require((call.result.shape, call.result.dtype) == (target.shape, target.dtype))
+            with self._in_pieces():
+                target.contents.node = self._link(call)
+        except NotByRows:
+            return NotImplemented
+        if self.witness:
+            self.witness.unsplit(info, args, kwargs, target)
+        return target
+
+    def _call(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        require(info.name.startswith("aten.") and (info.base in LINKS or info.base in ENDS))
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        for tensor in tensors:
+            require(isinstance(tensor, Deferred) or is_plain(tensor))
+            require(tensor.numel() and not (tensor.is_complex() or tensor.is_neg()))
+        require(any(tensor.device == self._device for tensor in tensors))
+        require(kwargs.get("device") in (None, self._device) and not kwargs.get("pin_memory"))
+        splits_products = bool(self.rule and self.rule.splits_products)
+        return Call(info, args, kwargs, self._device, self._source_of, self._hold, splits_products)
+
+    def _link(self, call: Call) -> Node:
+        like = call.result
+        require(call.info.base in LINKS and isinstance(like, Tensor) and like.dim() > 1 and like.is_contiguous())
+        require(like.layout is torch.strided and like.numel() >= 2 * grain(self._device) * like.shape[-1])
+        node = LINKS[call.info.base](call)
+        sizes = [source.elements.nbytes for source in node.sources]
+        require(node.depth <= _DEEPEST and sum(sizes) <= _MOST_SOURCES * max([node.nbytes, *sizes]))
+        return node
+
+    def _defer(self, call: Call) -> Deferred:
+        contents = Contents(self, self._link(call), self._device)
+        self._contents.add(contents)
+        return Deferred.of(contents, call.result)
+
+    def _end(self, call: Call) -> Any:
+        operand = next((tensor for tensor in tensors_in(call.args) if node_of(tensor)), call.args[0])
+        node = node_of(operand)
+        pieces = self._pieces_of(node.height * node.width, node) if node else self._pieces_of(operand.numel())
+        return ENDS[call.info.base](call, pieces)
+
+    def _pieces_of(self, elements: int, node: Node | None = None) -> int:
+        pieces = pieces_for(elements, node.height // node.least_rows if node and node.least_rows else None)
+        if isinstance(self.rule, Rule):
+            pieces = max(pieces, self.rule.pieces)
+            if self.witness:  # Smaller batches will run the operators of the largest that was profiled.
+                self.rule.pieces = pieces
+        return pieces
+
+    def _source_of(self, tensor: Tensor) -> Source:
+        if isinstance(tensor, Deferred):
+            tensor = tensor.filled()
+        storage = storage_of(tensor)
+        for source in self.sources:
+            if source.storage is storage and source.elements.dtype == tensor.dtype:
+                return source
+        source = Source(tensor)
+        value = self._storages.find(storage)
+        # Another library has this memory, and could change it unseen.
+        if value is not None and (value.payload.exposed or not (value.nbytes or storage.resizable())):
+            source.move_to_copy()
+        self.sources.add(source)
+        return source
+
+    # Leaving a chain
+
+    def _view(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        viewed, *options = args
+        if is_storing_gradient():
+            return NotImplemented
+        before = viewed.meta()
+        with without_modes():
+            result = info.func(before, *options, **kwargs)
+        views = list(tensors_in(result))
+        if not views or any(view.dtype != viewed.dtype or view.is_neg() or not is_plain(view) for view in views):
+            return NotImplemented
+        if result is before and torch.Tag.inplace_view in info.func.tags:
+            viewed.restride(before)
+            return viewed
+        with torch.inference_mode(viewed.is_inference()):
+            return map_tensors(result, lambda view: Deferred.of(viewed.contents, view))
+
+    def _whole(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        filled: dict[int, tuple[Tensor, Deferred]] = {}
+
+        def fill(tensor: Deferred) -> Tensor:
+            with torch.inference_mode(tensor.is_inference()) if torch.is_inference_mode_enabled() else as_kernel():
+                real = tensor.filled()
+            filled[id(real)] = real, tensor
+            return real
+
+        def given_back(tensor: Tensor) -> Tensor:
+            if id(tensor) not in filled:
+                return tensor
+            wrapper = filled[id(tensor)][1]
+            elements = wrapper.contents.elements
+            assert elements is not None
+            if storage_of(tensor) is not storage_of(elements) or (info.resizes and tensor.shape != wrapper.shape):
+                raise Unsupported(
+                    f"{info.name} gave other memory to a result that is computed in pieces, such as the logits. "
+                    "Use a new tensor, or strategy=region."
+                )
+            wrapper.restride(tensor)
+            return wrapper
+
+        real_args, real_kwargs = map_tensors((args, kwargs), fill, Deferred)
+        result = info.func(*real_args, **real_kwargs)
+        return map_tensors(result, given_back) if info.writes or torch.Tag.inplace_view in info.func.tags else result
+
+    def _spent_source(self, contents: Contents, node: Node, spans: list[tuple[int, int]]) -> Source | None:
+        """A source that nothing will read again, and whose rows can each be replaced as soon as they are read."""
+        needed = {s for other in self._contents if other is not contents and other.node for s in other.node.sources}
+        for source in node.sources - needed:
+            is_free = source.elements.nbytes == node.nbytes and source.elements.device == contents.device
+            if is_free and not source.is_shared and all(reads_only_from(node, source, *span) for span in spans):
+                return source
+        return None
+
+    def _hold(self, tensors: Iterable[Tensor]) -> None:
+        """Once an operator has loaded them. Deferred ones stand for their sources."""
+        for tensor in tensors:
+            if node := node_of(tensor):
+                self._hold(source.elements for source in node.sources)
+            elif not isinstance(tensor, Deferred) and (value := self._storages.find(storage_of(tensor))):
+                value.locks += 1
+                self.held.append(value)
+
+    def _copy(self, sources: list[Source]) -> None:
+        with self._in_pieces():
+            for source in sources:
+                source.move_to_copy()
+
+    @contextmanager
+    def _in_pieces(self) -> Iterator[None]:
+        before, self.is_in_pieces = self.is_in_pieces, True
+        held = len(self.held)
+        try:
+            with as_kernel():
+                yield
+        finally:
+            self._storages.ledger.unlock(self.held[held:])
+            del self.held[held:]
+            self.is_in_pieces = before
+
+
+def _is_view(info: OperatorInfo) -> bool:
+    aliases = info.func.is_view or torch.Tag.inplace_view in info.func.tags
+    return (info.is_lone_view and aliases) or info.base == "_unsafe_view"
+
+
+def _ends_chain(call: Call) -> bool:
+    return call.info.base not in LINKS or any(map(node_of, call.args))
+
+
+def _shape_of_result(info: OperatorInfo, args: tuple[Any, ...]) -> tuple[int, ...]:
+    """Near enough to tell whether it matters, and much faster than the shape function."""
+    tensors = [item for item in args if isinstance(item, Tensor) and is_plain(item) and item.dim()]
+    if info.base in ("new_zeros", "slice_backward"):
+        return tuple(args[1])
+    if info.base in ("mm", "addmm", "matmul") and len(tensors) > 1:
+        return (*tensors[-2].shape[:-1], tensors[-1].shape[-1])
+    if info.base == "linear" and len(tensors) > 1:
+        return (*tensors[0].shape[:-1], len(tensors[1]))
+    return tuple(max(tensors, key=Tensor.numel).shape) if tensors else ()
+
+
+def _widths(last: Node | None) -> set[int]:
+    """Of a chain's nodes. There are several where the logits are cut to a vocabulary."""
+    todo = [last] if last else []
+    widths, seen = set(), set(todo)
+    while todo:
+        widths.add((node := todo.pop()).width)
+        bases = {rows.base for rows in node.operands if isinstance(rows.base, Node)} - seen
+        seen |= bases
+        todo += bases
+    return widths
