@@ -1,0 +1,139 @@
+"""What a step costs the host, as a ratio to a plain loop's.
+
+    python benchmarks/host_time.py [--pairs 30] [--rows half lengths]
+
+The model is a Llama of full depth and toy width, so a step is all Python and dispatch: the part that bounds a step on
+a fast GPU. Each row runs in a process of its own, in turns with a plain loop, and its figure is the median ratio.
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import cycle
+from multiprocessing.connection import Connection
+from statistics import median, quantiles
+from time import perf_counter
+from typing import Any, NamedTuple
+
+WARM_UP = 8
+
+
+class Row(NamedTuple):
+    label: str
+    way: str  # plain, hooks, mode, or a budget for fit
+    lora: bool = False
+    lengths: tuple[int, ...] = (32,)
+
+
+ROWS = {
+    "plain": Row("a plain loop, against itself", "plain"),
+    "hooks": Row("empty saved-tensor hooks", "hooks"),
+    "mode": Row("an empty dispatch mode", "mode"),
+    "fits": Row("`fit`, everything fits", "auto"),
+    "most": Row("`fit` at 95%", "95%"),
+    "half": Row("`fit` at 50%", "50%"),
+    "lora": Row("`fit` at 50%, LoRA", "50%", lora=True),
+    "lengths": Row("`fit` at 50%, lengths from 17 to 32", "50%", lengths=(32, *range(17, 32, 2), *range(30, 17, -2))),
+}
+
+
+def build(lora: bool) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    widths = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16, use_cache=False, **widths))
+    if not lora:
+        return model
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+def around(way: str) -> AbstractContextManager[Any]:
+    import torch
+
+    from tightfit.engine.compat.dispatch import DispatchMode
+
+    class Empty(DispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **kwargs or {})
+
+    if way == "hooks":
+        return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+    return Empty() if way == "mode" else nullcontext()
+
+
+@contextmanager
+def stepper(row: Row) -> Iterator[Callable[[Any], object]]:
+    import torch
+
+    from tightfit.engine import fit
+
+    model = build(row.lora)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4, fused=True)
+
+    def loss(tokens: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=tokens, labels=tokens).loss
+
+    def own_step(tokens: torch.Tensor) -> None:
+        with around(row.way):
+            loss(tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if row.way in ("plain", "hooks", "mode"):
+        yield own_step
+        return
+    with fit(model, optimizer, row.way) as fitted:
+        yield lambda tokens: fitted.step(loss, tokens)
+
+
+def take_turns(row: Row, turns: Connection) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with stepper(row) as step:
+        for length in cycle(row.lengths):
+            tokens = torch.randint(256, (1, length))
+            if not turns.recv():
+                return
+            started = perf_counter()
+            step(tokens)
+            turns.send(perf_counter() - started)
+
+
+@contextmanager
+def side(row: Row) -> Iterator[Callable[[], float]]:
+    """A process that takes one step at each call, and says how long it took."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=take_turns, args=(row, theirs), daemon=True)
+    process.start()
+    theirs.close()
+
+    def step() -> float:
+        ours.send(True)
+        return ours.recv()
+
+    yield step
+    ours.send(False)
+    process.join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    args = parser.parse_args()
+    print("| way | plain ms | step / plain | quartiles |\n| --- | --- | --- | --- |")
+    for row in map(ROWS.__getitem__, args.rows):
+        with side(row._replace(way="plain")) as plain, side(row) as other:
+            pairs = [(plain(), other()) for _ in range(WARM_UP + args.pairs)][WARM_UP:]
+        low, middle, high = quantiles([second / first for first, second in pairs], n=4)
+        milliseconds = 1000 * median(first for first, _ in pairs)
+        print(f"| {row.label} | {milliseconds:.0f} | {middle:.2f} | {low:.2f} to {high:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
