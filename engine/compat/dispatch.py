@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .patching import replaced
 
 _KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
+_PLAIN = (Tensor,)
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
 without_modes = torch._C._DisableTorchDispatch
@@ -36,7 +37,7 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
 
 def has_own_dispatch(types: Any) -> bool:
     """Whether a tensor subclass among an operator's arguments handles operators itself."""
-    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+    return types != _PLAIN and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
 
 
 def is_any_mode_on() -> bool:

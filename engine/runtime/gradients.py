@@ -32,8 +32,10 @@ class Gradients:
         """With ``on_host``, the host updates each weight that is on the slow tier or has state there."""
         self._interceptor, self._optimizer, self._on_host = interceptor, optimizer, on_host
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
-        self._model = model
-        self._groups, self.weights = self._trained()
+        self._groups = {weight: i for i, group in enumerate(optimizer.param_groups) for weight in group["params"]}
+        self._parameters = list(dict.fromkeys((*names, *self._groups)))
+        self._first_outline = self._outline()
+        self.weights = [weight for weight in self._parameters if weight.requires_grad]
         self._names = [names.get(weight, "a parameter outside the model") for weight in self.weights]
         self.is_streamable = is_streamable(optimizer) and not any(map(is_wrapper, self._groups))
         self._with_gaps = [weight for weight in self.weights if weight in self._groups and has_gaps(weight)]
@@ -66,8 +68,7 @@ class Gradients:
         """Whether a parameter has since been frozen, unfrozen or given to the optimizer, or its step was hooked."""
         if self.is_streamable and not is_streamable(self._optimizer):
             return True
-        groups, weights = self._trained()
-        return groups != self._groups or set(weights) != set(self.weights)
+        return self._outline() != self._first_outline
 
     def state_count(self, weight: Tensor) -> int:
         if weight not in self._groups:
@@ -122,10 +123,9 @@ class Gradients:
     def _storages(self) -> Storages | None:
         return self._interceptor.storages if self.is_managed else None
 
-    def _trained(self) -> tuple[dict[Tensor, int], list[Tensor]]:
-        groups = {weight: i for i, group in enumerate(self._optimizer.param_groups) for weight in group["params"]}
-        weights = dict.fromkeys((*self._model.parameters(), *groups))
-        return groups, [weight for weight in weights if weight.requires_grad]
+    def _outline(self) -> tuple[list[list[int]], list[bool]]:
+        groups = [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+        return groups, [weight.requires_grad for weight in self._parameters]
 
     def _deliver(self, index: int, weight: Tensor) -> None:
         if self._sums is None or weight.grad is None:
