@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ..compat.versions import warn_if_untested
 from ..memory.device import Device
 from ..memory.select import select_device
 from ..planning.baseline import ordinary_peak
@@ -62,6 +63,7 @@ class Fitter:
 
         Unless ``in_own_process``, the peak that the process reached before now is not held against the budget.
         """
+        warn_if_untested()
         self._options, self._measure = options, measure
         self._device = device or select_device(options.device)
         self.device = self._device.torch_device

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
+from ..compat.operator_traits import CUDNN_DROPOUT_STATE
 from ..compat.tensors import is_zero_tensor, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED
@@ -192,7 +193,7 @@ class Executor:
             elif storages.find(storage := storage_of(tensor)) is None:
                 made.append(storages.enter(storage, self.ledger.transient))
                 nbytes += made[-1].nbytes
-                if event.info.base == "_cudnn_init_dropout_state":  # cuDNN writes to it unseen, and it outlives the job
+                if event.info.base == CUDNN_DROPOUT_STATE:
                     storages.pin(made[-1])
                 if event.recipe:
                     event.recipe.call.made.append(position)

@@ -7,28 +7,14 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatch import kernel_of, schema_of
+from ..compat.operator_traits import BATCH_NORM_TRAINING, BATCH_NORMS, STATEFUL, UNDECLARED_WRITES
 from ..compat.tensors import is_wrapper, is_zero_tensor
 
-# They update running statistics, though some do not say so. Each maps to where those are among its arguments.
-_BATCH_NORMS = {
-    "native_batch_norm": (3, 4),
-    "cudnn_batch_norm": (3, 4),
-    "miopen_batch_norm": (3, 4),
-}
-_BATCH_NORM_TRAINING = 5
-_UNDECLARED_WRITES = {
-    "batch_norm_update_stats": (1, 2),
-    "batch_norm_gather_stats": (3, 4),
-    "batch_norm_gather_stats_with_counts": (3, 4),
-    "_cudnn_rnn_flatten_weight": (0,),
-}
 # They replace every element, so what was there before does not matter to a replay.
 _OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
 _RESIZES = {"resize_", "resize_as_", "set_"}
 # Their output is left to be filled, perhaps by code that the runtime cannot see.
 _UNFILLED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-# They keep state of their own, such as cuDNN's dropout state.
-_STATEFUL = {"_cudnn_rnn", "_cudnn_init_dropout_state", "miopen_rnn"}
 # Ruling these out by type is several times faster than asking whether they are tensors.
 SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 
@@ -49,8 +35,8 @@ class OperatorInfo:
         # An extension's operator that returns nothing is called for its writes, whichever its schema declares.
         if namespace == "c10d" or (namespace != "aten" and (not schema.returns or base.endswith("_"))):
             self.writes = list(range(len(schema.arguments)))
-        self.writes += _UNDECLARED_WRITES.get(base, ())
-        self.statistics = _BATCH_NORMS.get(base, ())
+        self.writes += UNDECLARED_WRITES.get(base, ())
+        self.statistics = BATCH_NORMS.get(base, ())
         self.allocates = self.resizes or any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
         self.is_view = not (self.writes or self.allocates)
         first, *others = [str(argument.type) for argument in schema.arguments] or [""]
@@ -63,13 +49,13 @@ class OperatorInfo:
         self.is_pointwise = torch.Tag.pointwise in func.tags
         self.changes_arguments = bool(self.writes or self.statistics)
         # Its arguments' shapes and options say how much it allocates.
-        self.is_predictable = namespace == "aten" and not (self.resizes or self.has_dynamic_shape or base in _STATEFUL)
+        self.is_predictable = namespace == "aten" and not (self.resizes or self.has_dynamic_shape or base in STATEFUL)
         # Only PyTorch's own operators are known to be pure functions of their arguments.
         self.replayable = namespace == "aten" and not (
             self.resizes
             or base in _UNFILLED
-            or base in _STATEFUL
-            or base in _UNDECLARED_WRITES
+            or base in STATEFUL
+            or base in UNDECLARED_WRITES
             or torch.Tag.nondeterministic_bitwise in func.tags
         )
 
@@ -81,7 +67,7 @@ class OperatorInfo:
 
     def updated_statistics(self, args: tuple[Any, ...]) -> tuple[int, ...]:
         """The arguments that this call writes and its outputs do not depend on. A replay passes None for them."""
-        return self.statistics if self.statistics and args[_BATCH_NORM_TRAINING] else ()
+        return self.statistics if self.statistics and args[BATCH_NORM_TRAINING] else ()
 
 
 _KNOWN: dict[int, OperatorInfo] = {}

@@ -1,0 +1,15 @@
+"""What PyTorch's own operators do that their schemas do not say, by their names without namespace and overload."""
+
+# They update running statistics. Each maps to where those are among its arguments.
+BATCH_NORMS = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4), "miopen_batch_norm": (3, 4)}
+BATCH_NORM_TRAINING = 5
+UNDECLARED_WRITES = {
+    "batch_norm_update_stats": (1, 2),
+    "batch_norm_gather_stats": (3, 4),
+    "batch_norm_gather_stats_with_counts": (3, 4),
+    "_cudnn_rnn_flatten_weight": (0,),
+}
+# cuDNN writes to its result unseen, and that outlives the job.
+CUDNN_DROPOUT_STATE = "_cudnn_init_dropout_state"
+# They keep state of their own.
+STATEFUL = {"_cudnn_rnn", CUDNN_DROPOUT_STATE, "miopen_rnn"}
