@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from ..compat.tensors import version_of
 from ..control.fitter import Fitter
 from .buckets import sum_gradients, take_from_first
 from .ranks import Ranks
@@ -29,21 +30,20 @@ class Replicas:
         """Around each replica's turn at a batch, also on one that got none. A replica that fails stops all here."""
         with self._ranks.together():
             yield
-        self.end_round()
+        with self._exchanging():
+            self._stats.merge(self._ranks.size)
 
     def updating(self) -> contextlib.AbstractContextManager[None]:
         """Around the optimizer's step."""
         return contextlib.nullcontext()
 
-    def end_round(self) -> None:
-        """Call after each replica has had its turn at a batch, also on one that got none."""
-        with self._exchanging():
-            self._stats.merge(self._ranks.size)
-
     def end_window(self) -> None:
+        self._sum_gradients()
+        self._share_buffers()
+
+    def _sum_gradients(self) -> None:
         with self._exchanging():
             sum_gradients(self._trained)
-        self._share_buffers()
 
     def _share_buffers(self) -> None:
         """There is no rule for merging an arbitrary buffer, so the first replica's wins."""
@@ -64,7 +64,7 @@ class Replicas:
 
     def _buffer_marks(self) -> dict[str, tuple[int, int]]:
         merged = self._stats.buffer_ids()
-        return {name: (id(b), b._version) for name, b in self._model.named_buffers() if id(b) not in merged}
+        return {name: (id(b), version_of(b)) for name, b in self._model.named_buffers() if id(b) not in merged}
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:

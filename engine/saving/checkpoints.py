@@ -3,12 +3,13 @@
 A checkpoint is a folder ``checkpoints/step-N`` of safetensors files and ``checkpoint.json``, which holds everything
 else and each file's checksum. Nothing in it is pickled.
 
-Invariant: an older checkpoint is deleted only after two newer ones are whole on the disk.
+Invariant: an older checkpoint is deleted only after two newer ones are whole on the disk, and nothing is deleted that a
+checkpoint did not write.
 """
 
+import contextlib
 import json
-import os
-import shutil
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ from ..spec.paths import MANIFEST, checkpoint_path, checkpoint_step, checkpoints
 from .staging import staged, writing
 from .tensor_file import Managed, Stored, file_checksum, stored_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2
 KEPT = 2
+_STATE_FILE = re.compile(r"state-\d{5,}\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def write_checkpoint(
 ) -> Path:
     """Save the shared values, and every process's own values and tensors, under the run's folder."""
     target = checkpoint_path(folder, step)
-    with staged(target, ranks) as partial:
+    with staged(target, ranks, _is_ours) as partial:
         files = {}
         with ranks.together(), writing(target):
             if tensors:
@@ -59,18 +61,27 @@ def write_checkpoint(
         }
         with writing(target):
             if ranks.first:
-                _write_manifest(partial / MANIFEST, content)
+                manifest = {"format": FORMAT, "crc32": _checksum(content), "content": content}
+                (partial / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
     if ranks.first:
-        for old in [path for path in checkpoints_of(folder) if checkpoint_step(path) <= step][KEPT:]:
-            shutil.rmtree(old, ignore_errors=True)
+        _prune([path for path in checkpoints_of(folder) if checkpoint_step(path) <= step])
     return target
 
 
-def _write_manifest(path: Path, content: dict[str, Any]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, "crc32": _checksum(content), "content": content}, file)
-        file.flush()
-        os.fsync(file.fileno())
+def _is_ours(path: Path) -> bool:
+    return path.name == MANIFEST or bool(_STATE_FILE.fullmatch(path.name))
+
+
+def _prune(newest_first: list[Path]) -> None:
+    """A folder without our manifest, or behind a link, is someone else's; so is any other file in one of ours."""
+    kept = 0
+    for folder in newest_first:
+        with contextlib.suppress(OSError, Unreadable):
+            files = _read_manifest(folder)["files"]
+            if (kept := kept + 1) > KEPT and not folder.is_symlink():
+                for name in (*filter(_STATE_FILE.fullmatch, files), MANIFEST):
+                    (folder / name).unlink(missing_ok=True)
+                folder.rmdir()
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -94,6 +105,15 @@ def find_checkpoint(resume: Path, warn: Callable[[str], None]) -> Checkpoint:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Reads every byte once, so that a damaged checkpoint is known before any of it is loaded."""
+    content = _read_manifest(folder)
+    tensors: dict[str, Stored] = {}
+    for name, expected in content["files"].items():
+        _check_file(folder / name, expected)
+        tensors |= stored_tensors(folder / name)
+    return Checkpoint(folder, content["run"], content["processes"], tensors)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -105,11 +125,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             raise ValueError
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Unreadable(f"is torn: {MANIFEST} is missing or damaged") from error
-    tensors: dict[str, Stored] = {}
-    for name, expected in content["files"].items():
-        _check_file(folder / name, expected)
-        tensors |= stored_tensors(folder / name)
-    return Checkpoint(folder, content["run"], content["processes"], tensors)
+    return content
 
 
 def _check_file(path: Path, expected: dict[str, int]) -> None:

@@ -1,44 +1,77 @@
 """The model's and the optimizer's state as named tensors and JSON values, and the way back.
 
 Everything is keyed by the unwrapped model's names, never by position or process, so that a checkpoint loads under any
-strategy and any cut.
+strategy, any cut and any number of processes.
+
+Under an adapter, a frozen weight that is still as it was built is left out. Its checksum stands in for it, and a resume
+holds the weight that it builds to that.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..compat.saved_state import is_in_state_dict, slot_names
 from ..control.fitter import Fitter
-from ..spec.errors import ConfigError, TightfitError
+from ..spec.errors import ConfigError
 from .checkpoints import Checkpoint
+from .learnt import Settings, load_learnt, save_learnt
 from .model_part import ModelPart
-from .tensor_file import Stored
+from .optimizer_state import load_states, save_states
+from .tensor_file import Stored, tensor_checksum
+from .values import pack, plain_parts, unpack
 
 MODEL = "model/"
 
 
-def take_snapshot(part: ModelPart) -> tuple[dict[str, Any], dict[str, Tensor]]:
+@dataclass(frozen=True)
+class Origin:
+    """The job as it was built, which a resume builds again and so a checkpoint need not hold."""
+
+    settings: Settings
+    frozen: dict[str, int] = field(default_factory=dict)  # the checksums of the weights that may be left out
+
+
+def origin_of(part: ModelPart, has_adapter: bool) -> Origin:
+    """Call inside ``managed()``, before anything is trained or loaded. A peft model has an adapter of its own."""
+    is_adapted = has_adapter or any(hasattr(module, "peft_config") for module in part.model.modules())
+    frozen = {
+        key: tensor_checksum(tensor)
+        for name, weight in part.model.named_parameters()
+        if is_adapted and part.shard.replica == 0 and part.owns(name) and not weight.requires_grad
+        for key, tensor in plain_parts(name, weight).items()
+    }
+    return Origin(Settings.of(part.optimizer), frozen)
+
+
+def take_snapshot(
+    part: ModelPart, origin: Origin, rank: int, sharded: bool
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """This process's share. Call inside ``managed()``; the tensors are the live ones."""
-    values: dict[str, Any] = {"optimizer": {}, "extra": {}}
+    values: dict[str, Any] = {"optimizer": {}, "extra": {}, "frozen": {}}
     tensors: dict[str, Tensor] = {}
+    if part.shard.replica == 0 or sharded:
+        values["optimizer"] = save_states(part, tensors)
+        values["learnt"] = save_learnt(part.optimizer, origin.settings, f"learnt/{rank}", tensors)
     if part.shard.replica != 0:
         return values, tensors
-    for name, tensor in _named_tensors(part.model):
-        if part.owns(name):
-            tensors[MODEL + name] = tensor
-            if state := part.optimizer.state.get(tensor):
-                values["optimizer"][name] = _encode(state, f"optimizer/{name}", tensors)
+    for name, whole in _named_tensors(part.model):
+        for key, tensor in plain_parts(name, whole).items() if part.owns(name) else ():
+            if key in origin.frozen and origin.frozen[key] == tensor_checksum(tensor):
+                values["frozen"][key] = origin.frozen[key]
+            else:
+                tensors[MODEL + key] = tensor
     for name, module in _with_extra_state(part.model):
         if part.owns(name):
-            values["extra"][name] = _encode(module.get_extra_state(), f"extra/{name}", tensors)
+            values["extra"][name] = pack(module.get_extra_state(), f"extra/{name}", tensors)
     return values, tensors
 
 
 def check_same_model(checkpoint: Checkpoint, part: ModelPart) -> None:
-    stored = {name.removeprefix(MODEL): entry for name, entry in checkpoint.tensors.items() if name.startswith(MODEL)}
-    for difference in _differences(stored, part):
+    for difference in _differences(_stored_model(checkpoint), _saved(checkpoint, "frozen"), part):
         raise ConfigError(
             f"Checkpoint {checkpoint.folder} is from another model: {difference}. "
             f"Resume with the model that wrote it ({checkpoint.run['model']}), or drop resume. "
@@ -52,49 +85,70 @@ def check_same_model(checkpoint: Checkpoint, part: ModelPart) -> None:
         )
 
 
-def _differences(stored: dict[str, Stored], part: ModelPart) -> Iterator[str]:
+def _differences(stored: dict[str, Stored], frozen: dict[str, int], part: ModelPart) -> Iterator[str]:
     for name, parameter in part.model.named_parameters():
-        entry = stored.get(name)
-        if entry is None:
-            yield f"it has no {name}"
-        elif part.holds(name) and (entry.shape, entry.dtype) != (tuple(parameter.shape), parameter.dtype):
-            yield f"its {name} is {list(entry.shape)} {entry.dtype}, not {list(parameter.shape)} {parameter.dtype}"
+        for key, tensor in plain_parts(name, parameter).items() if part.holds(name) else ():
+            if (entry := stored.get(key)) is None and key not in frozen:
+                yield f"it has no {key}"
+            elif entry and (entry.shape, entry.dtype) != (tuple(tensor.shape), tensor.dtype):
+                yield f"its {key} is {list(entry.shape)} {entry.dtype}, not {list(tensor.shape)} {tensor.dtype}"
     # A buffer may be None until the first pass, and may change its shape.
     modules = part.model.named_modules(remove_duplicate=False)
-    known = {_join(prefix, name) for prefix, module in modules for name in (*module._buffers, *module._parameters)}
-    yield from (f"this model has no {name}" for name in stored if name not in known)
-    for name in dict(part.model.named_buffers()):
+    known = {_join(prefix, name) for prefix, module in modules for name in slot_names(module)}
+    wholes = {key: key if key in known else _wrapper_of(key, known) for key in (*stored, *frozen)}
+    yield from (f"this model has no {key}" for key, whole in wholes.items() if whole is None)
+    for name in dict(part.model.named_buffers()).keys() - wholes.values():
         path, _, attribute = name.rpartition(".")
-        if name not in stored and attribute not in part.model.get_submodule(path)._non_persistent_buffers_set:
+        if is_in_state_dict(part.model.get_submodule(path), attribute):
             yield f"it has no {name}"
 
 
-def restore_snapshot(checkpoint: Checkpoint, part: ModelPart, fitter: Fitter) -> None:
-    parameters = dict(part.model.named_parameters())
-    optimized = {parameter: group for group in part.optimizer.param_groups for parameter in group["params"]}
-    for key, entry in checkpoint.tensors.items():
-        name = key.removeprefix(MODEL)
-        if key.startswith(MODEL) and part.holds(name):
-            with fitter.managed():
-                entry.read_into(parameters[name] if name in parameters else _buffer(part.model, name, entry, fitter))
-    for name, state in _saved(checkpoint, "optimizer").items():
-        if part.holds(name) and parameters[name] in optimized:
-            with fitter.managed():
-                _restore_optimizer_state(state, parameters[name], optimized[parameters[name]], checkpoint, part)
+def _wrapper_of(key: str, known: set[str]) -> str | None:
+    while key and key not in known:
+        key = key.rpartition("/")[0]
+    return key or None
+
+
+def restore_snapshot(checkpoint: Checkpoint, part: ModelPart, origin: Origin, rank: int, fitter: Fitter) -> None:
+    with fitter.managed():
+        _check_frozen(checkpoint, part, origin)
+    _restore_model(_stored_model(checkpoint), part, fitter)
+    load_states(_saved(checkpoint, "optimizer"), checkpoint.tensors, part, fitter.managed)
+    # A pipeline's stages each learn their own; replicas learn the same.
+    learnt = [process["learnt"] for process in checkpoint.processes if "learnt" in process]
     extras = _saved(checkpoint, "extra")
-    for name, module in _with_extra_state(part.model):
-        if name in extras:
-            with fitter.managed():
-                module.set_extra_state(_decode(extras[name], checkpoint, None))
+    with fitter.managed():
+        if learnt:
+            load_learnt(learnt[rank if rank < len(learnt) else 0], checkpoint.tensors, part.optimizer, fitter.device)
+        for name, module in _with_extra_state(part.model):
+            if name in extras:
+                module.set_extra_state(unpack(extras[name], checkpoint.tensors, None))
 
 
-def _restore_optimizer_state(
-    saved: Any, parameter: Tensor, group: dict, checkpoint: Checkpoint, part: ModelPart
-) -> None:
-    counts_on_host = not (group.get("fused") or group.get("capturable"))  # where torch.optim keeps `step`
-    for key, value in saved["dict"]:
-        like = None if key == "step" and counts_on_host else parameter
-        part.optimizer.state[parameter][key] = _decode(value, checkpoint, like)
+def _check_frozen(checkpoint: Checkpoint, part: ModelPart, origin: Origin) -> None:
+    """The other replicas take their weights from the first."""
+    frozen = _saved(checkpoint, "frozen")
+    for name, weight in part.model.named_parameters() if part.shard.replica == 0 else ():
+        for key, tensor in plain_parts(name, weight).items() if part.owns(name) else ():
+            if key in frozen and frozen[key] != (origin.frozen.get(key) or tensor_checksum(tensor)):
+                raise ConfigError(
+                    f"Checkpoint {checkpoint.folder} holds an adapter without its frozen weights, and this job's "
+                    f"{name} is not the one that it was trained on. Resume with the same base model, revision, "
+                    "model.dtype and seed, or drop resume."
+                )
+
+
+def _restore_model(stored: dict[str, Stored], part: ModelPart, fitter: Fitter) -> None:
+    targets = {name: tensor for name, tensor in _named_tensors(part.model) if part.holds(name)}
+    plain = {key: tensor for name, whole in targets.items() for key, tensor in plain_parts(name, whole).items()}
+    buffers = {_join(prefix, name) for prefix, module in part.model.named_modules() for name in slot_names(module)}
+    buffers -= dict(part.model.named_parameters()).keys()
+    for key, entry in stored.items():
+        with fitter.managed():
+            if key in buffers and part.holds(key):
+                entry.read_into(_buffer(part.model, key, entry, fitter))
+            elif key in plain:
+                entry.read_into(plain[key])
 
 
 def _buffer(model: nn.Module, name: str, entry: Stored, fitter: Fitter) -> Tensor:
@@ -114,8 +168,12 @@ def _buffer(model: nn.Module, name: str, entry: Stored, fitter: Fitter) -> Tenso
     return buffer
 
 
+def _stored_model(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {name.removeprefix(MODEL): entry for name, entry in checkpoint.tensors.items() if name.startswith(MODEL)}
+
+
 def _saved(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
-    return {name: value for process in checkpoint.processes for name, value in process[kind].items()}
+    return {name: value for process in checkpoint.processes for name, value in process.get(kind, {}).items()}
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -132,38 +190,3 @@ def _with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Tensor):
-        tensors[name] = value
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {"dict": [[_encode(k, name, tensors), _encode(v, f"{name}/{k}", tensors)] for k, v in value.items()]}
-    if isinstance(value, list | tuple):
-        items = [_encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else {"tuple": items}
-    raise TightfitError(
-        f"A checkpoint cannot hold {name}, a {type(value).__name__}. Use tensors, numbers, text, lists or dicts."
-    )
-
-
-def _decode(value: Any, checkpoint: Checkpoint, like: Tensor | None) -> Any:
-    """Tensors go beside ``like``, with its layout where the shapes agree; without it, on the host."""
-    if isinstance(value, list):
-        return [_decode(item, checkpoint, like) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "tuple" in value:
-        return tuple(_decode(value["tuple"], checkpoint, like))
-    if "dict" in value:
-        return {_decode(key, checkpoint, like): _decode(item, checkpoint, like) for key, item in value["dict"]}
-    entry = checkpoint.tensors[value["tensor"]]
-    if like is not None and tuple(like.shape) == entry.shape:
-        tensor = torch.empty_like(like, dtype=entry.dtype)
-    else:
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu" if like is None else like.device)
-    entry.read_into(tensor)
-    return tensor

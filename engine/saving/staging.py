@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
-import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..distributed.ranks import Ranks
 from ..spec.errors import TightfitError
+from ..spec.paths import flush, rename_flushed
 
 
 @contextlib.contextmanager
@@ -25,31 +25,46 @@ def writing(what: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Yield a hidden folder to fill, and give it its name once the block has ended on every process."""
-    partial = folder.with_name(f".{folder.name}.partial")
+def staged(folder: Path, ranks: Ranks, is_ours: Callable[[Path], bool] = lambda path: True) -> Iterator[Path]:
+    """Yield a hidden folder to fill, and give it its name once the block has ended on every process.
+
+    A folder that has the name already is removed only after that. What is in it and not ours moves to the new one.
+    """
+    partial, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
     try:
         with ranks.together(), writing(folder):
             if ranks.first:
+                _end_replacing(replaced, folder, is_ours)  # of a run that was killed halfway
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
         yield partial
         with ranks.together(), writing(folder):
             if ranks.first:
-                _sync(partial)
-                shutil.rmtree(folder, ignore_errors=True)
-                partial.rename(folder)
-                _sync(folder.parent)
+                _replace(folder, partial, replaced, is_ours)
     finally:
         if ranks.first:
             shutil.rmtree(partial, ignore_errors=True)  # on a full disk, this makes room for result.json
 
 
-def _sync(folder: Path) -> None:
-    """Without this, a power cut can keep the rename and lose the files' names."""
-    with contextlib.suppress(OSError):  # some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _replace(folder: Path, partial: Path, replaced: Path, is_ours: Callable[[Path], bool]) -> None:
+    if folder.exists():
+        for path in partial.rglob("*"):  # The slow part comes first, while the old folder still has the name.
+            flush(path)
+        folder.rename(replaced)
+    try:
+        rename_flushed(partial, folder)
+    finally:
+        _end_replacing(replaced, folder, is_ours)
+
+
+def _end_replacing(replaced: Path, folder: Path, is_ours: Callable[[Path], bool]) -> None:
+    if not replaced.exists():
+        return
+    if not folder.exists():
+        replaced.rename(folder)
+    elif replaced.is_symlink():
+        replaced.unlink()
+    else:
+        for path in [path for path in replaced.iterdir() if not is_ours(path)]:
+            path.rename(folder / path.name)
+        shutil.rmtree(replaced)

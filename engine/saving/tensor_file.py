@@ -9,7 +9,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,15 +52,27 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], managed: Managed) -
         file.write(header)
         for tensor in ordered.values():
             with managed():
-                dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
-                for piece in pieces(dense) if dense.numel() else ():
-                    copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
-                    data = copy.view(-1).view(torch.uint8).numpy().data
+                for data in _bytes_of(tensor):
                     file.write(data)
                     checksum = zlib.crc32(data, checksum)
         file.flush()
         os.fsync(file.fileno())
     return checksum
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    """The CRC-32 of its type, shape and contents. Call inside ``managed()``."""
+    checksum = zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    for data in _bytes_of(tensor):
+        checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+    for piece in pieces(dense) if dense.numel() else ():
+        copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
+        yield copy.view(-1).view(torch.uint8).numpy().data
 
 
 def _header(tensors: Mapping[str, Tensor]) -> bytes:
@@ -94,9 +106,17 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def part(self, start: int, stop: int) -> "Stored":
+        """A range of its elements, row by row."""
+        return Stored(self.path, self.offset + start * self.dtype.itemsize, (stop - start,), self.dtype)
+
     def read_into(self, target: Tensor) -> None:
         """Call inside ``managed()``. The target has this shape and dtype."""
-        if not math.prod(self.shape):
+        if not self.elements:
             return
         with self.path.open("rb") as file:
             file.seek(self.offset)

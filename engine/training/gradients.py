@@ -4,6 +4,8 @@ from torch import Tensor
 
 from ..adascale.norm import squared_norm
 from ..control.fitter import Fitter
+from ..distributed.sharding.reducer import ShardReducer
+from ..spec.errors import Unsupported
 from .runner import Runner
 
 
@@ -49,3 +51,41 @@ class WholeGradients:
             while self._aside:
                 parameter, gradient = self._aside.popitem()
                 parameter.grad = gradient
+
+
+class ShardedGradients(WholeGradients):
+    """Each process has the sum over all processes, of its own share of the weights."""
+
+    is_replicated = False
+
+    def __init__(self, runner: Runner, fitter: Fitter, reducer: ShardReducer, measures_batches: bool) -> None:
+        super().__init__(runner, fitter)
+        self._counted = [group["params"] for group in runner.optimizer.param_groups]
+        self._aside = reducer.sums
+        self._groups = reducer.shards.groups
+        self._batch: dict[int, Tensor] = {}  # by weight, the squared norms of this process's gradient of one batch
+        if measures_batches:
+            reducer.measure = self._measure
+
+    def squared_norms(self) -> list[float]:
+        """Between a batch and ``set_aside``, those of this process's own gradient, taken as it was sent."""
+        if not self._batch:
+            return super().squared_norms()
+        squares = [0.0] * len(self._counted)
+        for weight, square in sorted(self._batch.items()):
+            squares[self._groups[weight]] += float(square)
+        return squares
+
+    def set_aside(self) -> None:
+        self._batch.clear()
+
+    def bring_back(self) -> None:
+        """The window's end does so."""
+
+    def _measure(self, weight: int, gradient: Tensor) -> None:
+        if weight in self._batch:
+            raise Unsupported(
+                "A weight got a second gradient in one pass, which the profiled steps did not show. The first was sent "
+                "already, so AdaScale cannot measure their sum. Rerun with shard=false."
+            )
+        self._batch[weight] = squared_norm(gradient)

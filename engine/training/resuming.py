@@ -8,9 +8,15 @@ import torch
 from ..batches.iterator import Position
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import Checkpoint, write_checkpoint
-from ..saving.snapshot import restore_snapshot, take_snapshot
+from ..saving.snapshot import origin_of, restore_snapshot, take_snapshot
 from .metrics import FILE
 from .session import Session
+
+
+def note_start(session: Session) -> None:
+    """Call once the model has all its weights, and before any is trained or loaded."""
+    with session.ranks.together(), session.fitter.managed():
+        session.state.origin = origin_of(session.runner, has_adapter=session.job.adapter is not None)
 
 
 def save_session(session: Session) -> Path:
@@ -20,8 +26,10 @@ def save_session(session: Session) -> Path:
         "settings": _settings(session),
         "state": session.state.to_json(),
     }
+    if session.state.origin is None:
+        note_start(session)
     with session.ranks.together(), session.fitter.managed():
-        own, tensors = take_snapshot(session.runner)
+        own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
     own["generators"] = generator_state(session.fitter.device)
     return write_checkpoint(
         session.folder, session.state.step, run, own, tensors, session.fitter.managed, session.ranks
@@ -29,8 +37,10 @@ def save_session(session: Session) -> Path:
 
 
 def restore_session(session: Session, checkpoint: Checkpoint) -> None:
+    if session.state.origin is None:
+        note_start(session)
     with session.ranks.together():
-        restore_snapshot(checkpoint, session.runner, session.fitter)
+        restore_snapshot(checkpoint, session.runner, session.state.origin, session.ranks.rank, session.fitter)
     session.state.load(checkpoint.run["state"])
     session.state.position = saved_position(checkpoint, session.job.batch_size)
     if session.ranks.rank < len(checkpoint.processes):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..adascale.gain import GainEstimator
 from ..batches.iterator import Position
+from ..saving.snapshot import Origin
 from .loss_scale import LossScale
 
 
@@ -20,6 +21,7 @@ class RunState:
     estimator: GainEstimator | None = None
     validation: dict[str, Any] = field(default_factory=dict)  # plain JSON, such as the best figure so far
     logger_run: str | None = None  # the logger's name for this run, so that a resume continues it
+    origin: Origin | None = None  # not saved: a resume builds the job again
 
     @property
     def loss_factor(self) -> float:

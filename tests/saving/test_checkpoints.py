@@ -129,7 +129,7 @@ DAMAGE = {
     "no manifest": (lambda folder: (folder / "checkpoint.json").unlink(), "checkpoint.json"),
     "empty manifest": (lambda folder: (folder / "checkpoint.json").write_text(""), "checkpoint.json"),
     "edited": (partial(edit_manifest, '"bad_losses": 0', '"bad_losses": 1'), "checkpoint.json"),
-    "newer": (partial(edit_manifest, '"format": 1', '"format": 2'), "newer format 2"),
+    "newer": (partial(edit_manifest, '"format": 2', '"format": 3'), "newer format 3"),
 }
 
 
