@@ -131,7 +131,7 @@ class Gradients:
         if self._sums is None or weight.grad is None:
             return
         gradient, weight.grad = weight.grad, None
-        if gradient.is_sparse and self.is_streamable and weight in self._groups:
+        if gradient.is_sparse and self.is_streamable and (weight in self._groups or self.reducer):
             gradient = gradient.to_dense()
         interceptor = self._interceptor
         executor = interceptor.executor
