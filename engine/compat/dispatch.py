@@ -44,6 +44,15 @@ def is_any_mode_on() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def count_modes() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
+def is_inside_backward() -> bool:
+    """Whether autograd's engine has called what runs now, be it to run a forward again."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_in_backward() -> bool:
     """Whether autograd is computing gradients, and not running a forward again or building a graph of its own."""
     return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()

@@ -24,6 +24,7 @@ from ..runtime.depth import DepthGuard
 from ..runtime.gradients import Gradients
 from ..runtime.reducer import Reducer
 from ..runtime.runtime import Runtime
+from ..runtime.updates import check_needs_no_closure
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
 from ..strategies.offload import check_slices
@@ -114,6 +115,7 @@ class Fitter:
 
         If the model is a part of a larger one, ``whole_peak`` is what a share is a share of.
         """
+        check_needs_no_closure(optimizer)
         self._whole_peak = whole_peak
         self._model, self._optimizer, self._shape = model, optimizer, shape
         if self._options.strategy.name == "offload":

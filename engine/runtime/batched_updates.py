@@ -9,6 +9,7 @@ from ..residency.graph import Value
 from ..residency.trace import PIECE
 from .storages import Storages
 from .updates import Group, existing_state, update_whole
+from .writes import changing
 
 # Up to this size, loading a tensor whole costs less than going through it in pieces.
 _WORTH_LOADING = 256 * 2**10
@@ -49,30 +50,19 @@ class UpdateBatch:
         return True
 
     def run(self) -> None:
-        weights, written, values = self._weights, self._written, [*self._written, *self._read]
+        weights, written, read = self._weights, self._written, self._read
         self._weights, self._written, self._read = [], [], []
         workspace, self._absent_bytes, self._workspace = self._workspace, 0, 0
         if not weights:
             return
-        ledger = self._ledger
-        absent = [value for value in values if not value.resident]
-        ledger.acquire(values)
-        try:
-            ledger.make_room(0, workspace)
-            for value in written:
-                ledger.prepare_write(value, keep_copy=False)
-                if value.payload.slot:
-                    value.payload.slot.expect_write()
+        absent = [value for value in (*written, *read) if not value.resident]
+        with changing(self._storages, written, read, workspace):
             update_whole(self._optimizer, self._group, weights)
-            for value in written:
-                ledger.wrote(value)
-        finally:
-            ledger.unlock(values)
         for weight in weights:
             weight.grad = None
         self._storages.bury()
         for value in absent:
-            ledger.spill(value)
+            self._ledger.spill(value)
 
     def _fits(self, absent: int, workspace: int) -> bool:
         ledger = self._ledger

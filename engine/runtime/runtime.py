@@ -131,12 +131,17 @@ class Runtime:
 
     def arrange(self, gradients: Gradients, reclaim: bool = False) -> None:
         """Undo what was spilled or loaded on demand since the last step."""
-        storages, ledger = self.storages, self.ledger
         with self.interceptor.paused():
             homes = {value: index in self._plan.absent for index, value in enumerate(self.weights) if value.live}
             for index, weight in enumerate(gradients.weights):
                 for number, state in enumerate(gradients.states(weight)):
-                    homes[storages.value_of(state)] = number < gradients.absent_states[index]
+                    homes[self.storages.value_of(state)] = number < gradients.absent_states[index]
+        self.rehome(homes, reclaim)
+
+    def rehome(self, homes: dict[Value, bool], reclaim: bool = False) -> None:
+        """Put each value on the slow tier, where it maps to True, or else on the device."""
+        storages, ledger = self.storages, self.ledger
+        with self.interceptor.paused():
             for value, is_absent in sorted(homes.items(), key=lambda home: not home[1]):
                 queue = ledger.streamed if is_absent else ledger.persistent
                 if value.queue is not queue:
@@ -153,20 +158,25 @@ class Runtime:
     def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, early: Collection[int]) -> Tensor:
         """One forward and backward pass. However it ends, every live tensor can be read afterwards."""
         self.ledger.replay_seconds = 0.0
-        with self.on(), gradients.collecting(early, is_trial=False):
+        with self.on(), gradients.collecting(early, is_trial=False), self.naming_unseen_reads():
             try:
                 with self._following():
                     loss = forward()
                     loss.backward()
                 loss = loss.detach()
-            except RuntimeError as error:
-                if DROPPED in str(error) or "data is not allocated yet" in str(error):
-                    raise Unsupported(_UNSEEN_READ) from error
-                raise
             finally:
                 with self.interceptor.paused():
                     self.storages.end_pass()
         return loss
+
+    @contextmanager
+    def naming_unseen_reads(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if DROPPED in str(error) or "data is not allocated yet" in str(error):
+                raise Unsupported(_UNSEEN_READ) from error
+            raise
 
     def close(self, keep_tensors: bool) -> None:
         """With ``keep_tensors``, every tensor stays readable without the runtime, whatever memory that takes."""

@@ -1,5 +1,6 @@
 """The optimizer's step for one parameter, in pieces, on the optimizer's own state and with PyTorch's own kernels."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,19 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from ..compat.optimizers import has_step_hooks
+from ..spec.errors import Unsupported
 from .pieces import Compute
 
 Group = dict[str, Any]
+
+
+def check_needs_no_closure(optimizer: Optimizer) -> None:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise Unsupported(
+            f"{type(optimizer).__name__} needs a closure, to run the model again within its step. Call its step from "
+            "a loop of your own, inside `with fit(model, budget=...):` with no optimizer given."
+        )
 
 
 def is_streamable(optimizer: Optimizer) -> bool:
