@@ -25,7 +25,8 @@ _ORDINARY = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOL
 # Address space beyond the heap's use, which takes no memory until it is touched.
 _RESERVE = 512 * 2**20
 # How glibc 2.26 to 2.41 keep the settings of a thread's cache: its bins, its largest block, and its blocks per bin.
-_CACHE_SETTINGS = struct.pack("3N", 64, 1032, 7)
+_CACHE_BINS = 64
+_CACHE_SETTINGS = struct.pack("3N", _CACHE_BINS, 1032, 7)
 
 
 class Heap:
@@ -38,7 +39,7 @@ class Heap:
 
     def __init__(self) -> None:
         _set(_KEEPING)
-        _set_cached_blocks(0)
+        _set_cache_bins(0)
         self._start = _heap_start() if _IS_GLIBC and _huge_pages_are_by_request() else None
         self._end = 0
 
@@ -51,7 +52,7 @@ class Heap:
 
     def close(self) -> None:
         _set(_ORDINARY)
-        _set_cached_blocks(7)
+        _set_cache_bins(_CACHE_BINS)
         if self._start is not None and self._end:
             _LIBC.madvise(self._start, _LIBC.sbrk(0) - self._start, mmap.MADV_NOHUGEPAGE)
 
@@ -61,23 +62,25 @@ def _set(options: dict[int, int]) -> None:
         _LIBC.mallopt(option, value)
 
 
-def _set_cached_blocks(count: int) -> None:
-    if _IS_GLIBC and (setting := _cached_blocks_setting()) is not None:
+def _set_cache_bins(count: int) -> None:
+    if _IS_GLIBC and (setting := _cache_bins_setting()) is not None:
         setting.value = count
 
 
 @cache
-def _cached_blocks_setting() -> ctypes.c_size_t | None:
-    """The variable behind glibc.malloc.tcache_count, which malloc reads at each call and mallopt has no name for.
+def _cache_bins_setting() -> ctypes.c_size_t | None:
+    """The variable that says how many of a thread's cache bins are in use. mallopt has no name for it.
 
-    It is taken only where glibc's data hold the default settings once, right after the address of the heap's start.
+    Every use of the cache is guarded by it, so at 0 the blocks that are cached already just wait. Lowering the blocks
+    per bin instead would make ``free`` abort on a bin that holds more. The variable is taken only where glibc's data
+    hold the default settings once, right after the address of the heap's start.
     """
     found = []
     for start, end, permissions, path in mappings():
         if permissions.startswith("rw") and Path(path).name.startswith(("libc.so", "libc-")):
             data, size = ctypes.string_at(start, end - start), ctypes.sizeof(ctypes.c_size_t)
             if data.count(pattern := struct.pack("N", _heap_start() or 0) + _CACHE_SETTINGS) == 1:
-                found.append(start + data.index(pattern) + 3 * size)
+                found.append(start + data.index(pattern) + size)
     return ctypes.c_size_t.from_address(found[0]) if len(found) == 1 else None
 
 
