@@ -40,13 +40,20 @@ _CODES = {
     torch.bool: "BOOL",
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_OF_TORCH = {"format": "pt"}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], managed: Managed) -> int:
+def can_hold(dtype: torch.dtype) -> bool:
+    return dtype in _CODES
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], managed: Managed, metadata: dict[str, str] | None = _OF_TORCH
+) -> int:
     """Write the file through to the disk, and return its CRC-32."""
     # Widest types first, so that every tensor is aligned for a reader that maps the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
-    header = _header(ordered)
+    header = _header(ordered, metadata)
     checksum = zlib.crc32(header)
     with path.open("wb") as file:
         file.write(header)
@@ -75,8 +82,8 @@ def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
         yield copy.view(-1).view(torch.uint8).numpy().data
 
 
-def _header(tensors: Mapping[str, Tensor]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None) -> bytes:
+    entries: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
     offset = 0
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
