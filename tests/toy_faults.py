@@ -9,8 +9,9 @@ import zlib
 
 import torch
 from torch import nn
-from toy_jobs import Augmented, mlp
+from toy_jobs import Augmented, Points, mlp
 
+from tightfit.engine.batches.iterator import Window
 from tightfit.engine.control.fitter import Fitter
 from tightfit.engine.spec.errors import BudgetTooSmall
 
@@ -48,6 +49,11 @@ def refuse_from_now_on():
         raise BudgetTooSmall("budget is too small.", 1000 + int(os.environ["RANK"]))
 
     Fitter.check = check
+
+
+def read_no_batch_ahead():
+    """As with batches of many megabytes."""
+    Window.read_ahead.__defaults__ = (1,)
 
 
 def signalled_model():
@@ -90,3 +96,18 @@ class Counting(nn.Module):
     def forward(self, x):
         self.seen += x.sum(0)
         return self.body(x)
+
+
+class Spoiled(Points):
+    def __init__(self, count=22, unreadable=None):
+        super().__init__(count)
+        self.unreadable = unreadable
+
+    def __getitem__(self, index):
+        if index == self.unreadable:
+            raise OSError(f"sample {index} cannot be read")
+        return super().__getitem__(index)
+
+
+def spoiled_data(train=None, val=None):
+    return {"train": Spoiled(22, train), "val": Spoiled(9, val)}

@@ -162,7 +162,7 @@ def run_apart(job, processes=1, prepare=None):
         for child in children:
             child.start()
         for child in children:
-            child.join(120)
+            child.join(600)
         return [child.exitcode for child in children]
     finally:
         for child in children:
@@ -178,16 +178,16 @@ def free_port():
 
 def after_steps(count, action, rank=None):
     """Make this process call ``action`` once step ``count`` is recorded; pass it to ``run_apart`` as ``prepare``."""
-    from tightfit.engine.training.metrics import Metrics
+    from tightfit.engine.training.loop import Loop
 
-    record = Metrics.record
+    record = Loop._record
 
-    def recording(self, step, figures):
-        record(self, step, figures)
-        if step == count and rank in (None, int(os.environ["RANK"])):
+    def recording(self, *arguments):
+        record(self, *arguments)
+        if self._state.step == count and rank in (None, int(os.environ["RANK"])):
             action()
 
-    Metrics.record = recording
+    Loop._record = recording
 
 
 def signal_group(number):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
@@ -97,15 +98,27 @@ class Reader(Dataset[Batch | TightfitError]):
         finally:
             del loaded  # ends the workers now, even while a traceback holds this frame
 
+    def largest_batch(self, ranked: Sequence[int], batches: int | None) -> list[Batch]:
+        """A batch of those ``ranked`` rows, largest first, that are among the first so many batches; or no batch."""
+        size = len(self.dataset)
+        if batches is not None and batches * self.batch_size < size:
+            ranked = numpy.asarray(ranked)[numpy.isin(ranked, self._order(0)[: batches * self.batch_size])].tolist()
+        if not ranked:
+            return []
+        batch = self[0, -1, list(itertools.islice(itertools.cycle(ranked), min(self.batch_size, size)))]
+        if isinstance(batch, TightfitError):
+            raise batch
+        return [batch]
+
     @contextlib.contextmanager
-    def lent(self, batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+    def spares(self, batches: Sequence[Batch]) -> Iterator[list[Batch]]:
         """The batches for a trial run, in which a model may write into its input.
 
-        A copy of a large batch would raise the minimum budget, so that is lent as it is and read again if it changed.
+        A copy of a large batch would raise the minimum budget, so that is used as it is and read again if it changed.
         """
-        lent = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
+        spares = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
         versions = [[version_of(tensor) for tensor in tensors_in(batch.data)] for batch in batches]
-        yield lent
+        yield spares
         for batch, before in zip(batches, versions, strict=True):
             if before != [version_of(tensor) for tensor in tensors_in(batch.data)]:
                 fresh = cast(Batch, self[batch.key])
@@ -124,12 +137,14 @@ class Reader(Dataset[Batch | TightfitError]):
             yield items
 
     def _keys(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, list[int]]]:
-        size = len(self.dataset)
         for epoch, group in itertools.groupby(places, key=lambda place: place[0]):
-            generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
-            order = torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)
+            order = self._order(epoch)
             for _, index in group:
                 yield epoch, index, list(map(int, order[index * self.batch_size : (index + 1) * self.batch_size]))
+
+    def _order(self, epoch: int) -> Any:
+        size, generator = len(self.dataset), torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
+        return torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)
 
     def _in_workers(self, keys: Iterable[Any], workers: int) -> Iterator[Batch | TightfitError]:
         loader = DataLoader(

@@ -28,7 +28,7 @@ BOOTSTRAP_DRAWS = 10_000
 
 def bench(session: Session, result: Result) -> None:
     options = session.job.bench
-    session.build_and_plan(updates=options.optimizer_step)
+    session.plan(session.build_from_start(updates=options.optimizer_step))
     session.write_plan()
     stepper, position = Stepper(session), Position()
     rows = []

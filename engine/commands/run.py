@@ -13,14 +13,17 @@ from ..memory.select import gpu_count
 from ..spec.job import Job
 from ..spec.result import Result
 from ..training.console import Console
+from ..training.length import Length
 from ..training.loop import train
 from ..training.runner import MakeRunner
 from ..training.session import Session, for_this_process
+from ..training.sharded import ShardedRunner
 from ..training.signals import Signals
 from ..training.whole_model import WholeModelRunner
 from .bench import bench
+from .evaluate import evaluate
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
-from .summary import hardware, memory_summary, training_summary, versions
+from .summary import evaluation_summary, hardware, memory_summary, training_summary, versions
 
 RESERVED_BYTES = 32 * 1024
 
@@ -41,17 +44,17 @@ def run_job(job: Job) -> Result:
 
 
 def plan(session: Session, result: Result) -> None:
-    session.build_and_plan()
+    session.plan_run(session.build_from_start(), Length(session).steps)
     session.console.say(session.runner.describe())
     session.write_plan(picture=True)
 
 
-COMMANDS = {"train": train, "plan": plan, "bench": bench}
+COMMANDS = {"train": train, "plan": plan, "bench": bench, "eval": evaluate}
 
 
 def _runner_for(job: Job) -> MakeRunner:
     if job.memory.strategy.name != "gpipe":
-        return WholeModelRunner
+        return ShardedRunner if job.shard and job.nproc > 1 else WholeModelRunner
     # Imported late: torch.distributed.pipelining would raise the floor of every other job.
     from ..pipeline.running.runner import PipelineRunner
 
@@ -114,7 +117,9 @@ class _Run:
         if failure is not None:
             self._console.error(f"{failure.trace or ''}error: {failure.message}")
         elif self._job.command == "train":
-            self._console.say(training_summary(result, self._job.folder, share))
+            self._console.say(training_summary(result, self._job, share))
+        elif self._job.command == "eval":
+            self._console.say(evaluation_summary(result, self._job, share))
         else:
             memory = f"{memory_summary(result, share)}\n" if self._job.command == "bench" else ""
             self._console.say(f"{memory}folder: {self._job.folder}")

@@ -3,17 +3,19 @@
 import os
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..memory.select import product_name
 from ..spec.budget import format_bytes
+from ..spec.job import Job
 from ..spec.result import Result
+from ..training.best import FOLDER as BEST_FOLDER
+from ..training.console import describe_figures
 
 
-def training_summary(result: Result, folder: Path, share: float | None) -> str:
+def training_summary(result: Result, job: Job, share: float | None) -> str:
     quality = [
         _figure("loss {:.4f}", result.loss),
         _figure("valid loss: {:.4f}", result.val_loss),
@@ -25,10 +27,24 @@ def training_summary(result: Result, folder: Path, share: float | None) -> str:
     lines = [
         _join(" | ", f"Trained {result.steps} steps with strategy={result.strategy}", *quality),
         _join(" | ", _figure("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
+        describe_figures(result.metrics),
+        _best(result, job),
         memory_summary(result, share),
-        f"folder: {folder}",
+        f"folder: {job.folder}",
     ]
     return _join("\n", *lines)
+
+
+def evaluation_summary(result: Result, job: Job, share: float | None) -> str:
+    figures = describe_figures({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
+    return _join("\n", f"Scored {job.weights} | {figures}", memory_summary(result, share), f"folder: {job.folder}")
+
+
+def _best(result: Result, job: Job) -> str:
+    if result.best_step is None:
+        return ""
+    best = f"best {job.keep_best or 'val_loss'}: {result.best_value:.4f} at step {result.best_step}"
+    return best + (f", kept in {job.folder / BEST_FOLDER}" if job.keep_best else "")
 
 
 def memory_summary(result: Result, share: float | None) -> str:

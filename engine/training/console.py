@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, TextIO
 
 from ..spec.budget import format_bytes
@@ -60,6 +61,11 @@ class Console:
             with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to lose the run
                 stream.write(f"{text}\n")  # in one piece, or the other stream's next line could land inside it
                 stream.flush()
+
+
+def describe_figures(figures: Mapping[str, float | None]) -> str:
+    """Those of a validation, by val_NAME."""
+    return " | ".join(f"valid {name.removeprefix('val_')} {v:.4f}" for name, v in figures.items() if v is not None)
 
 
 def _progress_bar() -> Any:

@@ -1,49 +1,46 @@
 """The training loop. It is the same under every strategy: the runner and the fitter hide the differences."""
 
-import contextlib
 import math
 import time
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import NoReturn
 
 from ..adascale.norm import squared_norm
 from ..batches.iterator import BatchIterator, Position, Window
-from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import find_checkpoint
 from ..saving.snapshot import check_same_model
 from ..saving.weights import save_weights
-from ..spec.errors import BudgetTooSmall, ConfigError, TightfitError
+from ..spec.errors import ConfigError, TightfitError
 from ..spec.result import Result
+from .history import History
 from .length import Length
-from .metrics import Metrics
-from .resuming import restore_session, save_session, saved_metrics, saved_position
+from .recovery import Recovery
+from .resuming import note_start, restore_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
 from .speed import Speed
 from .step import StepOutcome, Stepper
-from .validation import validate, with_whole_minimum
+from .validator import Validator
 
 BAD_LOSSES_ALLOWED = 10
 
 
 def train(session: Session, result: Result) -> None:
     """Fills in the result's training figures, as far as the run got."""
-    job = session.job
     with session.ranks.together():
-        schedule = job.scheduler()
-        metrics = Metrics(session.folder if session.ranks.first else None, job.tensorboard)
-    session.cleanup.callback(metrics.close)
-    loop = Loop(session, metrics, result)
+        schedule = session.job.scheduler()
+        loop = Loop(session, result)
     iterator = loop.prepare()
     try:
         loop.run(iterator, schedule)
         iterator.close()
         loop.finish()
     except TightfitError as error:
-        if loop.saved is not None and not isinstance(error, Diverged):
-            error.args = (f"{error} Step {loop.saved_step} is saved: continue with resume={loop.saved}",)
+        saved, step = loop.recovery.saved, loop.recovery.saved_step
+        if saved is not None and not isinstance(error, Diverged):
+            error.args = (
+                f"{str(error).rstrip().removesuffix('.')}. Step {step} is saved: continue with resume={saved}",
+            )
         raise
     finally:
         loop.report()
@@ -54,13 +51,19 @@ class Diverged(TightfitError):
 
 
 class Loop:
-    def __init__(self, session: Session, metrics: Metrics, result: Result) -> None:
-        self._session, self._metrics, self._result = session, metrics, result
+    _length: Length  # known once the model is built
+
+    def __init__(self, session: Session, result: Result) -> None:
+        self._session, self._result = session, result
         self._job, self._state, self._ranks = session.job, session.state, session.ranks
+        self._history = History(session.folder if session.ranks.first else None)
+        # In this order, the logger ends after the last line is written.
+        session.cleanup.callback(partial(session.tracker.finish, result))
+        session.cleanup.callback(self._history.close)
+        self.recovery = Recovery(session)
+        self._validator = Validator(session, self._history, self.recovery)
         self._speed = Speed()
-        self._skipped = 0
-        self.saved: Path | None = None  # what to resume from
-        self.saved_step = 0
+        self._skipped = self._unlabelled = 0
 
     def prepare(self) -> BatchIterator:
         """Build, plan and, on resuming, load. Returns the batch iterator at the run's position."""
@@ -74,55 +77,76 @@ class Loop:
         batches = session.first_batches(iterator)
         if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
             batches = session.first_batches(session.iterator(Position()))
+        with self._ranks.together():
+            logger_run = session.tracker.start(checkpoint.run["state"].get("logger_run") if checkpoint else None)
         session.build(batches[0])
-        session.plan(batches)  # which also gives lazy modules the shapes that a checkpoint is held to
+        self._length = Length(session)
+        session.plan_run(batches, self._length.steps)  # which also gives lazy modules their shapes
         session.write_plan()
+        note_start(session)
+        earlier = None if checkpoint is None else saved_metrics(checkpoint)
         if checkpoint is not None:
             with self._ranks.together():
                 check_same_model(checkpoint, session.runner)
             restore_session(session, checkpoint)
-            self.saved, self.saved_step = job.resume, self._state.step
-        self._metrics.start(None if checkpoint is None else saved_metrics(checkpoint), self._state.step)
+            self.recovery.saved, self.recovery.saved_step = job.resume, self._state.step
+        self._state.logger_run = logger_run
+        self._validator.prepare(earlier and earlier.parent)
+        self._history.start(earlier, self._state.step)
+        session.tracker.follow(self._history.path)
         return iterator
 
     def run(self, iterator: BatchIterator, schedule: Schedule) -> None:
-        session, state = self._session, self._state
-        length, stepper = Length(session), Stepper(session)
+        session, state, length, recovery = self._session, self._state, self._length, self.recovery
+        stepper, validator = Stepper(session), self._validator
         session.signals.deferred = True
-        while not length.reached(state):
-            self._stop_if_signalled()
+        if not length.reached(state):  # The checkpoint may be from just before a validation.
+            validator.run_if_due(length)
+        while not (length.reached(state) or validator.best.is_out_of_patience):
+            session.stop_if_signalled(first=recovery.save)
             started = time.perf_counter()
-            window = self._next_window(iterator)
-            with self._saving_if_refused():
+            with recovery.between_steps():
+                window = self._next_window(iterator)
                 session.plan(window.read_ahead())
-            with self._saving_if_cut_short():
+            with recovery.during_a_step(reads_data=len(window.ready) < window.own):
                 outcome = stepper.run(window, schedule(int(state.schedule_step), length.schedule_steps))
             session.fitter.synchronize()
-            self._record(window, outcome, time.perf_counter() - started, length)
+            self._record(window, outcome, time.perf_counter() - started)
             if state.bad_losses >= BAD_LOSSES_ALLOWED:
                 self._diverge()
-            with self._saving_if_refused(), self._ranks.together():
+            with recovery.between_steps(), self._ranks.together():
                 session.fitter.check()
             if length.reached(state):
                 break
+            validator.run_if_due(length)
             # A checkpoint of weights that are no longer numbers would push out the last good one.
             if self._job.save_every and state.step % self._job.save_every == 0 and not state.bad_losses:
-                self._save()
-            if length.by_epochs and state.position.batch == 0:
-                self._validate(announce=True)
+                recovery.save()
+        if not length.reached(state):
+            self._result.stopped_early = True
+            session.console.say(
+                f"Stopping at step {state.step}: {self._job.patience} validations gave no new best "
+                f"{validator.best.figure} (patience)."
+            )
         self._warn_of_waste(length, schedule)
 
     def finish(self) -> None:
         session, state = self._session, self._state
+        if state.step and state.loss is None:
+            self._ranks.raise_together(
+                ConfigError(
+                    f"Nothing was trained: no batch of the {state.step} steps had a label that counts. Check that the "
+                    f"data's labels are not all {session.objective.reduction.ignore_index}, which the loss ignores."
+                )
+            )
         if state.bad_losses > 1 or (state.bad_losses and not self._weights_are_finite()):
             self._diverge()
         if self._job.save_every:
-            self._save()
+            self.recovery.save()
         save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
-        self._result.val_loss, self._result.val_accuracy = self._validate(announce=False)
-        if self._result.val_loss is None and session.val is not None:
-            self._stop_if_signalled()
+        self._validator.run_last()
+        self._history.flush()
 
     def report(self) -> None:
         result, dataset = self._result, self._session.train.dataset
@@ -130,18 +154,21 @@ class Loop:
         result.step_seconds, result.samples_per_second = self._speed.step_seconds, self._speed.samples_per_second
         if result.samples_per_second and hasattr(dataset, "__len__"):
             result.seconds_per_epoch = len(dataset) / result.samples_per_second
+        self._validator.report(result)
 
     def _next_window(self, iterator: BatchIterator) -> Window:
-        window = next(iterator, None)
-        if window is None:
-            raise ConfigError(
-                f"data gave no samples in epoch {self._state.position.epoch + 1}. "
-                "An IterableDataset must start again each time that it is iterated."
-            )
+        with self._ranks.together():
+            window = next(iterator, None)
+            if window is None:
+                raise ConfigError(
+                    f"data gave no samples in epoch {self._state.position.epoch + 1}. "
+                    "An IterableDataset must start again each time that it is iterated."
+                )
+            window.read_ahead()
         return window
 
-    def _record(self, window: Window, outcome: StepOutcome, seconds: float, length: Length) -> None:
-        state, console = self._state, self._session.console
+    def _record(self, window: Window, outcome: StepOutcome, seconds: float) -> None:
+        state, length, console = self._state, self._length, self._session.console
         state.step, state.position = state.step + 1, window.end
         if outcome.loss is not None:
             state.loss, state.bad_losses = outcome.loss, 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
@@ -152,8 +179,12 @@ class Loop:
             state.schedule_step += 0 if outcome.skipped else outcome.gain
             figures["invariant_step"] = state.schedule_step
         self._skipped += bool(outcome.skipped)
+        self._unlabelled += outcome.loss is None
         self._speed.add(window.samples, seconds)
-        self._metrics.record(state.step, figures)
+        self._history.add(state.step, figures)
+        if not self._validator.follows(length):
+            self._history.flush()
+        self._session.tracker.warn_of_failure()
         if outcome.loss is not None and console.due(done := length.share_done(state)):
             speed, memory = self._speed.samples_per_second or 0.0, self._session.fitter.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)
@@ -166,61 +197,14 @@ class Loop:
                 f"{self._skipped} of {state.step} steps overflowed fp16 and were skipped. "
                 "The loss scale takes some steps to settle: train for longer, or use precision=bf16."
             )
+        if self._unlabelled and state.loss is not None:
+            warn(f"{self._unlabelled} of {state.step} steps had no label that counts, and updated nothing.")
         ran_out = state.estimator is not None and state.schedule_step > total + state.estimator.scale
         if ran_out and schedule(total, total) != schedule(0, total):
             warn(
                 f"AdaScale took {state.schedule_step:.0f} scale-invariant steps on a schedule of {total}. "
                 f"Set invariant_steps={total} to end the run with its schedule."
             )
-
-    def _validate(self, announce: bool) -> tuple[float | None, float | None]:
-        try:
-            loss, accuracy = validate(self._session)
-        except TightfitError as error:  # such as an unreadable file, or a batch that is too large
-            traceback.clear_frames(error.__traceback__)
-            self._save()
-            if isinstance(error, BudgetTooSmall):
-                self._ranks.raise_together(with_whole_minimum(self._session, error))
-            self._ranks.raise_together(error)
-        self._metrics.plot(self._state.step, {"val_loss": loss, "val_accuracy": accuracy})
-        if announce and loss is not None:
-            hits = "" if accuracy is None else f" | valid accuracy {accuracy:.4f}"
-            self._session.console.say(f"epoch {self._state.position.epoch} | valid loss {loss:.4f}{hits}")
-        return loss, accuracy
-
-    def _save(self) -> None:
-        if self.saved is None or self.saved_step != self._state.step:
-            save_session(self._session)
-            self.saved, self.saved_step = self._session.folder, self._state.step
-
-    def _stop_if_signalled(self) -> None:
-        self._session.stop_if_signalled(first=self._save)
-
-    @contextlib.contextmanager
-    def _saving_if_refused(self) -> Iterator[None]:
-        try:
-            yield
-        except BudgetTooSmall as refusal:
-            self._save()
-            self._ranks.raise_together(refusal)
-
-    @contextlib.contextmanager
-    def _saving_if_cut_short(self) -> Iterator[None]:
-        """The fitter refuses within a step only before any update, so the step can be taken back."""
-        session = self._session
-        state, generators = self._state.to_json(), generator_state(session.fitter.device)
-        try:
-            yield
-        except BudgetTooSmall as refusal:
-            if self._ranks.size > 1 and refusal is not self._ranks.agreed:
-                raise
-            traceback.clear_frames(refusal.__traceback__)  # they hold the pass's activations
-            self._state.load(state)
-            restore_generators(generators, session.fitter.device)
-            if self.saved_step != self._state.step and next(session.runner.model.buffers(), None) is not None:
-                session.console.warn("The step was cut short, so the saved buffers may have seen a part of it.")
-            self._save()
-            self._ranks.raise_together(refusal)
 
     def _weights_are_finite(self) -> bool:
         runner = self._session.runner

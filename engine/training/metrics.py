@@ -1,79 +1,213 @@
-"""metrics.jsonl, a line per step and flushed at once, and the same figures for TensorBoard."""
+"""The figures that ``metrics`` asks for, computed by torchmetrics over one pass through the validation set."""
 
+import base64
 import contextlib
-import json
-import math
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, BinaryIO
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..saving.staging import writing
-from ..spec.errors import ConfigError
+import safetensors.torch
+import torch
+from torch import Tensor
 
-FILE = "metrics.jsonl"
+from ..control.fitter import Fitter
+from ..data.checks import require_choice
+from ..distributed.ranks import Ranks
+from ..spec.errors import ConfigError, TightfitError
+from .scoring import Predictions
+
+# Above this, the confusion matrix that torchmetrics builds for each batch takes over 128 MiB.
+MAX_CONFUSED_CLASSES = 4096
+
+
+@dataclass(frozen=True)
+class _BuiltIn:
+    class_name: str
+    takes: str  # "classes", "probabilities", "logits" or "values"
+    options: dict[str, Any] = field(default_factory=dict)
+    lower_is_better: bool = False
+
+
+_MACRO = {"average": "macro"}
+BUILT_IN = {
+    "accuracy": _BuiltIn("Accuracy", "classes", {"average": "micro"}),
+    "top5": _BuiltIn("Accuracy", "probabilities", {"average": "micro", "top_k": 5}),
+    "f1": _BuiltIn("F1Score", "classes", _MACRO),
+    "precision": _BuiltIn("Precision", "classes", _MACRO),
+    "recall": _BuiltIn("Recall", "classes", _MACRO),
+    "matthews": _BuiltIn("MatthewsCorrCoef", "classes"),
+    "auroc": _BuiltIn("AUROC", "probabilities", _MACRO),
+    "average_precision": _BuiltIn("AveragePrecision", "probabilities", _MACRO),
+    "perplexity": _BuiltIn("Perplexity", "logits", lower_is_better=True),
+    "mse": _BuiltIn("MeanSquaredError", "values", lower_is_better=True),
+    "rmse": _BuiltIn("MeanSquaredError", "values", {"squared": False}, lower_is_better=True),
+    "mae": _BuiltIn("MeanAbsoluteError", "values", lower_is_better=True),
+    "r2": _BuiltIn("R2Score", "values"),
+    "pearson": _BuiltIn("PearsonCorrCoef", "values"),
+    "spearman": _BuiltIn("SpearmanCorrCoef", "values"),
+}
 
 
 class Metrics:
-    """With no folder, as on all but the first process, it records nothing."""
+    """Make it before the plan, which then counts what importing torchmetrics takes."""
 
-    def __init__(self, folder: Path | None, tensorboard: bool) -> None:
-        self._path = None if folder is None else folder / FILE
-        self._file: BinaryIO | None = None
-        self._board = _summary_writer(folder / "tensorboard") if tensorboard and folder is not None else None
+    def __init__(self, wanted: Mapping[str, Callable[[], Any] | None], fitter: Fitter, ranks: Ranks) -> None:
+        self._wanted, self._fitter, self._ranks = wanted, fitter, ranks
+        for name in (name for name, make in wanted.items() if make is None):
+            require_choice("metrics", name, BUILT_IN)
+        self._library = _import_torchmetrics() if wanted else None
+        self._running: dict[str, Any] = {}
+        self._task: dict[str, Any] | None = None  # as torchmetrics' classes take it; known from the first outputs
+        # None where a metric does not say.
+        self.lower_is_better = {"val_loss": True, "val_accuracy": False} | {
+            f"val_{name}": self._direction(name) for name in wanted
+        }
 
-    def start(self, history: Path | None, step: int) -> None:
-        """Begin with the lines up to ``step`` of the run that this one continues, which may be this very file."""
-        if self._path is None:
-            return
-        partial = self._path.with_name(f".{FILE}.partial")
-        with writing(self._path):
-            with partial.open("wb") as file:
-                if history is not None and history.is_file():
-                    _copy_history(history, file, step)
-            partial.replace(self._path)
-            self._file = self._path.open("ab", buffering=0)
+    def reset(self) -> None:
+        self._running, self._task = {}, None
 
-    def record(self, step: int, figures: Mapping[str, Any]) -> None:
-        """A figure that does not apply is left out, and one that is not finite is null."""
-        if self._path is None or self._file is None:
-            return
-        row = {name: value if math.isfinite(value) else None for name, value in figures.items() if value is not None}
-        line = json.dumps({"step": step, **row}).encode() + b"\n"
-        with writing(self._path):
-            end = self._file.tell()
-            try:
-                while line:
-                    line = line[self._file.write(line) :]
-            except OSError:
-                self._file.truncate(end)  # leave no half line for readers to trip over
-                raise
-        self.plot(step, row)
+    def update(self, predictions: Predictions | None) -> None:
+        if predictions is None:
+            raise ConfigError(
+                "metrics need outputs that pair with the labels: a tensor or `logits`, with either a class index in "
+                "the target or `labels` for each row of scores, or a target of its own shape. Remove metrics."
+            )
+        outputs, targets = predictions.rows()
+        if self._task is None:
+            self._begin(_task_of(predictions, outputs))
+        for name, metric in self._running.items() if len(targets) else ():
+            with _naming(name):
+                metric.update(*self._inputs(name, metric, outputs, targets))
 
-    def plot(self, step: int, figures: Mapping[str, float | None]) -> None:
-        for name, value in figures.items():
-            if self._board is not None and value is not None:
-                self._board.add_scalar(name, value, step)
+    def compute(self) -> dict[str, float]:
+        """Over all that any process has seen. Every process calls it, and gets the same figures."""
+        tasks = self._ranks.gather(self._task) if self._wanted else []
+        scorers = [rank for rank, task in enumerate(tasks) if task is not None]
+        figures: dict[str, float] = {}
+        if not scorers:
+            return figures
+        with self._ranks.together(), self._fitter.unplanned(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # of a process that scored nothing
+            if self._task is None:
+                self._begin(tasks[scorers[0]])
+            # Several processes wait for each other's states, so none may leave.
+            with self._fitter.without_refusal() if self._ranks.size > 1 else contextlib.nullcontext():
+                for name, metric in self._running.items():
+                    self._share_states(metric, scorers)
+                    with _naming(name):
+                        figures |= _figures(f"val_{name}", metric.compute())
+        self.reset()
+        return figures
 
-    def close(self) -> None:
-        for sink in (self._file, self._board):
-            if sink is not None:
-                with contextlib.suppress(OSError):
-                    sink.close()
+    def _direction(self, name: str) -> bool | None:
+        if self._wanted[name] is None:
+            return BUILT_IN[name].lower_is_better
+        higher = self._own(name).higher_is_better
+        return None if higher is None else not higher
+
+    def _own(self, name: str) -> Any:
+        make = self._wanted[name]
+        assert make is not None and self._library is not None
+        with _naming(name):
+            metric = make()
+        if not isinstance(metric, self._library.Metric):
+            raise ConfigError(
+                f"metrics: {name} is a {type(metric).__name__}. Its _target_ must be a torchmetrics class."
+            )
+        return metric
+
+    def _begin(self, task: dict[str, Any]) -> None:
+        self._task = task
+        for name, make in self._wanted.items():
+            metric = self._own(name) if make else self._built_in(name, task)
+            self._running[name] = metric.to(self._fitter.device)
+
+    def _built_in(self, name: str, task: dict[str, Any]) -> Any:
+        assert self._library is not None
+        known, classes = BUILT_IN[name], task.get("num_classes", 0)
+        if known.takes == "values" and classes:
+            raise ConfigError(f"metrics: {name} compares numbers, and the labels are classes. Choose accuracy or f1.")
+        if (known.takes == "logits" or name == "top5") and not classes:
+            raise ConfigError(f"metrics: {name} needs a class index for each row of scores. Choose another metric.")
+        if known.takes == "classes" and name != "accuracy" and classes > MAX_CONFUSED_CLASSES:
+            raise ConfigError(
+                f"metrics: {name} takes up to {MAX_CONFUSED_CLASSES} classes, and the model has {classes}. "
+                "Choose accuracy or perplexity."
+            )
+        kind = getattr(self._library.text if known.takes == "logits" else self._library, known.class_name)
+        with _naming(name):
+            return kind(**known.options, **(task if known.takes in ("classes", "probabilities") else {}))
+
+    def _inputs(self, name: str, metric: Any, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Given logits, torchmetrics would guess from each batch's range whether they are probabilities."""
+        assert self._task is not None
+        takes = _takes(metric) if self._wanted[name] else BUILT_IN[name].takes
+        if takes == "logits":
+            return outputs[None], targets[None]
+        if takes == "values":
+            return outputs, targets if "num_classes" in self._task else targets.float()
+        if "num_classes" not in self._task:
+            if not ((targets == 0) | (targets == 1)).all():
+                raise ConfigError(
+                    f"metrics: {name} needs classes, and the targets are not all 0 or 1. Choose mse or r2."
+                )
+            return outputs.sigmoid(), targets.long()
+        if takes == "classes":
+            return outputs.argmax(1), targets
+        is_binary = type(metric).__name__.startswith("Binary") and outputs.shape[1] == 2
+        return outputs.softmax(1)[:, 1] if is_binary else outputs.softmax(1), targets
+
+    def _share_states(self, metric: Any, scorers: list[int]) -> None:
+        """Its own exchange would take every process for a replica with states of the same types."""
+
+        def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+            own = safetensors.torch.save({"state": state.cpu().clone(memory_format=torch.contiguous_format)})
+            texts = self._ranks.gather(base64.b64encode(own).decode())
+            states = (safetensors.torch.load(base64.b64decode(texts[rank]))["state"] for rank in scorers)
+            return [state.to(self._fitter.device, copy=True) for state in states]
+
+        for part in metric.modules():
+            part.dist_sync_fn, part.distributed_available_fn = gather, lambda: self._ranks.size > 1
 
 
-def _copy_history(history: Path, file: BinaryIO, step: int) -> None:
-    with history.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a killed run may end in half a line
-                if json.loads(line)["step"] <= step:
-                    file.write(line.rstrip() + b"\n")
-
-
-def _summary_writer(folder: Path) -> Any:
+def _import_torchmetrics() -> Any:
     try:
-        from torch.utils.tensorboard import SummaryWriter
+        import torchmetrics.text
     except ImportError as error:
-        raise ConfigError(
-            "tensorboard=true needs the tensorboard package. Install it: pip install tensorboard."
-        ) from error
-    return SummaryWriter(str(folder), flush_secs=10)
+        raise ConfigError("metrics need torchmetrics. Install it: pip install 'tightfit[finetune]'.") from error
+    return torchmetrics
+
+
+def _task_of(predictions: Predictions, outputs: Tensor) -> dict[str, Any]:
+    if predictions.counted is not None:
+        return {"task": "multiclass", "num_classes": outputs.shape[1]}
+    return {"task": "binary"} if outputs.dim() == 1 else {"task": "multilabel", "num_labels": outputs.shape[1]}
+
+
+def _takes(metric: Any) -> str:
+    if type(metric).__name__ == "Perplexity":
+        return "logits"
+    homes = (kind.__module__ for part in metric.modules() for kind in type(part).__mro__)
+    return "probabilities" if any(home.startswith("torchmetrics.classification") for home in homes) else "values"
+
+
+def _figures(name: str, value: Any) -> dict[str, float]:
+    """A metric with several values, as one for each class, gives a figure for each."""
+    if isinstance(value, Tensor):
+        value = value.item() if value.numel() == 1 else value.tolist()
+    if isinstance(value, int | float):
+        return {name: float(value)}
+    parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {inner: figure for key, part in parts for inner, figure in _figures(f"{name}_{key}", part).items()}
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """torchmetrics checks what it is given, and its messages do not say which metric speaks."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(error, TightfitError) or "memory" in str(error):
+            raise
+        raise ConfigError(f"metrics: {name} does not suit this job ({error}). Change that entry.") from error

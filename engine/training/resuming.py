@@ -9,7 +9,7 @@ from ..batches.iterator import Position
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import Checkpoint, write_checkpoint
 from ..saving.snapshot import origin_of, restore_snapshot, take_snapshot
-from .metrics import FILE
+from .history import FILE
 from .session import Session
 
 

@@ -20,10 +20,12 @@ from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
 from ..models.assembly import assemble, load_data
 from ..runtime.randomness import derive_seed, generators_kept, seed_all
-from ..spec.errors import ConfigError
+from ..spec.errors import ConfigError, as_fault
 from ..spec.job import Job
 from .console import Console
+from .loggers.tracker import Tracker
 from .loss_scale import LossScale
+from .metrics import Metrics
 from .objective import Objective
 from .runner import MakeRunner
 from .signals import Interrupted, Signals
@@ -50,17 +52,23 @@ class Session:
         self.state = RunState(loss_scale=LossScale() if job.precision == "fp16" else None)
         self._planned: set[Dimensions] = set()
         with ranks.together():
+            self.tracker = Tracker(job, self.folder if ranks.first else None, console.warn)
+            self.metrics = Metrics(job.metrics, fitter, ranks)
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
                 criterion.to(fitter.device)  # it may hold class weights
             seed_all(job.seed)  # for a data target that splits at random
             train, val = split_data(load_data(job), console.warn)
+            val = train if val is None and job.command == "eval" else val
+            if val is None:
+                _refuse_keys_of_validation(job)
         self.info = data_info(train)
         if self.info.summary:
             console.say(self.info.summary)
         # Only the first process of a pipeline runs the whole model, while it looks for the cuts.
         watches = ranks.first or job.memory.strategy.name != "gpipe"
         self.objective = Objective(criterion, job.precision, fitter.device, watches)
+        self.objective.on_predictions = self.metrics.update if job.metrics else None
         self.runner = make_runner(replace(job, model=partial(assemble, job, self.info)), fitter, self.objective, ranks)
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
@@ -69,6 +77,10 @@ class Session:
     @property
     def is_pipeline(self) -> bool:
         return self.ranks.size > self.runner.shard.replicas
+
+    def sum_over_replicas(self, values: list[float]) -> list[float]:
+        """For counts of the data. Of a pipeline's stages, only the first computes on its own batches."""
+        return self.ranks.sum([0.0] * len(values) if self.is_pipeline and not self.ranks.first else values)
 
     def iterator(self, start: Position, workers: int = 0) -> BatchIterator:
         return BatchIterator(self.train, self.runner.shard, workers, start)
@@ -84,7 +96,7 @@ class Session:
         job, shard = self.job, self.runner.shard
         whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or shard.replicas > 1
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
-        with self.ranks.together(), self.train.lent([sample]) as (spare,):
+        with self.ranks.together(), self.train.spares([sample]) as (spare,):
             self.runner.build(spare, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
         if shard.replica:
             seed_all(derive_seed(job.seed, "replica", shard.replica))  # or all would draw the same dropout masks
@@ -97,22 +109,37 @@ class Session:
         self.stop_if_signalled()
 
     def plan(self, batches: Sequence[Batch]) -> None:
-        """Plan for the batches, unless each is within one that has been planned for. Every process calls it."""
+        """Plan for the batches, unless the plan that there is covers them. Every process calls it."""
         all_dimensions = [batch.dimensions for batch in batches]
         if self.is_pipeline:  # Only the first stage's batches are computed on, and random crops may differ in size.
             all_dimensions = self.ranks.gather(all_dimensions)[0]
-        places = [place for place, dimensions in enumerate(all_dimensions) if growth(dimensions, self._planned) > 1]
+        growths = [growth(dimensions, self._planned) for dimensions in all_dimensions]
+        places = [place for place, factor in enumerate(growths) if factor > 1]
+        if places and self._planned and self._covers(max(growths)):
+            places = []
         larger = [batches[min(place, len(batches) - 1)] for place in places]
         with self.ranks.together():
             if larger:
-                with generators_kept(self.fitter.device), self.train.lent(larger) as spares:
+                with as_fault(), generators_kept(self.fitter.device), self.train.spares(larger) as spares:
                     self.runner.plan(spares, self.state.loss_factor / self.runner.shard.width)
                 self._planned |= {all_dimensions[place] for place in places}
 
-    def build_and_plan(self, updates: bool = True) -> None:
+    def plan_run(self, batches: list[Batch], steps: int | None) -> None:
+        """Plan for a run's first batches and, where the data knows it, for the largest that ``steps`` steps can bring.
+
+        The run is then profiled once, and a budget that is too small is refused now. A share is of the first steps.
+        """
+        with self.ranks.together():
+            if getattr(self.info, "largest", ()) and self.job.memory.budget.share is None:
+                reach = None if steps is None else steps * self.runner.shard.width
+                batches = batches + self.train.largest_batch(self.info.largest, reach)
+        self.plan(batches)
+
+    def build_from_start(self, updates: bool = True) -> list[Batch]:
+        """Returns the batches of the first steps."""
         batches = self.first_batches(self.iterator(Position()))
         self.build(batches[0], updates)
-        self.plan(batches)
+        return batches
 
     def write_plan(self, picture: bool = False) -> None:
         self.runner.write_plan(self.folder if self.ranks.first else None, picture=picture)
@@ -126,6 +153,11 @@ class Session:
             first()
             self.ranks.raise_together(Interrupted(f"Stopped by {signal.Signals(number).name}.", number))
 
+    def _covers(self, factor: float) -> bool:
+        """The stages of a pipeline plan together or not at all."""
+        is_short = not self.fitter.covers(factor)
+        return not (self.ranks.max([is_short])[0] if self.is_pipeline else is_short)
+
 
 def for_this_process(job: Job, ranks: Ranks) -> Job:
     """One of several processes takes its own GPU, and only its part of what ``budget=auto`` finds free."""
@@ -133,6 +165,15 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
         return job
     device = name_for_process(job.memory.device, ranks.local_rank, ranks.local_size)
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
+
+
+def _refuse_keys_of_validation(job: Job) -> None:
+    for key in ("metrics", "eval_every", "keep_best", "patience"):
+        if getattr(job, key):
+            raise ConfigError(
+                f"{key} needs a validation set, and data has none. Set data.val_fraction or data.val_path, have your "
+                f"own data return `val` beside `train`, or remove {key}."
+            )
 
 
 def _too_little_data(job: Job, shard: Shard) -> str:

@@ -1,6 +1,7 @@
 """Score the validation set, each sample once however many processes share the work."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
@@ -11,33 +12,49 @@ from ..batches.batch import Dimensions, Microbatch, growth
 from ..batches.iterator import BatchIterator, Position
 from ..runtime.randomness import generators_kept
 from ..spec.budget import format_bytes
-from ..spec.errors import BudgetTooSmall, as_fault
+from ..spec.errors import BudgetTooSmall, ConfigError, as_fault
+from ..spec.result import Result
 from .scoring import Score
 from .session import Session
 from .weighting import take_weighed
 
+Figures = dict[str, float | None]  # by val_NAME
 
-def validate(session: Session) -> tuple[float | None, float | None]:
-    """The mean loss and the accuracy, where there are any. A signal cuts it short, and then there are none."""
-    if session.val is None:
-        return None, None
-    runner, score, weight = session.runner, Score(), 0.0
-    is_sum = session.objective.reduction.over == "sum"
-    with _one_pass(session, session.job.workers) as iterator, generators_kept(session.fitter.device):
-        while not session.signalled():
-            with session.ranks.together():
-                window = next(iterator, None)
-            if window is None:
-                break
-            weighed = take_weighed(session, window if window.own else None)
-            weight += sum(own for _, own in weighed) if session.ranks.first or not session.is_pipeline else 0
-            with session.ranks.together(), as_fault():
-                if weighed:
-                    score += runner.evaluate([Microbatch(piece, 1.0 if is_sum else own) for piece, own in weighed])
-        else:
-            return None, None
-    weight, loss, correct, labels = session.ranks.sum([weight, *astuple(score)])
-    return loss / (1 if is_sum else weight) if weight else None, correct / labels if labels else None
+
+def validate(session: Session) -> Figures | None:
+    """The loss, the accuracy and the metrics; or None if a signal cut it short."""
+    if session.ranks.max([session.objective.is_watching])[0]:
+        _watch_one_pass(session)
+    scored = _score(session, session.job.workers, batches=None)
+    if scored is None:
+        return None
+    score, weight = scored
+    figures: Figures = {"val_loss": None, "val_accuracy": None, **session.metrics.compute()}
+    if weight:
+        figures["val_loss"] = score.loss if session.objective.reduction.over == "sum" else score.loss / weight
+    if score.labels:
+        figures["val_accuracy"] = score.correct / score.labels
+    return figures
+
+
+def try_one_batch(session: Session) -> None:
+    """So that a metric that does not suit the job is found before training."""
+    scored = _score(session, workers=0, batches=1)
+    session.metrics.reset()
+    score, weight = scored or (Score(), 0.0)
+    if session.job.keep_best == "val_accuracy" and not session.job.metrics and weight and not score.labels:
+        session.ranks.raise_together(
+            ConfigError(
+                "keep_best=val_accuracy needs a class index for each sample. "
+                "Add metrics=[accuracy] for tokens or for labels of 0 and 1, or set keep_best=val_loss."
+            )
+        )
+
+
+def report_figures(figures: Figures, session: Session, result: Result) -> None:
+    result.val_loss, result.val_accuracy = figures["val_loss"], figures["val_accuracy"]
+    result.metrics = {name: value for name, value in figures.items() if name not in ("val_loss", "val_accuracy")}
+    result.lower_is_better = [name for name in result.metrics if session.metrics.lower_is_better.get(name)]
 
 
 def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSmall:
@@ -56,10 +73,43 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
         minimum = max(minimum, session.fitter.minimum_for(evaluate_the_largest))
     minimum = int(session.ranks.max([minimum])[0])
     return BudgetTooSmall(
-        f"budget={session.job.memory.budget} is too small for validation, whose batches need more than training's. "
+        f"budget={session.job.memory.budget} is too small for validation. "
         f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",
         minimum,
     )
+
+
+def _score(session: Session, workers: int, batches: int | None) -> tuple[Score, float] | None:
+    """The sums over all processes, and the weight of the losses in them."""
+    ranks, score, weight = session.ranks, Score(), 0.0
+    is_sum = session.objective.reduction.over == "sum"
+    with _one_pass(session, workers) as iterator:
+        windows = itertools.islice(iterator, batches)
+        while not session.signalled():
+            with ranks.together():
+                window = next(windows, None)
+            if window is None:
+                break
+            weighed = take_weighed(session, window if window.own else None)
+            weight += sum(own for _, own in weighed)
+            with ranks.together(), as_fault():
+                if weighed:
+                    score += session.runner.evaluate(
+                        [Microbatch(piece, 1 if is_sum else own) for piece, own in weighed]
+                    )
+            del weighed  # or two batches are alive while the next is read
+        else:
+            return None
+    return Score(*ranks.sum(astuple(score))), session.sum_over_replicas([weight])[0]
+
+
+def _watch_one_pass(session: Session) -> None:
+    """Without training, nothing has shown yet how the loss counts its labels."""
+    with _one_pass(session, workers=0) as iterator, session.ranks.together(), as_fault():
+        window = next(iterator, None)
+        if window is not None and window.own:
+            session.runner.evaluate([Microbatch(window.take().split(session.job.microbatches)[0], 1.0)])
+    session.metrics.reset()
 
 
 @contextlib.contextmanager
@@ -67,7 +117,7 @@ def _one_pass(session: Session, workers: int) -> Iterator[BatchIterator]:
     """The validation set's batches, with the model set to evaluate them."""
     assert session.val is not None
     iterator = BatchIterator(session.val, replace(session.runner.shard, accumulate=1), workers, Position(), epochs=1)
-    with contextlib.closing(iterator), _evaluating(session.runner.model):
+    with contextlib.closing(iterator), _evaluating(session.runner.model), generators_kept(session.fitter.device):
         yield iterator
 
 

@@ -46,7 +46,7 @@ class StepWeights:
         with session.ranks.together():
             ready = window.read_ahead()
             weight = sum(sum(_split(session, batch)[1]) for batch in ready)
-        weight, samples = self._over_replicas([weight, sum(batch.samples for batch in ready)])
+        weight, samples = session.sum_over_replicas([weight, sum(batch.samples for batch in ready)])
         self._is_estimate = samples != window.samples
         self.total = (weight or samples) * window.samples / samples if self._is_estimate else weight
 
@@ -59,7 +59,7 @@ class StepWeights:
         """Call on every process once its last batch is taken. Returns the factor on what was summed before."""
         if not self._is_estimate:
             return 1.0
-        estimate, [self.total] = self.total, self._over_replicas([self._taken])
+        estimate, [self.total] = self.total, self._session.sum_over_replicas([self._taken])
         return estimate / self.total if self.total and not math.isclose(estimate, self.total) else 1.0
 
     def share(self, weighed: list[Microbatch]) -> float:
@@ -68,8 +68,3 @@ class StepWeights:
     def scaled(self, weighed: list[Microbatch], scale: float) -> list[Microbatch]:
         """Each with the factor on its loss, which includes the loss scale."""
         return [Microbatch(piece, scale if self._is_sum else weight / self.total * scale) for piece, weight in weighed]
-
-    def _over_replicas(self, values: list[float]) -> list[float]:
-        """Of a pipeline's stages, only the first computes on its own batches."""
-        session = self._session
-        return session.ranks.sum([0.0] * len(values) if session.is_pipeline and not session.ranks.first else values)

@@ -68,7 +68,7 @@ class WholeModelRunner:
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
         score = Score()
         for piece, factor in microbatches:
-            with self._fitter.managed(), self._objective.autocast():
+            with self._fitter.unplanned(), self._objective.autocast():
                 data = piece.to(self._fitter.device).data
                 score += self._objective.score(self._objective.output(self.model, data), data, factor)
         return score

@@ -1,0 +1,26 @@
+"""``launch eval``: score saved weights on the validation set, or on all of the data if it has none."""
+
+from functools import partial
+
+from ..spec.errors import BudgetTooSmall, ConfigError
+from ..spec.result import Result
+from ..training.session import Session
+from ..training.validation import report_figures, validate, with_whole_minimum
+
+
+def evaluate(session: Session, result: Result) -> None:
+    with session.ranks.together():
+        session.tracker.start()
+    session.cleanup.callback(partial(session.tracker.finish, result))
+    batches = session.build_from_start()
+    if session.job.memory.budget.share is not None:  # which is a share of what training takes
+        session.plan(batches)
+    del batches
+    try:
+        figures = validate(session)
+    except BudgetTooSmall as refusal:
+        session.ranks.raise_together(with_whole_minimum(session, refusal))
+    session.stop_if_signalled()
+    if figures is None or figures["val_loss"] is None:
+        session.ranks.raise_together(ConfigError("data has no label that counts, so there is nothing to score."))
+    report_figures(figures, session, result)

@@ -1,0 +1,103 @@
+"""Follow the figure that ``keep_best`` names: keep its best weights in best/, and say when patience has run out.
+
+Patience is counted in the run's state, so a resumed run stops where the whole one would. best.json describes best/,
+which may be newer than the checkpoint that a run resumes from; only better weights ever replace it.
+"""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..saving.staging import staged, writing
+from ..saving.weights import save_weights
+from ..spec.errors import ConfigError
+from ..spec.paths import replace_text
+from .session import Session
+
+FOLDER, RECORD = "best", "best.json"
+
+
+class Best:
+    def __init__(self, session: Session) -> None:
+        job, directions = session.job, session.metrics.lower_is_better
+        self._session, self._job, self._state = session, job, session.state
+        self.figure = job.keep_best or ("val_loss" if job.patience else None)
+        self._kept: dict[str, Any] | None = None  # the figure, step and value of best/
+        if self.figure is not None and self.figure not in directions:
+            raise ConfigError(f"keep_best={self.figure} is not one of {', '.join(directions)}. Add it to metrics.")
+        if self.figure is not None and directions[self.figure] is None:
+            raise ConfigError(
+                f"keep_best={self.figure}: that metric does not say whether higher is better. "
+                "Set higher_is_better in its class."
+            )
+        self._sign = 1 if directions.get(self.figure or "") else -1
+
+    @property
+    def record(self) -> dict[str, Any] | None:
+        """The best figure's ``step`` and ``value``."""
+        return self._kept if self._job.keep_best else self._best_so_far()
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        waited = self._state.validation.get("waited", 0) if self._state.validation.get("figure") == self.figure else 0
+        return self._job.patience is not None and waited >= self._job.patience
+
+    def take_over(self, run: Path) -> None:
+        """The best weights of the run that this one continues."""
+        session, ranks = self._session, self._session.ranks
+        kept = ranks.gather(_read_record(run) if ranks.first and self._job.keep_best else None)[0]
+        if kept is None or kept["figure"] != self.figure:
+            return
+        if ranks.gather(run.resolve() != session.folder.resolve())[0]:
+            with staged(session.folder / FOLDER, ranks) as partial, ranks.together(), writing(partial):
+                if ranks.first:
+                    shutil.copytree(run / FOLDER, partial, dirs_exist_ok=True)
+        self._note(kept)
+
+    def check(self, figures: Mapping[str, float | None]) -> None:
+        if self.figure is not None and figures.get(self.figure) is None:
+            found = ", ".join(name for name, value in figures.items() if value is not None)
+            advice = f"It gives {found}: choose among those" if found else "No label of its data counts: check them"
+            raise ConfigError(f"Validation gives no {self.figure}, which keep_best and patience follow. {advice}.")
+
+    def observe(self, figures: Mapping[str, Any]) -> bool:
+        """Take this step's figures. Returns whether they are the best so far."""
+        if self.figure is None:
+            return False
+        session, state = self._session, self._state
+        now = {"figure": self.figure, "step": state.step, "value": figures[self.figure]}
+        if self._job.keep_best and self._beats(now, self._kept):
+            save_weights(session.folder / FOLDER, session.runner, session.fitter, session.ranks, session.info)
+            self._note(now)
+        if state.validation.get("figure") != self.figure:
+            state.validation = {"figure": self.figure, "best": None, "waited": 0}
+        if self._beats(now, self._best_so_far()):
+            state.validation |= {"best": now, "waited": 0}
+            return True
+        state.validation["waited"] += state.validation.get("step") != state.step  # A step waits once.
+        return False
+
+    def _best_so_far(self) -> dict[str, Any] | None:
+        return self._state.validation.get("best") if self._state.validation.get("figure") == self.figure else None
+
+    def _beats(self, ours: dict[str, Any], theirs: dict[str, Any] | None) -> bool:
+        value = ours["value"]
+        return math.isfinite(value) and (theirs is None or self._sign * value < self._sign * theirs["value"])
+
+    def _note(self, kept: dict[str, Any]) -> None:
+        self._kept, path = kept, self._session.folder / RECORD
+        with self._session.ranks.together(), writing(path):
+            if self._session.ranks.first:
+                replace_text(path, json.dumps(kept, indent=2) + "\n")
+
+
+def _read_record(run: Path) -> dict[str, Any] | None:
+    try:
+        saved = json.loads((run / RECORD).read_bytes())
+        record = {"figure": saved["figure"], "step": int(saved["step"]), "value": float(saved["value"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return record if (run / FOLDER).is_dir() else None

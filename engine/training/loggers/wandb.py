@@ -1,0 +1,43 @@
+"""Weights & Biases. Its own environment variables win over what is chosen here."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .logger import Row
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: Path) -> None:
+        import wandb
+
+        # A wandb/ folder of earlier runs in the working directory imports too, as an empty package.
+        if not hasattr(wandb, "init"):
+            raise ModuleNotFoundError(name="wandb")
+        self._wandb, self._folder = wandb, folder
+
+    def start(self, name: str, config: dict[str, Any], run: str | None) -> str:
+        chosen = _unless_set(name=name, dir=str(self._folder)) | ({"id": run, "resume": "allow"} if run else {})
+        settings = self._wandb.Settings(**_unless_set(console="off"))
+        self._run = self._wandb.init(config=config, allow_val_change=True, settings=settings, **chosen)
+        # Its own step counter cannot go back, as it would have to for a validation that a resume makes up for.
+        self._run.define_metric("*", step_metric="step")
+        self._had = dict(self._run.summary) if self._run.resumed else {}
+        return self._run.id
+
+    def log(self, rows: Sequence[Row]) -> None:
+        had_step = self._had.get("step", 0)
+        for step, figures in rows:
+            if step > had_step:
+                self._run.log({"step": step, **figures})
+            elif step == had_step and (late := {name: v for name, v in figures.items() if self._had.get(name) != v}):
+                self._run.log({"step": step, **late})
+
+    def finish(self, status: str, summary: Mapping[str, float]) -> None:
+        self._run.summary.update({f"result/{name}": value for name, value in {**summary, "status": status}.items()})
+        self._run.finish(exit_code=0 if status == "ok" else 1)
+
+
+def _unless_set(**settings: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if f"WANDB_{key.upper()}" not in os.environ}

@@ -1,0 +1,85 @@
+"""Validate a run when that is due, and pass the figures on to its history, its best weights and its result."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..spec.errors import BudgetTooSmall
+from ..spec.result import Result
+from .best import Best
+from .console import describe_figures
+from .history import History
+from .length import Length
+from .recovery import Recovery
+from .session import Session
+from .validation import Figures, report_figures, try_one_batch, validate, with_whole_minimum
+
+
+class Validator:
+    def __init__(self, session: Session, history: History, recovery: Recovery) -> None:
+        self._session, self._job, self._state = session, session.job, session.state
+        self._history, self._recovery = history, recovery
+        self.best = Best(session)
+        self._latest: tuple[int, Figures] | None = None  # of this process, with its step
+
+    def prepare(self, resumed: Path | None) -> None:
+        """``resumed`` is the folder of the run that this one continues."""
+        if self._job.metrics or self._job.keep_best == "val_accuracy":
+            with self._naming_the_minimum():
+                try_one_batch(self._session)
+        if resumed is not None:
+            self.best.take_over(resumed)
+
+    def follows(self, length: Length) -> bool:
+        """Whether the step that has just ended is to be validated."""
+        state = self._state
+        if self._session.val is None or not state.step:
+            return False
+        if length.reached(state):
+            return True
+        if self._job.eval_every:
+            return state.step % self._job.eval_every == 0
+        return (length.by_epochs or self.best.figure is not None) and state.position.batch == 0
+
+    def run_if_due(self, length: Length) -> None:
+        state = self._state
+        if self.follows(length) and state.validation.get("step") != state.step:
+            figures, is_best = self._run()
+            where = f"step {state.step}" if self._job.eval_every else f"epoch {state.position.epoch}"
+            if described := describe_figures(figures):
+                self._session.console.say(f"{where} | {described}{' | best so far' * is_best}")
+
+    def run_last(self) -> None:
+        if self._session.val is not None and self._figures_now() is None:
+            self._run()
+
+    def report(self, result: Result) -> None:
+        if (figures := self._figures_now()) is not None:
+            report_figures(figures, self._session, result)
+        if (record := self.best.record) is not None:
+            result.best_step, result.best_value = record["step"], record["value"]
+
+    def _figures_now(self) -> Figures | None:
+        return self._latest[1] if self._latest is not None and self._latest[0] == self._state.step else None
+
+    def _run(self) -> tuple[Figures, bool]:
+        session, state = self._session, self._state
+        with self._naming_the_minimum(), self._recovery.between_steps():
+            figures = validate(session)
+            if figures is None:
+                session.stop_if_signalled()
+            assert figures is not None
+            with session.ranks.together():
+                self.best.check(figures)
+            is_best = self.best.observe(figures)
+        self._latest, state.validation["step"] = (state.step, figures), state.step
+        self._history.add(state.step, figures)
+        self._history.flush()
+        return figures, is_best
+
+    @contextlib.contextmanager
+    def _naming_the_minimum(self) -> Iterator[None]:
+        try:
+            yield
+        except BudgetTooSmall as refusal:
+            self._session.ranks.raise_together(with_whole_minimum(self._session, refusal))
