@@ -1,4 +1,4 @@
-# Your own UTF-8 text, from data.path, as rows of tokens.
+# Your own text, from data.path, as rows of tokens.
 #   launch model=gpt2 data=text data.path=book.txt
 _target_: tightfit.engine.data.text.files
 path: null                                      # a file, or a folder to search

@@ -1,7 +1,7 @@
 # @package _global_
 # Any Hugging Face model, by model.name: a hub name or a folder. Needs the hf extra.
-# Text data serves the tasks causal_lm and masked_lm. With your own data there are also seq2seq_lm,
-# sequence_classification, token_classification, question_answering and image_classification.
+# Tasks: causal_lm (text or chat data), masked_lm (text), sequence_classification (table), image_classification
+# (imagefolder); with your own data also seq2seq_lm, token_classification and question_answering.
 #   launch model=hf model.name=distilbert/distilgpt2
 defaults:
   - override /data: pydoc
@@ -10,12 +10,12 @@ defaults:
 model:
   _target_: tightfit.engine.models.hf.load
   name: null           # a name on the hub, or a folder
-  task: causal_lm
   pretrained: true     # false keeps the architecture and draws new weights
   dtype: float32       # of the weights: float32, bfloat16, float16, or auto for the checkpoint's
   config: {}           # laid over the model's own: +model.config.KEY=VALUE
-  context: 128         # tokens per row; text data follows it
-  tokenizer: ${.name}  # what text data is encoded with
+  tokenizer: ${.name}  # what text is encoded with
+  task: ${oc.select:data.suits.task,causal_lm}
+  context: ${oc.select:data.suits.context,128}  # tokens per row; text, chat and table data follow it
 
 batch_size: 2
 optimizer:

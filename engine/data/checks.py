@@ -1,11 +1,13 @@
 """Checks on the settings of model and data options, whose messages name the key as the user types it."""
 
 import contextlib
+import importlib
 import os
 import traceback
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
+from types import ModuleType
 
 from ..spec.errors import ConfigError
 from ..spec.paths import user_path
@@ -21,6 +23,27 @@ def require_fractions(group: str, **values: object) -> None:
     for key, value in values.items():
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
             raise ConfigError(f"{group}.{key}={value} must be a number from 0 up to, but not including, 1.")
+
+
+def require_flags(group: str, **values: object) -> None:
+    for key, value in values.items():
+        if not isinstance(value, bool):
+            raise ConfigError(f"{group}.{key}={value} must be true or false.")
+
+
+def require_task(data: str, task: object, wanted: str) -> None:
+    if task not in (None, wanted):
+        raise ConfigError(f"data={data} does not suit the model's task, {task}. Use model=hf model.task={wanted}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{purpose} needs the {module.partition('.')[0]} package ({error}). "
+            f"Install it with: pip install 'tightfit[{extra}]'"
+        ) from None
 
 
 def require_choice(key: str, value: object, choices: Collection[str]) -> None:

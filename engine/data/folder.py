@@ -10,6 +10,9 @@ from torch.utils.data import Dataset
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from .checks import require_classes, require_counts, require_path
+from .files import is_hidden, visible_files
+from .images import SUFFIXES, read_image
+from .info import NO_INFO, DataInfo, provided
 
 # By channel count: the mean and standard deviation of MNIST, and of ImageNet.
 STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
@@ -23,19 +26,14 @@ class ImageFiles(Dataset):
     ) -> None:
         self.samples, self.transform, self.exact_size = samples, transform, exact_size
         self.mode = "L" if channels == 1 else "RGB"
+        self.info = NO_INFO
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        from PIL import Image
-
         path, label = self.samples[index]
-        try:
-            with Image.open(path) as file:
-                image = file.convert(self.mode)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ConfigError(f"{path} is not a readable image ({error}). Replace or remove it.") from None
+        image = read_image(path, self.mode)
         if self.exact_size and image.size != (self.exact_size, self.exact_size):
             raise ConfigError(
                 f"{path} is {image.width} x {image.height}, but data.size={self.exact_size}. "
@@ -46,28 +44,30 @@ class ImageFiles(Dataset):
 
 def image_folder(
     root: str | None, size: int = 224, crop: bool = True, channels: int = 3, classes: int | None = None
-) -> dict[str, Dataset]:
+) -> dict[str, ImageFiles]:
     """Labels number the folders of ``train`` in order of name. ``classes`` is how many the model can tell apart."""
     require_counts("data", size=size, channels=channels)
     if channels not in STATISTICS:
         raise ConfigError(f"data.channels={channels} must be 1 (grey) or 3 (colour).")
     folder = require_path("data.root", root, "a folder that holds train/CLASS/ and, optionally, val/CLASS/")
-    labels = {name: label for label, name in enumerate(_class_names(folder / "train"))}
+    names = provided().labels or tuple(_class_names(folder / "train"))
+    labels = {name: label for label, name in enumerate(names)}
     require_classes(str(folder / "train"), len(labels), classes)
     splits = ["train", "val"] if (folder / "val").exists() else ["train"]
-    datasets: dict[str, Dataset] = {
+    datasets = {
         split: ImageFiles(
             _samples(folder / split, labels), channels, _transform(split, size, crop, channels), None if crop else size
         )
         for split in splits
     }
+    datasets["train"].info = DataInfo(labels=names)
     shed_library_pages()
     return datasets
 
 
 def _class_names(folder: Path) -> list[str]:
     try:
-        names = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.name.startswith("."))
+        names = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
     except OSError as error:
         raise ConfigError(f"{folder}: {error.strerror}. data.root must hold {folder.name}/CLASS/IMAGE.") from None
     if not names:
@@ -76,20 +76,15 @@ def _class_names(folder: Path) -> list[str]:
 
 
 def _samples(folder: Path, labels: dict[str, int]) -> list[tuple[str, int]]:
-    from torchvision.datasets.folder import IMG_EXTENSIONS, is_image_file, make_dataset
-
-    def is_image(path: str) -> bool:
-        return is_image_file(path) and not Path(path).name.startswith(".")
-
     samples = []
     # Validation takes its labels from training: numbering its own folders goes wrong as soon as it lacks a class.
     for name in _class_names(folder):
         if name not in labels:
             raise ConfigError(f"{folder / name} is a class that {folder.parent / 'train'} lacks. Add or remove it.")
-        found = make_dataset(folder, {name: labels[name]}, is_valid_file=is_image, allow_empty=True)
+        found = [file for file in visible_files(folder / name) if file.suffix.lower() in SUFFIXES]
         if not found:
-            raise ConfigError(f"{folder / name} has no images ({' '.join(IMG_EXTENSIONS)}). Add some or remove it.")
-        samples += found
+            raise ConfigError(f"{folder / name} has no images ({' '.join(SUFFIXES)}). Add some or remove it.")
+        samples += [(str(file), labels[name]) for file in sorted(found, key=lambda file: (str(file.parent), file.name))]
     return samples
 
 

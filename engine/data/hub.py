@@ -9,16 +9,11 @@ from types import ModuleType
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError, TightfitError
 from ..spec.paths import user_path
+from .checks import import_extra
 
 
 def import_transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ConfigError(
-            f"Hugging Face models and tokenizers need the transformers package ({error}). "
-            "Install it with: pip install transformers"
-        ) from None
+    transformers = import_extra("transformers", "hf", "A Hugging Face model or tokenizer")
     transformers.utils.logging.disable_progress_bar()
     shed_library_pages()
     return transformers
@@ -54,6 +49,33 @@ def loading(key: str, name: str) -> Iterator[None]:
             else f"Check the name and that the hub is reachable, or set {key} to a saved folder."
         )
         raise ConfigError(f"{key}={name} could not be loaded: {cause} {fix}") from None
+
+
+def dataset_files(key: str, name: str, subset: str | None) -> dict[str, list[Path]]:
+    """Each split's Arrow files, which the datasets library downloads, converts and keeps."""
+    datasets = import_extra("datasets", "finetune", f"{key}={name} is no file or folder here, and reading the hub")
+    datasets.disable_progress_bars()
+    try:
+        splits = datasets.load_dataset(name, subset)
+    except Exception as error:
+        if not (_is_about_the_source(error) or type(error).__module__.startswith("datasets") or "script" in str(error)):
+            raise
+        cause = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
+        raise ConfigError(
+            f"{key}={name} is no file or folder in {Path.cwd()}, and could not be loaded from the hub: {cause}. "
+            "Check the name and that the hub is reachable; data.subset chooses among a data set's configurations."
+        ) from None
+    return {str(split): [Path(file["filename"]) for file in rows.cache_files] for split, rows in splits.items()}
+
+
+def class_names(name: str) -> list[str]:
+    """Those in the configuration of a model on the hub or in a folder, if there is one."""
+    try:
+        settings, _ = import_transformers().PretrainedConfig.get_config_dict(name)
+    except OSError:
+        return []
+    names = settings.get("id2label") or {}
+    return [str(names[number]) for number in sorted(names, key=int)]
 
 
 def _is_about_the_source(error: Exception) -> bool:

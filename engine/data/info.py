@@ -4,30 +4,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Subset
+
+from .tokenizer import keep_files
 
 
 @dataclass(frozen=True)
 class DataInfo:
     summary: str = ""  # printed before training
     labels: tuple[str, ...] = ()  # the classes' names, by number
-    tokenizer: Path | None = None  # a folder of what the tokenizer's save_pretrained wrote
-    padding: int | None = None  # the token that rows are padded with
+    tokenizer: str | None = None  # a folder with the tokenizer's files, or its name on the hub
+    vocabulary: int = 0  # how many tokens a model must know
+    padding: int | None = None  # the token that a classifier must look past
     is_packed: bool = False  # a row holds several sequences, which only their position_ids tell apart
+    largest: tuple[int, ...] = ()  # where rows differ in size: the numbers of the largest, the very largest first
 
 
 NO_INFO = DataInfo()
+LABELS_FILE = "labels.json"  # in a folder of saved weights
 _current: ContextVar[DataInfo] = ContextVar("data_info", default=NO_INFO)
 
 
 def data_info(dataset: Any) -> DataInfo:
     if isinstance(dataset, Subset):
         return data_info(dataset.dataset)
-    info = getattr(dataset, "info", None)
-    return info if isinstance(info, DataInfo) else NO_INFO
+    if isinstance(info := getattr(dataset, "info", None), DataInfo):
+        return info
+    tokenizer: Any = getattr(dataset, "tokenizer", None)
+    return DataInfo(tokenizer=str(keep_files(tokenizer))) if hasattr(tokenizer, "save_pretrained") else NO_INFO
 
 
 @contextmanager

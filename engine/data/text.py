@@ -1,7 +1,7 @@
 """Text as fixed-length rows of tokens: bytes, or the tokens of a Hugging Face tokenizer."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..memory.process import shed_library_pages, trim_heap
+from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
-from . import hub
 from .checks import require_counts, require_fractions, require_path
+from .corpus import listed
+from .files import BROKEN_CHARACTER, encoding_of, open_text, reading, visible_files
+from .info import DataInfo
+from .tokenizer import load_tokenizer, require_length
 from .tokens import CausalRows, MaskedRows, NextTokenRows
 
 TASKS = ("next_token", "causal_lm", "masked_lm")
@@ -44,24 +47,34 @@ def files(
     val_fraction: float = 0.01,
     pattern: str = "*.txt",
 ) -> dict[str, Dataset]:
-    """One UTF-8 file, or every file under a folder that matches ``pattern``, in order of name."""
+    """One file, or every visible file under a folder that matches ``pattern`` in either case, in order of name."""
     root = require_path("data.path", path, "a text file or a folder of them")
-    found = sorted(file for file in root.rglob(pattern) if file.is_file()) if root.is_dir() else [root]
+    found = [root]
+    if root.is_dir():
+        found = [file for file in visible_files(root) if _matches(file.relative_to(root), str(pattern))]
     if not found:
         raise ConfigError(f"data.path: {root} holds no {pattern} files. Set data.pattern to match your files.")
-    pieces = (piece for file in found for piece in _read(file))
-    return _datasets(pieces, str(root), length, task, tokenizer, vocabulary, val_fraction)
+    # A pipe can be read only once.
+    encodings = {file: encoding_of(file) if file.is_file() else "utf-8-sig" for file in found}
+    guessed = [f"{file.name} as {name}" for file, name in encodings.items() if not name.startswith("utf")]
+    summary = f"Not Unicode, and read by a guess: {listed(guessed)}. Convert to UTF-8 to be sure." if guessed else ""
+    pieces = (piece for file, encoding in encodings.items() for piece in _read(file, encoding))
+    return _datasets(pieces, str(root), length, task, tokenizer, vocabulary, val_fraction, summary)
 
 
-def _read(file: Path) -> Iterator[str]:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            while piece := stream.read(PIECE_CHARACTERS):
-                yield piece + stream.readline(PIECE_CHARACTERS)
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text. Convert it, or leave it out of data.path.") from None
-    except OSError as error:
-        raise ConfigError(f"{file} cannot be read: {error.strerror}. Fix it, or leave it out of data.path.") from None
+def _matches(file: PurePath, pattern: str) -> bool:
+    return PurePath(str(file).lower()).match(pattern.lower().removeprefix("**/"))
+
+
+def _read(file: Path, encoding: str) -> Iterator[str]:
+    with reading(file), open_text(file, encoding) as stream:
+        while piece := stream.read(PIECE_CHARACTERS):
+            piece += stream.readline(PIECE_CHARACTERS)
+            if "\0" in piece or BROKEN_CHARACTER.search(piece):
+                raise ConfigError(
+                    f"{file} is not text in {encoding}. Convert it to UTF-8, or leave it out of data.path."
+                )
+            yield piece
 
 
 def _datasets(
@@ -72,6 +85,7 @@ def _datasets(
     name: str | None,
     vocabulary: int | None,
     val_fraction: float,
+    summary: str = "",
 ) -> dict[str, Dataset]:
     """``name`` is the tokenizer's, and ``vocabulary`` how many tokens the model knows."""
     if task not in TASKS:
@@ -81,7 +95,7 @@ def _datasets(
         )
     require_counts("data", least=3 if task == "masked_lm" else 2, length=length)
     require_fractions("data", val_fraction=val_fraction)
-    tokenizer = None if name is None else _load_tokenizer(name)
+    tokenizer = None if name is None else load_tokenizer(name)
     _check_tokenizer(tokenizer, name, length, task, vocabulary)
     tokens = _encode(pieces, tokenizer)
     if len(tokens) <= length:
@@ -94,6 +108,7 @@ def _datasets(
     if val_fraction and len(tokens) - held_out > length:
         parts = {"train": tokens[:-held_out], "val": tokens[-held_out:]}
     datasets = {split: _rows(part, length, task, tokenizer, split == "val") for split, part in parts.items()}
+    datasets["train"].info = DataInfo(summary, tokenizer=getattr(tokenizer, "name_or_path", None))  # type: ignore[attr-defined]
     # A tokenizer's tables would otherwise count against the budget for the whole run.
     del tokenizer
     trim_heap()
@@ -103,8 +118,8 @@ def _datasets(
 def _check_tokenizer(tokenizer: Any, name: str | None, length: int, task: str, vocabulary: int | None) -> None:
     if task == "masked_lm" and getattr(tokenizer, "mask_token_id", None) is None:
         raise ConfigError(f"data.task=masked_lm needs a tokenizer with a mask token, not data.tokenizer={name}.")
-    if tokenizer is not None and length > tokenizer.model_max_length:
-        raise ConfigError(f"data.length={length} is more than {name} takes. Use {tokenizer.model_max_length} or less.")
+    if tokenizer is not None:
+        require_length(tokenizer, length)
     needed = 256 if tokenizer is None else len(tokenizer)
     if vocabulary is not None:
         require_counts("data", vocabulary=vocabulary)
@@ -121,23 +136,6 @@ def _rows(tokens: Tensor, length: int, task: str, tokenizer: Any, fixed: bool) -
         return CausalRows(tokens, length)
     ends = (tokenizer.cls_token_id, tokenizer.sep_token_id)
     return MaskedRows(tokens, length, tokenizer.mask_token_id, len(tokenizer), None if None in ends else ends, fixed)
-
-
-def _load_tokenizer(name: str) -> Any:
-    transformers = hub.import_transformers()
-    try:
-        name = hub.source("data.tokenizer", name)
-        with hub.loading("data.tokenizer", name):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except ConfigError as error:
-        raise ConfigError(f"{error} With a Hugging Face model, data.tokenizer follows model.name.") from None
-    shed_library_pages()
-    # Given a folder with a model and no vocabulary, transformers builds a tokenizer of special tokens only.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ConfigError(
-            f"data.tokenizer={name} holds no tokenizer. Set data.tokenizer to a hub name, or to null for bytes."
-        )
-    return tokenizer
 
 
 def _encode(pieces: Iterable[str], tokenizer: Any) -> Tensor:

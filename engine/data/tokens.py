@@ -43,7 +43,7 @@ class CausalRows(_Rows):
 class MaskedRows(_Rows):
     """BERT's task: predict 15% of the tokens, of which 80% are masked, 10% replaced and 10% left.
 
-    Every row has the same number of labels, so micro-batches weighted by sample count add up to the batch's loss.
+    Every row has the same number of labels.
     ``ends`` are the tokens that open and close a row. ``fixed`` gives a row the same mask every time, for validation.
     """
 

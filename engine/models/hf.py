@@ -1,15 +1,20 @@
-"""Hugging Face models, in float32 and training mode, without the key-value cache that only generation uses."""
+"""Hugging Face models, in training mode and without the key-value cache that only generation uses."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..compat.pretrained import config_attribute
 from ..data import hub
 from ..data.checks import require_choice, require_counts
+from ..data.info import DataInfo, provided
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
+from ..spec.paths import user_path
+from .origin import Origin, note_origin
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
@@ -34,7 +39,7 @@ def load(
 ) -> nn.Module:
     """A model from the hub or a folder, with ``config`` laid over its own.
 
-    ``context`` and ``tokenizer`` describe the rows that it trains on: the text data options read them.
+    ``context`` and ``tokenizer`` describe the rows that it trains on: the data options read them.
     """
     name = hub.source("model.name", name)
     require_choice("model.task", task, AUTO_CLASSES)
@@ -43,12 +48,19 @@ def load(
     with hub.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         _configure(settings, config or {}, context)
+        new_head = "num_labels" in (config or {})
+        if task.endswith("_classification") and provided().labels:
+            _fit_to_classes(settings, provided(), is_sized=new_head)
+            new_head = True
         builder = _builder(transformers, settings, task)
         if pretrained:
-            model = _with_weights(builder, name, settings, dtype, new_head="num_labels" in (config or {}))
+            model, drawn = _with_weights(builder, name, settings, dtype, new_head)
         else:
-            model = builder.from_config(settings, dtype=(settings.dtype or "float32") if dtype == "auto" else dtype)
-    return _ready(model, task)
+            own = settings.dtype or torch.float32
+            model, drawn = builder.from_config(settings, dtype=own if dtype == "auto" else getattr(torch, dtype)), ()
+    return _ready(
+        model, task, Origin(bool(pretrained), drawn, None if tokenizer is None else str(user_path(tokenizer)))
+    )
 
 
 def untrained(family: str, task: str, vocabulary: int, context: int, config: Mapping[str, Any]) -> nn.Module:
@@ -64,38 +76,55 @@ def untrained(family: str, task: str, vocabulary: int, context: int, config: Map
         model = builder.from_config(settings, dtype=torch.float32)
     except ValueError as error:
         raise ConfigError(f"model.config does not make a {family} model: {error}") from None
-    return _ready(model, task)
+    return _ready(model, task, Origin(is_pretrained=False))
 
 
-def _ready(model: Any, task: str) -> nn.Module:
+def _ready(model: Any, task: str, origin: Origin) -> nn.Module:
     # transformers cannot tell the loss from a name such as GPT2LMHeadModel, and warns before it picks this one.
     if task == "causal_lm" and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"
+    note_origin(model, replace(origin, use_cache=getattr(model.config, "use_cache", None)))
+    if hasattr(model.config, "use_cache"):
+        model.config.use_cache = False
     shed_library_pages()
     return model.train()
 
 
-def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: bool) -> nn.Module:
-    try:
-        return builder.from_pretrained(name, config=settings, dtype=dtype, ignore_mismatched_sizes=new_head)
-    except RuntimeError as error:
-        if "mismatch" not in str(error):
-            raise
+def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: bool) -> tuple[Any, tuple[str, ...]]:
+    """The model, and those of its modules that the checkpoint has no weights for."""
+    model, report = builder.from_pretrained(
+        name, config=settings, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    shapes = {key: (tuple(saved), tuple(wanted)) for key, saved, wanted in report["mismatched_keys"]}
+    if any(
+        not new_head or saved[1:] != wanted[1:] or wanted[0] != settings.num_labels for saved, wanted in shapes.values()
+    ):
         raise ConfigError(
             f"The weights of model.name={name} do not fit the shapes that its configuration gives. "
             "Take the change out of model.config, or set model.pretrained=false."
-        ) from None
+        )
+    weights = {key for key, _ in model.named_parameters()} & {*report["missing_keys"], *shapes}
+    return model, tuple(sorted({key.rpartition(".")[0] for key in weights} - {""}))
+
+
+def _fit_to_classes(settings: Any, info: DataInfo, is_sized: bool) -> None:
+    """A head that model.config has sized keeps its size."""
+    if not is_sized or settings.num_labels == len(info.labels):
+        settings.num_labels = len(info.labels)
+        settings.id2label = dict(enumerate(info.labels))
+        settings.label2id = {name: number for number, name in enumerate(info.labels)}
+    settings.problem_type = "single_label_classification"
+    # A decoder classifies a text by its last token that is not this one.
+    if info.padding is not None:
+        settings.get_text_config().pad_token_id = info.padding
 
 
 def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:
     for key, value in overrides.items():
-        # Its constructor takes attn_implementation and the like, and keeps them under a private name.
-        key = f"_{key}" if key.endswith("_implementation") and hasattr(settings, f"_{key}") else key
+        key = config_attribute(settings, key)
         if not hasattr(settings, key):
             require_choice("model.config", key, sorted(settings.to_dict()))
         setattr(settings, key, value)
-    if hasattr(settings, "use_cache"):
-        settings.use_cache = False
     if context is not None:
         require_counts("model", context=context)
         limit = getattr(settings, "max_position_embeddings", None) or 0

@@ -1,0 +1,41 @@
+"""How transformers lays out a model's weights in files, which only ``save_pretrained`` itself applies."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+_SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+@contextmanager
+def loading_on_this_thread() -> Iterator[None]:
+    """``from_pretrained`` otherwise converts weights on threads of its own, which no dispatch mode sees."""
+    before = os.environ.get(_SERIAL_LOADING)
+    os.environ[_SERIAL_LOADING] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SERIAL_LOADING]
+        else:
+            os.environ[_SERIAL_LOADING] = before
+
+
+def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the names and in the shapes of the family's files. Some are cut up or joined for that."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    unsaved = model._keys_to_ignore_on_save or ()
+    return revert_weight_conversion(model, {name: tensor for name, tensor in state.items() if name not in unsaved})
+
+
+def config_attribute(config: Any, key: str) -> str:
+    """A config's constructor takes ``attn_implementation`` and the like, and keeps them under another name."""
+    return f"_{key}" if key.endswith("_implementation") and hasattr(config, f"_{key}") else key
+
+
+def attention_kind(config: Any) -> str:
+    return str(getattr(config, "_attn_implementation", ""))

@@ -1,0 +1,120 @@
+"""Turn a row in any of the usual layouts into the messages that a chat template takes."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from .records import Columns, Record, folded, shown
+
+COLUMNS = Columns(
+    layouts=(
+        ("messages",),
+        ("conversations",),
+        ("prompt", "completion"),
+        ("instruction", "output"),
+        ("prompt", "response"),
+        ("question", "answer"),
+    ),
+    optional=("input", "system", "history", "tools"),
+    advice="data=chat needs messages, conversations, prompt and completion, or instruction and output. Rename them.",
+)
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    place: str
+    messages: list[dict[str, Any]]
+    answers: list[int]  # the messages that count in the loss
+    tools: list[Any] | None
+
+
+def read_conversation(record: Record) -> Conversation:
+    fields = record.fields
+    # A table of rows in several layouts has every column in every row.
+    layout = COLUMNS.layout_in([name for name, value in fields.items() if value not in (None, "")])
+    messages = [_message(record, turn) for turn in _turns(record, layout)] if layout else []
+    system = record.text(fields.get("system"), "system")
+    if messages and system.strip() and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    # A weight of 0 is how OpenAI's format leaves an answer out of the loss. An opening answer has no prompt.
+    weights = [message.pop("weight", 1) for message in messages]
+    answers = [
+        at
+        for at, message in enumerate(messages)
+        if at and weights[at] and message["role"] == "assistant"
+        if message["content"].strip() or message.get("tool_calls")
+    ]
+    return Conversation(record.place, messages, answers, _listed(record, "tools") or None)
+
+
+def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:
+    if len(layout) == 1:
+        return _listed(record, layout[0])
+    question, answer = (record.fields[name] for name in layout)
+    if isinstance(question, list) and isinstance(answer, list):
+        return question + answer
+    asked = [record.text(question, layout[0]), record.text(record.fields.get("input"), "input")]
+    pairs = [*_listed(record, "history"), ["\n\n".join(text for text in asked if text.strip()), answer]]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise record.error("history must be a list of [question, answer] pairs. Mend it, or rename the column.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+
+def _listed(record: Record, name: str) -> list[Any]:
+    value = _parsed(record, record.fields.get(name) or [], name)
+    if not isinstance(value, list):
+        raise record.error(f"{name} must be a list, not {shown(value)}. Mend or remove the row.")
+    return [_parsed(record, item, name) for item in value]
+
+
+def _parsed(record: Record, value: Any, name: str) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise record.error(f"{name} is neither a list nor JSON text: {shown(value)}. Save it as JSON.") from None
+
+
+def _message(record: Record, turn: Any) -> dict[str, Any]:
+    # Parquet gives every message the keys of all the others, as nulls.
+    keys = {folded(key): value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
+    role, content = keys.pop("role", keys.pop("from", None)), keys.pop("content", keys.pop("value", None))
+    if role is None or (content is None and len(turn) == len(keys) + 1 and "tool_calls" not in keys):
+        raise record.error(f"a message needs role and content, or from and value: {shown(turn, 80)}. Mend it.")
+    if folded(role) not in _ROLES:
+        raise record.error(f"the role {shown(role)} is not known. Use system, user, assistant or tool.")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise record.error(f"only text can be trained on, not {shown(content)}. Mend or remove the row.")
+        content = "".join(part["text"] for part in content)
+    if keys.get("tool_calls"):
+        keys["tool_calls"] = [_tool_call(record, call) for call in _parsed(record, keys["tool_calls"], "tool_calls")]
+    else:
+        keys.pop("tool_calls", None)
+    return {"role": _ROLES[folded(role)], "content": record.text(content, "a message's content"), **keys}
+
+
+def _tool_call(record: Record, call: Any) -> Any:
+    """OpenAI's format has the arguments as JSON text, which a template would quote once more."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or "arguments" not in function:
+        return call
+    arguments = _parsed(record, function["arguments"] or {}, "a tool call's arguments")
+    return call | {"function": function | {"arguments": arguments}}

@@ -1,0 +1,95 @@
+"""From ``data.path`` and ``data.val_path`` to the files to train and to validate on."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..spec.errors import ConfigError
+from ..spec.paths import user_path
+from . import hub
+from .checks import require_choice, require_path
+from .files import kind_of, visible_files
+from .records import KINDS, shown
+
+_WANTED = "a JSON Lines, JSON, CSV or Parquet file, a folder of them, or a data set on the Hugging Face hub"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation", "dev"},
+    "test": {"test", "testing", "eval"},
+}
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of save_to_disk
+_OTHER_FILES = (".xlsx", ".xls", ".ods", ".txt", ".zip")
+
+
+@dataclass
+class Sources:
+    train: list[Path]
+    val: list[Path]
+    unused: list[str] = field(default_factory=list)  # what a folder or a data set holds besides
+
+
+def find_sources(path: object, val_path: object, subset: object, split: object, wants_own_val: bool) -> Sources:
+    """With ``wants_own_val`` and no ``val_path``, a validation split that comes with the data is used."""
+    if not (_is_on_hub(path) or _is_on_hub(val_path)) and subset is not None:
+        raise ConfigError(f"data.subset={subset} is for a data set on the hub, and data.path is not one. Remove it.")
+    splits, unused = _splits("data.path", path, subset)
+    chosen = _named("train", splits) or next(iter(splits)) if split is None else str(split)
+    require_choice("data.split", chosen, splits)
+    if split is None and len(splits) > 1 and not _named("train", splits):
+        raise ConfigError(f"data.path={path} has the splits {', '.join(splits)}. Choose one with data.split=NAME.")
+    train, val = splits.pop(chosen), []
+    if val_path is not None:
+        theirs, _ = _splits("data.val_path", val_path, subset)
+        val = theirs[_named("val", theirs) or _named("test", theirs) or next(iter(theirs))]
+        held = {file.resolve() for file in val}
+        train = [file for file in train if file.resolve() not in held] or train
+    elif wants_own_val and (name := _named("val", splits)):
+        val = splits[name]
+    return Sources(train, val, [f"the split {name}" for name, files in splits.items() if files != val] + unused)
+
+
+def _is_on_hub(name: object) -> bool:
+    if name is None or not _HUB_NAME.fullmatch(str(name)):
+        return False
+    path = user_path(name)
+    return not (Path(path.parts[0]).exists() or kind_of(path) in (*KINDS, *_OTHER_FILES))
+
+
+def _splits(key: str, name: object, subset: object) -> tuple[dict[str, list[Path]], list[str]]:
+    """Files by the name of their split, and the names of files that are not data."""
+    if _is_on_hub(name):
+        return hub.dataset_files(key, str(name), None if subset is None else str(subset)), []
+    root = require_path(key, name, _WANTED)
+    if not root.is_dir():
+        if kind_of(root) not in KINDS:
+            raise ConfigError(
+                f"{key}: {root} does not end in {', '.join(KINDS)}. "
+                "Rename it for its format, or save a spreadsheet as CSV."
+            )
+        if not root.is_file():
+            raise ConfigError(f"{key}: {root} is a pipe or a device, which can be read only once. Save it as a file.")
+        return {"train": [root]}, []
+    found = [file for file in visible_files(root) if file.name not in _DESCRIPTIONS]
+    splits: dict[str, list[Path]] = {}
+    for file in (file for file in found if kind_of(file) in KINDS):
+        splits.setdefault(_role(str(file.relative_to(root))) or "", []).append(file)
+    if not splits:
+        raise ConfigError(f"{key}: {root} holds no file that ends in {', '.join(KINDS)}. Set {key} to {_WANTED}.")
+    # A file called dev.jsonl or test_cases.csv is a split only beside one that is called train.
+    if "train" in splits:
+        splits["train"] = sorted(splits["train"] + splits.pop("", []))
+    else:
+        splits = {"train": sorted(file for files in splits.values() for file in files)}
+    return splits, [shown(file.relative_to(root)) for file in found if kind_of(file) not in KINDS]
+
+
+def _role(name: str) -> str | None:
+    words = set(re.findall(r"[a-z]+", name.lower()))
+    return next((role for role, names in _SPLIT_WORDS.items() if words & names), None)
+
+
+def _named(role: str, splits: dict[str, list[Path]]) -> str | None:
+    """The one split that has the role."""
+    names = [name for name in splits if _role(name) == role]
+    return role if role in names else names[0] if len(names) == 1 else None

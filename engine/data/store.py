@@ -1,0 +1,72 @@
+"""Sequences of tokens in files, read by position so that neither the data nor a mapping of it takes memory."""
+
+import json
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+
+@dataclass
+class Tally:
+    """What became of the rows that were read."""
+
+    read: int = 0
+    kept: int = 0
+    cut: int = 0
+    largest_token: int = 0
+    dropped: dict[str, list[Any]] = field(default_factory=dict)  # by reason: how many, and where the first stands
+    classes: dict[str, str] = field(default_factory=dict)  # in order of appearance, each with its first place
+    encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
+    example: str = ""
+
+    def drop(self, reason: str, place: str) -> None:
+        self.dropped.setdefault(reason, [0, place])[0] += 1
+
+
+def write_store(folder: Path, rows: Iterable[Sequence[numpy.ndarray]], tally: Tally) -> None:
+    """Each row has one sequence or several, which are held out for validation together."""
+    with ExitStack() as stack:
+        values, starts, lengths, origins = (
+            stack.enter_context((folder / name).open("wb")) for name in ("values", "starts", "lengths", "origins")
+        )
+        start = 0
+        for row in rows:
+            for sequence in row:
+                values.write(sequence.astype("<i4").tobytes())
+                starts.write(start.to_bytes(8, "little"))
+                lengths.write(len(sequence).to_bytes(4, "little"))
+                origins.write(tally.kept.to_bytes(4, "little"))
+                start += len(sequence)
+            tally.kept += 1
+        starts.write(start.to_bytes(8, "little"))
+    (folder / "tally.json").write_text(json.dumps(asdict(tally)), encoding="utf-8")
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.tally = Tally(**json.loads((folder / "tally.json").read_bytes()))
+        # Open from now on, so that emptying the cache does not end a run.
+        self._values, self._starts = (os.open(folder / name, os.O_RDONLY) for name in ("values", "starts"))
+        for descriptor in (self._values, self._starts):
+            weakref.finalize(self, os.close, descriptor)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Store, (self._folder,)
+
+    def __getitem__(self, index: int) -> numpy.ndarray:
+        start, end = numpy.frombuffer(os.pread(self._starts, 16, 8 * int(index)), "<i8").tolist()
+        return numpy.frombuffer(os.pread(self._values, 4 * (end - start), 4 * start), "<i4").astype(numpy.int64)
+
+    def lengths(self) -> numpy.ndarray:
+        return numpy.fromfile(self._folder / "lengths", "<i4")
+
+    def origins(self) -> numpy.ndarray:
+        """For each sequence, the number of its row among those that were kept."""
+        return numpy.fromfile(self._folder / "origins", "<i4")

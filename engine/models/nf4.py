@@ -1,0 +1,84 @@
+"""Frozen linear layers with 4-bit weights, quantized by torchao to NF4 (Dettmers et al., "QLoRA").
+
+The parts of a weight are ordinary frozen parameters, so every strategy moves them as it does any other.
+"""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..data.checks import import_extra
+from .kinds import is_transformers_model
+
+BLOCK = 64  # weights that share a scale
+_SCALE_BLOCK = 256  # scales that share a factor, as they are quantized in turn
+
+
+class NF4Linear(nn.Module):
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        to_nf4 = import_extra("torchao.quantization", "finetune", "adapter=qlora").to_nf4
+        self.out_features, self.in_features = weight.shape
+        # In float32, since the factors overflow float16.
+        packed = to_nf4(weight.detach().float().contiguous(), BLOCK, math.gcd(weight.numel() // BLOCK, _SCALE_BLOCK))
+        self.codes = nn.Parameter(packed.quantized_data, requires_grad=False)
+        self.scales = nn.Parameter(packed.quantized_scalers.view(-1, packed.scaler_block_size), requires_grad=False)
+        self.factors = nn.Parameter(packed.quantization_factor[:, None], requires_grad=False)
+        self.mean = nn.Parameter(packed.scaler_mean, requires_grad=False)
+        # The two weights that each byte stands for. One look-up here replaces most of torchao's unpacking.
+        self.pairs = nn.Parameter(torch.cartesian_prod(packed.nf4, packed.nf4).to(weight.dtype), requires_grad=False)
+        self.register_parameter("bias", bias)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.codes, self.scales, self.factors, self.mean, self.pairs
+
+    @property
+    def weight(self) -> Tensor:
+        """For a model that reads a layer's weight without calling it."""
+        return _unpack(*self.parts).view(self.out_features, self.in_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = _Product.apply(x, *self.parts)
+        return output if self.bias is None else output + self.bias.to(output.dtype)  # type: ignore[operator]
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks again in backward. Autograd would keep every unpacked weight, and so the whole model."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(*parts)
+        return functional.linear(x, _unpack(*parts).view(-1, x.shape[-1]))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        parts = ctx.saved_tensors
+        return gradient @ _unpack(*parts).view(gradient.shape[-1], -1).to(gradient.dtype), *(None for _ in parts)
+
+
+def _unpack(codes: Tensor, scales: Tensor, factors: Tensor, mean: Tensor, pairs: Tensor) -> Tensor:
+    levels = pairs.index_select(0, codes.int()).view(-1, BLOCK)
+    return levels * (scales / factors + mean).view(-1, 1).to(pairs.dtype)
+
+
+def quantize_frozen_layers(model: Any) -> int:
+    """Replace them, and say how many. A language model's head and shared weights stay as they are."""
+    conv1d = import_extra("transformers.pytorch_utils", "finetune", "adapter=qlora").Conv1D  # GPT-2's linear layer
+    head = model.get_output_embeddings() if is_transformers_model(model) else None
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    paths = [
+        path
+        for path, layer in model.named_modules()
+        if type(layer) in (nn.Linear, conv1d) and layer is not head and "original_module" not in path
+        if not layer.weight.requires_grad and uses[id(layer.weight)] == 1 and layer.weight.numel() % BLOCK == 0
+    ]
+    for path in paths:  # by name, so that each layer is freed before the next is quantized
+        layer = model.get_submodule(path)
+        quantized = NF4Linear(layer.weight.t() if isinstance(layer, conv1d) else layer.weight, layer.bias)
+        model.set_submodule(path, quantized.train(layer.training))
+    return len(paths)

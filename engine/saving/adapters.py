@@ -1,0 +1,91 @@
+"""An adapter's folder, as peft writes and reads it."""
+
+import copy
+import fnmatch
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..data.info import DataInfo
+from ..models.kinds import base_of, is_peft_model, is_transformers_model
+from ..models.origin import origin_of
+from .pretrained import local_folder, saved_config
+
+WEIGHTS_FILE, BASE_FOLDER = "adapter_model.safetensors", "base"
+PEFT_PREFIX = "base_model.model."
+_BASE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "generation_config.json")
+# A base model that differs from its source only in these computes the same, or peft sees to it when it loads.
+_HARMLESS = ("dtype", "use_cache", "architectures", "transformers_version", "vocab_size", "_*", "[be]os_token_id")
+
+
+def adapter_folder(name: str) -> Path:
+    return Path("" if name == "default" else name)
+
+
+def adapter_state(model: Any, name: str, base_config: Any) -> dict[str, Tensor]:
+    """What peft saves, and whatever else training changes, which peft would leave out but does load."""
+    from peft import get_peft_model_state_dict
+
+    state = model.state_dict(keep_vars=True)
+    is_resized = base_config is not None and _vocabulary(base_config) != _vocabulary(base_of(model).config)
+    chosen = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=is_resized)
+    if len(model.peft_config) == 1 and not model.peft_config[name].is_prompt_learning:
+        changed = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
+        for path, module in model.named_modules():
+            if getattr(module, "track_running_stats", False):
+                changed |= dict(nn.Module.named_buffers(module, path))
+        taken = set(map(id, chosen.values()))
+        chosen |= {key: tensor for key, tensor in changed.items() if id(tensor) not in taken and key in state}
+    return chosen if is_peft_model(model) else {PEFT_PREFIX + key: tensor for key, tensor in chosen.items()}
+
+
+def source_config(model: Any) -> Any:
+    """The configuration that the base model has when it is loaded by its name, or None if it cannot be."""
+    base = base_of(model)
+    if not (is_transformers_model(base) and origin_of(base).is_pretrained and base.name_or_path):
+        return None
+    source = local_folder(base.name_or_path)
+    return type(base.config).from_pretrained(source) if source and (source / "config.json").exists() else None
+
+
+def write_adapter_configs(partial: Path, folder: Path, model: Any, base_config: Any, info: DataInfo) -> None:
+    """``partial`` is being filled, and will be ``folder``."""
+    base, base_name = base_of(model), None
+    if base_config is not None:
+        config = saved_config(base, info)
+        base_name = str(Path(base.name_or_path).absolute()) if Path(base.name_or_path).is_dir() else base.name_or_path
+        if _essentials(config) != _essentials(base_config):
+            _link_base(partial / BASE_FOLDER, base_name, config, _vocabulary(base_config))
+            base_name = str((folder / BASE_FOLDER).absolute())
+    for name, own in model.peft_config.items():
+        settings = copy.deepcopy(own)
+        settings.inference_mode = True
+        if base_name or not origin_of(base).is_pretrained:
+            settings.base_model_name_or_path = base_name
+        mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        settings.save_pretrained(partial / adapter_folder(name), auto_mapping_dict=None if own.task_type else mapping)
+
+
+def _link_base(folder: Path, name: str, config: Any, vocabulary: int | None) -> None:
+    """AutoPeftModel loads the base by name alone, so one with other classes or settings needs a folder to name."""
+    folder.mkdir()
+    if vocabulary is not None:
+        config.get_text_config().vocab_size = vocabulary
+    config.to_json_file(folder / "config.json")
+    source = local_folder(name)
+    for file in (file for pattern in _BASE_FILES for file in source.glob(pattern)) if source else ():
+        (folder / file.name).symlink_to(file)
+
+
+def _essentials(config: Any) -> Any:
+    values = config if isinstance(config, dict) else config.to_dict()
+    return {
+        str(key): _essentials(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not any(fnmatch.fnmatch(str(key), pattern) for pattern in _HARMLESS)
+    }
+
+
+def _vocabulary(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)

@@ -1,0 +1,78 @@
+"""What ``save_pretrained`` writes beside a Hugging Face model's weights: its configuration and its tokenizer."""
+
+import copy
+import functools
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..data.info import DataInfo
+from ..models.origin import origin_of
+
+# Of tokenizers, and of the processors that prepare images and sound.
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*vocab*.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "*.model",
+    "*.spm",
+    "*processor_config.json",
+)
+
+
+def saved_config(model: Any, info: DataInfo) -> Any:
+    """A copy, since training may go on."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    if (use_cache := origin_of(model).use_cache) is not None:
+        config.use_cache = use_cache
+    if info.labels and len(info.labels) == config.num_labels:
+        config.id2label = dict(enumerate(info.labels))
+        config.label2id = {name: number for number, name in enumerate(info.labels)}
+    return config
+
+
+def write_config(folder: Path, model: Any, info: DataInfo) -> None:
+    saved_config(model, info).to_json_file(folder / "config.json")
+    if model.can_generate() and model.generation_config is not None:
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:
+    """The data's tokenizer or else the model's. Its files are copied: loading it would count against the budget."""
+    names = (info.tokenizer, origin_of(model).tokenizer, getattr(model, "name_or_path", None))
+    for source in filter(None, (local_folder(name, _TOKENIZER_FILES) for name in names if name)):
+        files = {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}
+        for file in files:
+            target = folder / file.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
+        if files:
+            return
+
+
+@functools.cache
+def local_folder(name: str, patterns: tuple[str, ...] = ()) -> Path | None:
+    """A model's folder. For a name on the hub it is the downloaded one, with the files that match fetched into it."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
+
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    try:
+        if patterns:
+            disable_progress_bars()
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception:  # Trained weights must be saved whatever the network does.
+        pass
+    try:
+        known = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer_config.json"))
+        return next((Path(file).parent for file in known if isinstance(file, str)), None)
+    except ValueError:  # a folder that is gone, and no name either
+        return None
