@@ -47,7 +47,7 @@ class Conversation:
 def read_conversation(record: Record) -> Conversation:
     fields = record.fields
     # A table of rows in several layouts has every column in every row.
-    layout = COLUMNS.layout_in([name for name, value in fields.items() if value not in (None, "")])
+    layout = COLUMNS.layout_in([name for name, value in fields.items() if _is_given(value)])
     messages = [_message(record, turn) for turn in _turns(record, layout)] if layout else []
     system = record.text(fields.get("system"), "system")
     if messages and system.strip() and messages[0]["role"] != "system":
@@ -61,6 +61,10 @@ def read_conversation(record: Record) -> Conversation:
         if message["content"].strip() or message.get("tool_calls")
     ]
     return Conversation(record.place, messages, answers, _listed(record, "tools") or None)
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value == value and not (isinstance(value, str) and not value.strip())
 
 
 def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:

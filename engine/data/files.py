@@ -8,7 +8,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -19,7 +18,7 @@ _LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 # Unicode, and the code pages that Excel and Notepad save in.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp874", "cp932", "gb18030", "cp949", "big5")
 _ENCODINGS += tuple(f"cp{page}" for page in range(1250, 1258))
-_SAMPLE_BYTES = 1 << 18
+_SAMPLE_BYTES = 1 << 16
 BROKEN_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -47,11 +46,18 @@ def kind_of(path: Path) -> str:
 
 
 def encoding_of(path: Path) -> str:
-    """Judged where the file first leaves ASCII, since every encoding agrees up to there."""
+    """Judged by the lines that leave ASCII, however late they come, since the encodings agree on the others."""
     import chardet
 
+    sample = bytearray()
     with reading(path), _open_bytes(path) as file:
-        sample = next((block for block in iter(partial(file.read, _SAMPLE_BYTES), b"") if not block.isascii()), b"")
+        while len(sample) < _SAMPLE_BYTES and (line := file.readline(_SAMPLE_BYTES)):
+            sample += b"" if line.isascii() else line
+    # A few damaged lines of UTF-8 are rows to name, and no reason to read all the others in a code page.
+    lines = sample.splitlines()
+    whole = [line for line in lines if "\ufffd" not in line.decode(errors="replace")]
+    if lines and not lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and 2 * len(whole) >= len(lines):
+        sample = bytearray(b"\n".join(whole))
     return codecs.lookup(chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8").name
 
 

@@ -1,7 +1,7 @@
 """Name a table's classes, and give each its number."""
 
+import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal, InvalidOperation
 
 from ..spec.errors import ConfigError
 from .corpus import listed
@@ -34,10 +34,14 @@ def classes_in(found: Mapping[str, str], preferred: Sequence[str]) -> tuple[str,
         raise ConfigError(f"Every row has the label `{shown(*found)}`. Set data.label to a column of two or more.")
     if sorted(map(_loosely, preferred)) == sorted(spellings):
         return tuple(spellings[_loosely(name)] for name in preferred)
-    try:
-        return tuple(sorted(found, key=Decimal))
-    except InvalidOperation:
+    if not all(re.fullmatch(r"-?\d{1,18}([.,]\d+)?", name) for name in found):
         return tuple(sorted(found))
+    if score := next((name for name in found if not name.lstrip("-").isdigit()), None):
+        raise ConfigError(
+            f"{found[score]} has the label `{score}`, which looks like a score, and data=table trains classifiers. "
+            "If these are classes, list them in data.labels=[...]."
+        )
+    return tuple(sorted(found, key=int))
 
 
 def numbers_of(found: Mapping[str, str], classes: Sequence[str], advice: str) -> list[int]:

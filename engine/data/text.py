@@ -70,7 +70,7 @@ def _read(file: Path, encoding: str) -> Iterator[str]:
     with reading(file), open_text(file, encoding) as stream:
         while piece := stream.read(PIECE_CHARACTERS):
             piece += stream.readline(PIECE_CHARACTERS)
-            if "\0" in piece or BROKEN_CHARACTER.search(piece):
+            if BROKEN_CHARACTER.search(piece):
                 raise ConfigError(
                     f"{file} is not text in {encoding}. Convert it to UTF-8, or leave it out of data.path."
                 )

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.ownership import storage_key
 from ..compat.pretrained import as_saved
-from ..compat.tensors import is_wrapper, storage_of
+from ..compat.tensors import is_wrapper
 from ..control.fitter import Fitter
 from ..data.info import LABELS_FILE, NO_INFO, DataInfo
 from ..distributed.ranks import Ranks
@@ -119,7 +120,7 @@ def _identity(tensor: Tensor) -> object:
     if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or not tensor.numel() or is_wrapper(tensor):
         return id(tensor)
     # An absent storage has no address, so ask for the storage itself.
-    return id(storage_of(tensor)), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _as_pretrained(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

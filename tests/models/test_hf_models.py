@@ -124,5 +124,5 @@ def test_an_unreachable_hub_is_one_message(monkeypatch):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ConfigError, match="pip install transformers"):
+    with pytest.raises(ConfigError, match=re.escape("pip install 'tightfit[hf]'")):
         hf.load("openai-community/gpt2")

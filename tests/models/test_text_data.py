@@ -39,7 +39,7 @@ def test_the_default_text_is_english_at_a_byte_per_token():
     [
         (None, {}, r"a\.txt does not exist"),
         (b"", {}, r"a\.txt has 0 tokens"),
-        (b"\xff\xfe" * 200, {}, r"a\.txt is not UTF-8"),
+        (bytes(range(256)) * 5, {}, r"a\.txt is not text"),
         (b"x" * 200, {"task": "masked_lm"}, "mask token"),
         (b"x" * 200, {"task": "image_classification"}, r"data\.task"),
         (b"x" * 200, {"val_fraction": 1}, r"data\.val_fraction=1"),

@@ -1,0 +1,173 @@
+import json
+import pickle
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+import toy_chats
+from toy_chats import CHATML, PAIRS, turns, write_chats, write_lines
+
+from tightfit.engine.data import chat, corpus
+from tightfit.engine.spec.errors import ConfigError
+
+TOKENIZER = toy_chats.tokenizer()
+ANSWERS = [f"{answer}<end>\n" for _, answer in PAIRS]
+
+
+@pytest.fixture
+def load(tmp_path_factory):
+    def run(path, own_template=CHATML, **keys):
+        toy_chats.tokenizer(own_template).save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+        return chat.load(str(path), str(folder), **keys)
+
+    return run
+
+
+def texts(rows):
+    return [TOKENIZER.decode(row["input_ids"]) for row in rows]
+
+
+def counted(rows):
+    return [TOKENIZER.decode(row["labels"][row["labels"] != -100]) for row in rows]
+
+
+LAYOUTS = {
+    "messages": lambda q, a: {"messages": turns(q, a)},
+    "messages as text": lambda q, a: {"messages": json.dumps(turns(q, a))},
+    "parts": lambda q, a: {"messages": turns([{"type": "text", "text": q}], [{"type": "text", "text": a}])},
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "completion": lambda q, a: {"prompt": q, "completion": int(a) if a.isdigit() else a, "messages": None},
+    "split messages": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_templates_tokens_and_counts_the_answers(tmp_path, load, layout):
+    rows = load(write_lines(tmp_path / "a.jsonl", [LAYOUTS[layout](*pair) for pair in PAIRS]))["train"]
+    assert texts(rows) == [TOKENIZER.apply_chat_template(turns(*pair), tokenize=False) for pair in PAIRS]
+    assert counted(rows) == ANSWERS
+
+
+def test_every_answer_counts_unless_its_weight_is_zero(tmp_path, load):
+    unweighted = [turns("b", "B")[0], turns("b", "B")[1] | {"weight": 0}]
+    lines = [
+        {"system": "Be brief.", "messages": turns("a", "A") + unweighted + turns("c", "C") + turns("d", "")},
+        {"instruction": "Add.", "input": "1, 2", "output": "3", "history": [["Hi.", "Yes?"]]},
+    ]
+    rows = load(write_lines(tmp_path / "a.jsonl", lines))["train"]
+    assert counted(rows) == ["A<end>\nC<end>\n", "Yes?<end>\n3<end>\n"]
+    assert texts(rows)[0].startswith("<start>system\nBe brief.") and "Add.\n\n1, 2" in texts(rows)[1]
+
+
+def test_a_token_that_joins_prompt_and_answer_counts(tmp_path, load):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+    )
+    assert counted(load(write_chats(tmp_path / "a.jsonl", [("a", "Hi")]), template)["train"]) == [" Hi;"]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_row(tmp_path, load):
+    template = CHATML.replace("m.content", "(m.content if loop.last else m.content.split('</think>')[-1])")
+    lines = [{"messages": turns("a", "hm</think>A") + turns("b", "so</think>B")}] * 2
+    data = load(write_lines(tmp_path / "a.jsonl", lines), template, val_fraction=0.5)
+    assert counted(data["train"]) == counted(data["val"]) == ["hm</think>A<end>\n", "so</think>B<end>\n"]
+    assert "hm" not in texts(data["train"])[1]
+
+
+def test_the_summary_says_what_was_cut_and_dropped_and_marks_an_example(tmp_path, load):
+    pairs = [("Hi.\x1b[2J", "Yes?"), ("a", "long " * 20), ("long " * 20, "lost"), ("unanswered", " ")]
+    rows = load(write_chats(tmp_path / "a.jsonl", pairs), length=40)["train"]
+    assert [len(row["labels"]) for row in rows] == [32, 40] and rows.info.largest == (1, 0)
+    for fact in ("Read 4 rows", "1 cut", "2 dropped", "a.jsonl, line 3", "a.jsonl, line 4", r"\x1b[2J"):
+        assert fact in rows.info.summary
+    assert rows.info.summary.endswith(r"assistant\n[[Yes?<end>\n]]")
+
+
+def test_packing_keeps_every_conversation_whole_with_its_own_positions(tmp_path, load):
+    path = write_chats(tmp_path / "a.jsonl", PAIRS * 20)
+    loose, packed = (load(path, length=200, pack=pack, val_fraction=0)["train"] for pack in (False, True))
+    found = [
+        TOKENIZER.decode(part)
+        for row in pickle.loads(pickle.dumps(packed))
+        for part in row["input_ids"].tensor_split((row["position_ids"] == 0).nonzero().flatten()[1:])
+    ]
+    assert sorted(found) == sorted(texts(loose))
+    assert len(packed) <= 1.2 * loose.lengths().sum() / 200 and packed.lengths().max() <= 200
+
+
+@pytest.mark.parametrize(("fraction", "held"), [(None, 2), (0, 0), (0.001, 1), (0.25, 10), (0.999, 39)])
+def test_rows_are_held_out_and_never_trained_on(tmp_path, load, fraction, held):
+    data = load(write_chats(tmp_path / "a.jsonl", [(n, n) for n in range(40)]), val_fraction=fraction)
+    train, val = texts(data["train"]), texts(data.get("val", []))
+    assert (len(val), len({*train, *val}), len(train)) == (held, 40, 40 - held)
+
+
+def test_a_folder_gives_its_splits_and_skips_what_is_hidden(tmp_path, load):
+    for name, pair in zip(("train/b.JSONL", "extra.json", "valid.jsonl", "test.jsonl"), PAIRS, strict=True):
+        write_chats(tmp_path / name, [pair])
+    write_chats(tmp_path / ".ipynb_checkpoints/train.jsonl")
+    (tmp_path / "notes.xlsx").touch()
+    data = load(tmp_path)
+    assert (counted(data["train"]), counted(data["val"])) == (ANSWERS[1::-1], ANSWERS[2:3])
+    assert "Not used: the split test, notes.xlsx." in data["train"].info.summary
+    data = load(tmp_path, val_path=str(tmp_path / "extra.json"))
+    assert (counted(data["train"]), counted(data["val"])) == (ANSWERS[:1], ANSWERS[1:2])
+
+
+def test_a_name_on_the_hub_is_read_through_datasets(tmp_path, load, monkeypatch):
+    """The library is real, and reads a folder in place of the hub."""
+    write_chats(tmp_path / "repo/train.jsonl", PAIRS[:3])
+    write_chats(tmp_path / "repo/validation.jsonl", PAIRS[3:])
+    real, asked = datasets.load_dataset, []
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match=r"someone/chats is no file or folder.*could not be loaded from the hub"):
+        load("someone/chats")
+
+    def from_folder(*arguments):
+        asked.append(arguments)
+        return real(str(tmp_path / "repo"), cache_dir=str(tmp_path / "cache"))
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    data = load("someone/chats", subset="en")
+    assert (counted(data["train"]), counted(data["val"]), asked) == (
+        ANSWERS[:3],
+        ANSWERS[3:],
+        [("someone/chats", "en")],
+    )
+
+
+def test_tokens_are_made_again_only_when_their_file_or_template_changes(tmp_path, load, monkeypatch):
+    real, reads = corpus.read_records, []
+    monkeypatch.setattr(corpus, "read_records", lambda *arguments: reads.append(1) or real(*arguments))
+    path = write_chats(tmp_path / "a.jsonl", [("a", "A")])
+    assert counted(load(path)["train"]) == counted(load(path)["train"]) and len(reads) == 1
+    assert counted(load(write_chats(Path(path), [("a", "B")]))["train"]) == ["B<end>\n"]
+    assert texts(rows := load(path, None, template="plain")["train"]) == ["User:\na\n\nAssistant:\nB<end>"]
+    assert (Path(rows.info.tokenizer) / "chat_template.jinja").read_text() == chat.PLAIN_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "message"),
+    [
+        ({"text": "a"}, {}, "line 1 has the columns text. data=chat needs"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, {}, "line 1: the role narrator is not known"),
+        ({"messages": [{"role": "user", "text": "a"}]}, {}, "line 1: a message needs role and content"),
+        ({"messages": turns([{"type": "image"}], "a")}, {}, "line 1: only text"),
+        ({"messages": "hello"}, {}, "line 1: messages is neither"),
+        ({"messages": []}, {}, "has no row to use"),
+        ({"prompt": "", "completion": "a"}, {}, "1 without a question or an answer"),
+        ({"messages": turns("a", "b")}, {"own_template": None}, "no chat template. Choose"),
+        ({"messages": turns("a", "b")}, {"own_template": "{{ raise_exception('No.') }}"}, "line 1: the chat template"),
+        ({}, {"val_path": "b.jsonl", "val_fraction": 0.1}, "Remove one"),
+        ({}, {"subset": "en"}, "data.subset=en is for a data set on the hub"),
+        ({}, {"split": "sft"}, "data.split=sft is not known"),
+        ({}, {"encoding": "klingon"}, "data.encoding=klingon"),
+        ({}, {"task": "masked_lm"}, "model.task=causal_lm"),
+        ({}, {"val_path": "missing.jsonl"}, "missing.jsonl does not exist"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, load, row, keys, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(write_lines(tmp_path / "a.jsonl", [row]), **keys)

@@ -1,0 +1,90 @@
+import re
+
+import datasets
+import pytest
+import toy_chats
+import transformers
+from toy_chats import write_lines
+
+from tightfit.engine.data import table
+from tightfit.engine.data.info import DataInfo, providing
+from tightfit.engine.spec.errors import ConfigError
+
+
+@pytest.fixture
+def load(tmp_path):
+    toy_chats.tokenizer().save_pretrained(tmp_path / "model")
+
+    def run(column, val=None, **keys):
+        def write(name, labels):
+            return write_lines(tmp_path / name, [{"text": "ab" * (n + 1), "label": x} for n, x in enumerate(labels)])
+
+        path = write("train.jsonl", column) if isinstance(column, list) else str(column)
+        return table.load(path, str(tmp_path / "model"), val_path=val and write("val.jsonl", val), **keys)
+
+    return run
+
+
+def numbers(rows):
+    return [int(row["labels"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("column", "classes", "expected"),
+    [
+        (["good", " bad ", "good"], ("bad", "good"), [1, 0, 1]),
+        ([10, 2.0, "2", -1], ("-1", "2", "10"), [2, 1, 1, 0]),
+        (["caf\u00e9", "cafe\u0301", None, "NaN", "1"], ("1", "NaN", "caf\u00e9"), [2, 2, 1, 0]),
+        ([True, False], ("False", "True"), [1, 0]),
+    ],
+)
+def test_classes_are_words_or_numbers_in_order(load, column, classes, expected):
+    rows = load(column)["train"]
+    assert (rows.info.labels, numbers(rows)) == (classes, expected)
+
+
+def test_validation_has_the_numbers_of_training(load):
+    assert numbers(load(["a", "b", "c"], val=["C", "b"])["val"]) == [2, 1]
+
+
+def test_listed_classes_give_the_order_and_join_spellings(load):
+    assert numbers(load(["good", "Good.", "bad"], labels=["good", "so-so", "bad"])["train"]) == [0, 0, 2]
+
+
+def test_a_trained_classifier_keeps_its_order(load, tmp_path):
+    transformers.BertConfig(id2label={0: "YES", 1: "NO"}).save_pretrained(tmp_path / "model")
+    assert load(["no", "yes"])["train"].info.labels == ("yes", "no")
+    with providing(DataInfo(labels=("a", "b", "c"))):
+        assert numbers(load(["c", "c"])["train"]) == [2, 2]
+
+
+def test_the_class_names_of_a_datasets_file_are_used(load, tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["neg", "pos"]))
+    rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features)
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows = load(tmp_path / "a.parquet")["train"]
+    assert (rows.info.labels, numbers(rows)) == (("neg", "pos"), [1, 0]) and "1 without a label" in rows.info.summary
+
+
+def test_rows_are_cut_and_padded_under_a_mask(load):
+    rows = load(["a", "b", "a"], length=5)["train"]
+    batch = rows.collate_fn(list(rows))
+    assert batch["attention_mask"].sum(1).tolist() == [2, 4, 5] and "1 cut" in rows.info.summary
+    assert (batch["input_ids"] == rows.info.padding).equal(batch["attention_mask"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("column", "keys", "message"),
+    [
+        (["a", "b"], {"text": "review"}, "has the columns text, label. It needs data.text=review"),
+        (["good", "bad", "Good"], {}, "line 3 has the label `Good`, and"),
+        (["a", "a"], {}, "Every row has the label `a`"),
+        (["a", "b"], {"val": ["a", "z"]}, "val.jsonl, line 2 has the label `z`, which is none of a, b"),
+        ([["a", "b"]], {}, "line 1: label must be text"),
+        ([0.25, 1.5], {}, "line 1 has the label `0.25`"),
+        (["a", "b"], {"labels": ["a", "a"]}, "each once"),
+    ],
+)
+def test_bad_input_is_named(load, column, keys, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(column, **keys)
