@@ -47,10 +47,10 @@ def shed_library_pages() -> None:
             _discard(start, end)
 
 
-def shed_file_pages(address: int) -> None:
-    """Give back the pages of the mapped file around an address, such as a checkpoint that was just copied from."""
+def shed_file_pages(*addresses: int) -> None:
+    """Give back the pages of the mapped files around addresses, such as a checkpoint that was just copied from."""
     for start, end, _, _ in clean_mappings():
-        if start <= address < end:
+        if any(start <= address < end for address in addresses):
             _discard(start, end)
 
 

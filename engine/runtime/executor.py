@@ -217,13 +217,6 @@ class Executor:
         )
 
 
-class Builder(Executor):
-    """While a model is built, what was made elsewhere, such as a loaded checkpoint, counts and may leave."""
-
-    def _meet(self, storage: UntypedStorage) -> Value:
-        return self.storages.enter(storage, self.ledger.transient)
-
-
 def _is_worth_recording(event: Event) -> bool:
     is_large = False
     for value in (*event.made, *event.written):

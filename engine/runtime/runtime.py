@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ..compat.dispatch import call_modes, is_any_mode_on, uncalled
 from ..compat.higher_order import noticing_higher_order_operators
+from ..compat.pretrained import loading_on_this_thread
 from ..compat.tensors import inner_tensors
 from ..memory.device import Device
-from ..memory.process import shed_file_pages
 from ..memory.tier import Tier
 from ..residency.graph import Value
 from ..residency.plan import Plan
 from ..residency.trace import Kind, Trace
 from ..spec.errors import Unsupported
-from .executor import Builder
+from .builder import READ_BETWEEN_SHEDS, Builder, MappedReads, is_borrowed
 from .follower import Follower
 from .gradients import Gradients
 from .interceptor import Interceptor
@@ -29,7 +29,6 @@ from .pointer_guards import guarded
 from .replay import View
 from .storages import DROPPED, Storages
 
-_COPIED_BETWEEN_SHEDS = 16 * 2**20
 _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
     "thread, in an extension, or as an element of a list given to torch.tensor. Use strategy=region or strategy=none."
@@ -98,7 +97,7 @@ class Runtime:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        with self.on(), self.interceptor.using(Builder(self.storages, self.kernels)):
+        with self.on(), loading_on_this_thread(), self.interceptor.using(Builder(self.storages, self.kernels)):
             yield
 
     def adopt(self, tensors: Sequence[Tensor], may_copy: bool = True) -> None:
@@ -108,7 +107,7 @@ class Runtime:
             for tensor in filter(is_plain, chain.from_iterable(map(inner_tensors, tensors))):
                 views.setdefault(self.storages.value_of(tensor), []).append(tensor)
             # Memory that is borrowed, as from a mapped checkpoint, is not ours to free.
-            borrowed = [value for value in views if may_copy and _is_borrowed(value)]
+            borrowed = [value for value in views if may_copy and is_borrowed(value)]
             self._copy_in([(value, views[value]) for value in borrowed])
             self.weights = [self.storages.value_of(group[0]) for group in views.values()]
             for value in self.weights:
@@ -201,19 +200,16 @@ class Runtime:
                 self._follower.end_pass()
 
     def _copy_in(self, borrowed: list[tuple[Value, list[Tensor]]]) -> None:
-        unshed = 0
+        reads = MappedReads()
         for value, _ in borrowed:
             self.ledger.resize(value, 0)  # Its pages are not resident until they are read.
         for value, tensors in borrowed:
             source = value.payload.storage
-            self.ledger.make_room(source.nbytes(), source.nbytes())
-            copy = source.clone()
+            self.ledger.make_room(source.nbytes(), min(source.nbytes(), READ_BETWEEN_SHEDS))
+            copy = reads.clone(source)
             for tensor in tensors:
                 tensor.data = View.of(tensor, 0).on(copy)
             self.storages.enter(copy, self.ledger.persistent)
-            if (unshed := unshed + source.nbytes()) >= _COPIED_BETWEEN_SHEDS:
-                shed_file_pages(source.data_ptr())
-                unshed = 0
 
 
 def _refuse_higher_order(name: str) -> None:
@@ -222,7 +218,3 @@ def _refuse_higher_order(name: str) -> None:
             f"The model calls {name}, which needs torch.compile, and compiled code cannot be held to a budget under "
             f"any strategy. {_INSTEAD.get(name, 'Write it as a Python loop or function.')}"
         )
-
-
-def _is_borrowed(value: Value) -> bool:
-    return bool(value.nbytes) and not (value.payload.slot or value.payload.exposed or value.payload.storage.resizable())
