@@ -51,7 +51,7 @@ shard: false        # divide gradients and optimizer state among them
 
 # Checkpoints and logs
 save_every: null    # steps between checkpoints
-resume: null        # a run folder, or a sweep folder, to continue
+resume: null        # a run or sweep folder to continue; auto continues the job in hydra.run.dir, or starts it
 logger: none        # none, tensorboard, wandb or mlflow
 tensorboard: false  # true is logger=tensorboard
 timeout: null       # stop a job after this long: 90s, 10m, 2h
@@ -60,12 +60,14 @@ timeout: null       # stop a job after this long: 90s, 10m, 2h
 expect:
   peak: null          # at most this size
   loss: null          # at most this
-  val_accuracy: null  # at least this: 0.88 or 88%
+  val_loss: null      # at most this
+  val_accuracy: null  # at least this: 0.88 or 88%; val_NAME gates any other of `metrics`
   slowdown: null      # at most this multiple of plain training's step time
 
 # Sweeps
 fail_fast: false    # stop at the first job that fails
 baseline: true      # also measure plain training to compare with, in bench and in a sweep over memory keys
+objective: []       # with hydra/sweeper=optuna, the figures to improve; none is val_loss, or else loss
 
 # launch bench
 dry_run: 2          # repetitions discarded

@@ -1,6 +1,7 @@
 """Split the command line into a command, a job file, flags and overrides, given in any order."""
 
 import argparse
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from tightfit.engine.spec.paths import user_path
 
 from .config.settings import suggest
 
-COMMANDS = ("train", "plan", "verify", "bench", "report", "list")
+COMMANDS = ("train", "plan", "verify", "bench", "eval", "report", "list")
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Arguments:
     info: str | None
     help: bool
     version: bool
+    weights: str | None = None  # eval: the run that is named, and later its folder of weights
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,6 +48,7 @@ def parse(argv: list[str]) -> Arguments:
     if command is not None:
         words.remove(command)
     command = (command or "train").lower()
+    run = _take_run(words) if command == "eval" and not flags.help else None
     paths = [word for word in words if command == "report" or not _is_override(word)]
     if flags.config_name:
         paths.append(flags.config_name.removesuffix(".yaml") + ".yaml")
@@ -65,6 +68,7 @@ def parse(argv: list[str]) -> Arguments:
         info=flags.info,
         help=flags.help,
         version=flags.version,
+        weights=run,
     )
 
 
@@ -83,6 +87,16 @@ def _parser() -> _Parser:
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=topics)
     return parser
+
+
+def _take_run(words: list[str]) -> str:
+    """A folder's name may have an equals sign, as those made from overrides do."""
+    names = [word for word in words if not _is_override(word) and not word.lower().endswith((".yaml", ".yml"))]
+    run = next(iter([word for word in words if os.path.isdir(word)] or names), None)
+    if run is None:
+        raise ConfigError("launch eval needs the folder of a run, as in launch eval outputs/DAY/TIME.")
+    words.remove(run)
+    return run
 
 
 def _is_override(word: str) -> bool:

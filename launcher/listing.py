@@ -3,12 +3,12 @@
 from typing import Any
 
 from hydra._internal.hydra import Hydra
-from omegaconf import OmegaConf
 
 from tightfit.engine.spec.errors import ConfigError
 
 from .config.catalog import ROOT, Catalog
-from .config.settings import GROUPS, flatten, suggest
+from .config.hydra_settings import folder_key
+from .config.settings import GROUPS, Config, flatten, suggest
 from .jobs.folder import to_yaml
 from .request import Request
 
@@ -22,8 +22,9 @@ commands
   plan         print the plan, its predicted peak and the minimum budget; train nothing
   verify       check that a strategy gives the losses and weights of strategy=none
   bench        time repeated steps into bench.csv
+  eval RUN     score a run's saved weights, or RUN/best, on its validation data or on other data
   report DIR   rebuild a sweep's table, plot and report.html
-  list         the models, data, strategies, optimizers and job files on offer
+  list         the models, data, strategies, optimizers, adapters and job files on offer
 
 main keys (`launch --cfg job` prints all)
   model, data  an option from `launch list`, or your own with --config-dir
@@ -31,8 +32,10 @@ main keys (`launch --cfg job` prints all)
   budget       a size (2GiB), a share of plain training's tensors (50%), or auto
   slices       how many slices offload cuts; stages, the same for gpipe
   optimizer    adamw, adam, sgd, adascale_sgd or adascale_adam; optimizer.lr, ...
-  batch_size, microbatches, accumulate, steps, epochs, precision, device, nproc
-  save_every, resume, expect.peak, expect.loss, expect.val_accuracy, expect.slowdown
+  adapter      none, lora or qlora; adapter.r, ...
+  batch_size, microbatches, accumulate, steps, epochs, precision, device, nproc, shard
+  param_groups, metrics, eval_every, keep_best, patience, logger
+  save_every, resume (a folder, or auto), expect.peak, expect.loss, expect.val_NAME, expect.slowdown
 
 flags
   -m, --multirun     sweep over every combination of key=a,b,c
@@ -44,13 +47,14 @@ flags
 examples
   launch strategy=offload slices=2
   launch model=gpt2 budget=1GiB
+  launch model=hf model.name=NAME data=chat data.path=chats.jsonl adapter=lora budget=1GiB
   launch plan model=tv_resnet50 budget=50%
   launch -m strategy=dtr,region budget=90%,70%,50%
   launch verify job.yaml strategy=dtr budget=50%
   launch --config-dir my_conf model=mine data=mine budget=1GiB
 
 exit codes
-  0 done   1 a job failed   2 bad input   3 refused   4 a check failed   130, 143 interrupted"""
+  0 done   1 a job failed   2 bad input   3 refused   4 a check failed   128+N stopped by signal N"""
 
 
 def list_options(catalog: Catalog, only: str | None) -> str:
@@ -68,14 +72,22 @@ def list_options(catalog: Catalog, only: str | None) -> str:
 
 def show_config(request: Request, part: str, package: str | None) -> str:
     """The checked config of each job, as YAML documents."""
-    hydra = {} if part == "job" else {"hydra": OmegaConf.to_container(request.hydra.hydra)}
-    configs: list[Any] = [hydra] if part == "hydra" else [hydra | order.config for order in request.orders]
+    configs: list[Any] = [
+        ({} if part == "job" else {"hydra": _shown_node(order.hydra, request)})
+        | ({} if part == "hydra" else order.config)
+        for order in request.orders[: 1 if part == "hydra" else None]
+    ]
     if package:
         keys = flatten(configs[0])
         if package not in keys:
             raise ConfigError(f"--package {package} is not a key.{suggest(package, keys)}")
         configs = [flatten(config).get(package) for config in configs]
     return "---\n".join(to_yaml(config).removesuffix("...\n") for config in configs).rstrip()
+
+
+def _shown_node(node: Config, request: Request) -> Config:
+    key = folder_key(node)
+    return node | {key: node[key] | {"dir": str(request.folder)}}
 
 
 def show_info(catalog: Catalog, request: Request, topic: str) -> None:

@@ -1,73 +1,139 @@
 """From the arguments to the jobs that they ask for, every one checked before the first starts."""
 
-import copy
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import user_path
 
 from .arguments import Arguments
 from .config.catalog import Catalog
 from .config.clashes import settle, under_torchrun
-from .config.compose import Composed, compose
+from .config.compose import Composed, compose, compose_options
+from .config.hydra_settings import Place, folder_key, is_plugin, resolved_folder, resolved_node
 from .config.job_file import find_job_file, read_job_file
-from .config.overrides import expand, read_overrides
+from .config.overrides import Axis, expand, read_overrides
 from .config.schema import STRATEGY_OF
-from .config.settings import Setting, fold, show
+from .config.settings import RUN_FOLDER, Setting, flatten, fold, show
 from .jobs.order import Order
 
-_SWEPT_IN_FILE = "hydra.sweeper.params."
+_SWEPT = "hydra.sweeper.params."
+_OF_WHOLE_SWEEP = ("fail_fast", "baseline", "objective")
+_RUN_IDS = {"wandb": "WANDB_RUN_ID", "mlflow": "MLFLOW_RUN_ID"}
+
+
+@dataclass(frozen=True)
+class Space:
+    """The jobs that a command's settings allow."""
+
+    catalog: Catalog
+    arguments: Arguments
+    written: list[Setting]  # in the job file
+    axes: list[Axis]
+
+    def job(self, typed: list[Setting], number: int | None) -> Composed:
+        name = Path(self.arguments.path or "config").stem
+        return compose(self.catalog, self.written, typed, Place(number, name))
+
+    def order(self, job: Composed) -> Order:
+        settle(job, self.arguments.command)
+        overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
+        hydra = resolved_node(job.hydra_node, job.config, job.hydra)
+        name, weights = job.choices["model"], self.arguments.weights
+        return Order(self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights)
+
+    def trial(self, chosen: list[str], number: int) -> Order:
+        """The job with the values that a sweeper plugin chose."""
+        fixed = [axis.argument for axis in self.axes if not axis.is_swept]
+        [typed] = expand(read_overrides([*fixed, *chosen], self.catalog.loader))
+        return self.order(self.job(typed, number))
 
 
 @dataclass
 class Request:
-    orders: list[Order]  # their folders are not chosen yet
+    orders: list[Order]  # their folders are not chosen yet; of a search, only examples
+    space: Space
     hydra: DictConfig
     sweep: bool
     folder: Path
     folder_is_named: bool  # by the user; ours gets a suffix where it is taken
 
+    @property
+    def is_search(self) -> bool:
+        return is_plugin(self.orders[0].hydra.get("sweeper"))
+
 
 def read_request(arguments: Arguments, catalog: Catalog) -> Request:
     written = read_job_file(find_job_file(arguments.path, catalog.dirs)) if arguments.path else []
-    params = [s for s in written if s.key.startswith(_SWEPT_IN_FILE)]
-    written = [s for s in written if s not in params]
     axes = read_overrides(arguments.overrides, catalog.loader)
-    mode = [s.value for s in (*written, *(axis[0] for axis in axes)) if s.key == "hydra.mode"]
-    sweep = arguments.multirun or mode[-1:] == ["MULTIRUN"]
-    if sweep and params:
-        swept = [f"{s.key.removeprefix(_SWEPT_IN_FILE)}={s.value}" for s in params]
-        axes = read_overrides([*swept, *arguments.overrides], catalog.loader)
-    _check_axes(axes, sweep)
-    jobs = [compose(catalog, written, typed) for typed in expand(axes)]
+    params = [s for s in (*written, *_firsts(axes)) if s.key.startswith(_SWEPT)]
+    written = [setting for setting in written if setting not in params]
+    axes = [axis for axis in axes if not axis.key.startswith(_SWEPT) or axis.is_swept]
+    hydra = compose_options(catalog, written, _firsts(axes))[0].hydra.hydra
+    sweep = arguments.multirun or getattr(hydra.mode, "name", None) == "MULTIRUN"
+    search = sweep and is_plugin(hydra.sweeper)
+    if sweep:
+        swept = _swept_arguments(hydra, params)
+        axes = read_overrides([*swept, *(axis.argument for axis in axes)], catalog.loader)
+    _check_axes(axes, sweep, search)
+    space = Space(catalog, arguments, written, axes)
+    combinations = _examples(axes, catalog) if search else expand(axes)
+    jobs = [space.job(typed, number if sweep else None) for number, typed in enumerate(combinations)]
     _check_each_key_is_used(jobs)
     orders: dict[str, Order] = {}
-    for job in jobs:
-        settle(job, arguments.command)
-        order = _order(job, arguments.command)
+    for order in map(space.order, jobs):
         orders.setdefault(order.identity(), order)
-    key = "hydra.sweep.dir" if sweep else "hydra.run.dir"
-    named = any(s.key == key for s in (*written, *(axis[0] for axis in axes)))
-    return Request(list(orders.values()), jobs[0].hydra, sweep, _folder(jobs[0], key), named)
+    first = jobs[0]
+    key = folder_key(first.hydra_node)
+    is_given = any(setting.key == f"hydra.{key}.dir" for setting in (*written, *_firsts(axes)))
+    named = is_given or "${now:" not in first.hydra_node[key]["dir"]
+    folder = resolved_folder(first.hydra_node, first.config)
+    request = Request(list(orders.values()), space, first.hydra, sweep, folder, named)
+    _check_sweep(request.orders) if sweep else _check_single_run(request)
+    return request
 
 
-def _check_axes(axes: list[list[Setting]], sweep: bool) -> None:
+def _firsts(axes: list[Axis]) -> list[Setting]:
+    return [axis.values[0] for axis in axes]
+
+
+def _swept_arguments(hydra: DictConfig, params: list[Setting]) -> list[str]:
+    """``hydra.sweeper.params``, from a preset and then from the job file."""
+    preset: dict = OmegaConf.to_container(hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
+    arguments = [f"{key}={show(value)}" for key, value in flatten(preset).items() if not isinstance(value, dict)]
+    return arguments + [f"{s.prefix * bool(s.origin)}{s.key.removeprefix(_SWEPT)}={show(s.value)}" for s in params]
+
+
+def _examples(axes: list[Axis], catalog: Catalog) -> list[list[Setting]]:
+    """Enough of a search's jobs to find a misspelt key: one with each option."""
+    firsts = _firsts(axes)
+    options = [setting for axis in axes if catalog.is_group(axis.key) for setting in axis.values[1:]]
+    return [firsts, *([option if s.key == option.key else s for s in firsts] for option in options)]
+
+
+def _check_axes(axes: list[Axis], sweep: bool, search: bool) -> None:
     if sweep and under_torchrun():
         raise ConfigError("A sweep cannot run under torchrun. Use nproc, or hydra/launcher=submitit_slurm.")
     for axis in axes:
-        key, values = axis[0].key, ",".join(show(setting.value) for setting in axis[:5])
-        if len(axis) > 1 and not sweep:
+        key, values = axis.key, ",".join(show(setting.value) for setting in axis.values[:5])
+        if axis.is_interval and not search:
+            raise ConfigError(
+                f"{axis.argument} has no list of values. Use a,b,c or range(start,stop,step), or let Optuna choose "
+                "them with -m hydra/sweeper=optuna."
+            )
+        if axis.is_swept and not sweep:
             raise ConfigError(
                 f"{key}={values} gives several values. Add -m to sweep over them; write a list as [a,b], "
                 f"and text with a comma as \"{key}='a,b'\"."
             )
-        if len(axis) > 1 and (key.startswith("hydra") or key in ("fail_fast", "baseline")):
+        if axis.is_swept and (key.startswith("hydra") or key in _OF_WHOLE_SWEEP):
             raise ConfigError(f"{key} holds for the whole sweep. Give it one value.")
+        if key in ("hydra/launcher", "hydra/sweeper") and not sweep and axis.values[0].value != "basic":
+            raise ConfigError(f"{axis.argument} serves sweeps only. Add -m, also for a single job.")
+        if key == "objective" and not search and axis.values[0].value is not None:
+            raise ConfigError("Only a search reads objective. Remove it, or add -m hydra/sweeper=optuna.")
 
 
 def _check_each_key_is_used(jobs: list[Composed]) -> None:
@@ -80,25 +146,25 @@ def _check_each_key_is_used(jobs: list[Composed]) -> None:
                 raise error
 
 
-def _order(job: Composed, command: str) -> Order:
-    overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
-    return Order(command, job.choices["model"], job.config, overrides, _environment(job.hydra), _has_default_data(job))
+def _check_sweep(orders: list[Order]) -> None:
+    for key in ("callbacks", "hydra_logging"):
+        if any(order.hydra.get(key) != orders[0].hydra.get(key) for order in orders):
+            raise ConfigError(f"hydra.{key} is set up once for the whole sweep, so it cannot follow a swept key.")
+    for order in orders:
+        variable = _RUN_IDS.get(order.config["logger"], "")
+        if os.environ.get(variable) and variable not in order.environment:
+            raise ConfigError(f"{variable} is set, so every job of the sweep would log to one run. Unset it.")
+
+
+def _check_single_run(request: Request) -> None:
+    order = request.orders[0]
+    needs_folder = order.hydra["job"]["chdir"] or RUN_FOLDER in str((order.config, order.environment))
+    if under_torchrun() and needs_folder and not request.folder_is_named:
+        raise ConfigError("Each of torchrun's processes would make up another folder. Name one with hydra.run.dir.")
+    if order.weights is not None and Path(order.weights).resolve().parent == request.folder.resolve():
+        raise ConfigError(f"launch eval writes a run of its own, and {request.folder} is taken. Name another folder.")
 
 
 def _has_default_data(job: Composed) -> bool:
     is_own_model = not job.config["model"]["_target_"].startswith("tightfit.")
     return is_own_model and job.choices["data"] == "pydoc" and all(s.group != "data" for s in job.applied)
-
-
-def _environment(hydra: DictConfig) -> dict[str, str]:
-    return {name: str(value) for name, value in hydra.hydra.job.env_set.items()}
-
-
-def _folder(job: Composed, key: str) -> Path:
-    """The folder's name can interpolate any key, as in ``hydra.run.dir=runs/${strategy.name}``."""
-    whole = OmegaConf.create({**job.config, "hydra": OmegaConf.to_container(job.hydra.hydra)})
-    try:
-        HydraConfig.instance().set_config(copy.deepcopy(job.hydra))
-        return user_path(OmegaConf.select(whole, key)).absolute()
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{key}: {str(error).splitlines()[0]}.") from None

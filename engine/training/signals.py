@@ -1,6 +1,7 @@
-"""Answer SIGINT and SIGTERM at the next point where the run's state is whole."""
+"""Answer a signal to stop at the next point where the run's state is whole."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -8,6 +9,9 @@ from collections.abc import Iterator
 
 from ..spec.errors import TightfitError
 
+# Schedulers warn of a time limit with one of the user signals.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2) if hasattr(signal, "SIGUSR1") else ()
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *WARNINGS)
 # One Ctrl-C arrives several times: from the terminal, and forwarded by each launcher in between.
 ECHO_SECONDS = 2.0
 
@@ -34,10 +38,11 @@ class Signals:
         self.received = 0
         self.deferred = False
         self._time = 0.0
+        self._pid = os.getpid()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
@@ -46,6 +51,8 @@ class Signals:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, _: object) -> None:
+        if number in WARNINGS and os.getpid() != self._pid:
+            return  # a forked child, such as a data loader, has to live until the checkpoint is saved
         if not self.received:
             self.received, self._time = number, time.monotonic()
             if not self.deferred:

@@ -9,10 +9,11 @@ from tightfit.engine.spec.options import STRATEGIES
 
 from . import schema
 from .catalog import Catalog
-from .settings import GROUPS, Config, Setting, flatten, match, suggest
+from .settings import GROUPS, Config, Setting, flatten, fold, match, suggest
 
 _SEE_KEYS = " `launch --cfg job` lists the keys."
-_TEXT_KEYS = ("resume", "spill_dir", "data.root", "data.path", "model.name")
+_TEXT_KEYS = ("resume", "spill_dir", "data.root", "data.path", "data.val_path", "data.text", "data.label", "model.name")
+_ABSENT = object()
 
 
 class NotOfThisOption(Exception):
@@ -21,13 +22,13 @@ class NotOfThisOption(Exception):
 
 def apply(setting: Setting, config: Config, choices: dict[str, str], catalog: Catalog) -> Setting:
     """Change the config, and return the setting under the key's own spelling."""
-    known = flatten(config)
-    setting = replace(setting, key=match(setting.key, known) or setting.key)
-    key, strategy = setting.key, known.get("strategy.name")
+    key, default = _find(setting.key, config)
+    setting, strategy = replace(setting, key=key), config["strategy"].get("name")
     if schema.STRATEGY_OF.get(key, strategy) != strategy and setting.value is not None:
         raise _ignored(key, strategy, [schema.STRATEGY_OF[key]])
-    if key not in known:
-        _admit(setting, known, choices, catalog)
+    is_added = setting.prefix.startswith("+") and setting.group in GROUPS and setting.group != "strategy"
+    if default is _ABSENT and not is_added and not schema.is_metric_gate(key):
+        _admit(setting, flatten(config), choices, catalog)
     *parents, name = key.split(".")
     node = config
     for parent in parents:
@@ -37,8 +38,20 @@ def apply(setting: Setting, config: Config, choices: dict[str, str], catalog: Ca
     if setting.prefix == "~" and setting.group in GROUPS:
         node.pop(name, None)
     else:
-        node[name] = _value(setting, known.get(key))
+        node[name] = _value(setting, default)
     return setting
+
+
+def _find(key: str, config: Config) -> tuple[str, Any]:
+    """The key as the config spells it, and its value."""
+    names: list[str] = []
+    node: Any = config
+    for part in key.split("."):
+        name = match(part, node) if isinstance(node, dict) else None
+        if name is None:
+            return fold(key) if schema.is_metric_gate(fold(key)) else key, _ABSENT
+        names, node = [*names, name], node[name]
+    return ".".join(names), node
 
 
 def _value(setting: Setting, default: Any) -> Any:
@@ -65,9 +78,11 @@ def _admit(setting: Setting, known: Config, choices: dict[str, str], catalog: Ca
             raise _ignored(key, known.get("strategy.name"), users)
         names = [*schema.KEYS, *(name for name in schema.OPTION_KEYS if name.startswith("strategy."))]
         raise setting.error(f"{key} is not a key.{suggest(key, names) or _SEE_KEYS}")
+    if group == "adapter" and known.get("adapter._target_") is None and key != "adapter._target_":
+        raise NotOfThisOption(f"adapter=none ignores {key}. Remove it, or choose adapter=lora or qlora.")
     # An empty mapping is an option's way to take any keys.
     is_open = key.count(".") > 1 and not known.get(key.rpartition(".")[0], True)
-    if not (setting.prefix.startswith("+") or is_open or key == f"{group}._target_"):
+    if not (is_open or key == f"{group}._target_"):
         own = [name for name in known if name.startswith(f"{group}.") and name != f"{group}._target_"]
         hint = suggest(key, own) or (f" It has {', '.join(own)}." if own else "")
         raise NotOfThisOption(

@@ -1,6 +1,7 @@
 """The options on offer, from the user's config folders and then ours, and Hydra's composition of them."""
 
 import re
+from datetime import datetime
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
@@ -20,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.spec.errors import ConfigError
 
+from .interpolation import limited
 from .settings import GROUPS, Setting, match, show, suggest
 from .text import read_text
 from .yaml_file import read_yaml
@@ -27,6 +31,12 @@ from .yaml_file import read_yaml
 BUILT_IN = Path(str(resources.files("tightfit.conf")))
 ROOT = "config"
 _SUFFIXES = (".yaml", ".yml")
+_EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
+# The plugins assume that a job cannot resume, that it returns a loss, and that one crash should end a search.
+_PLUGIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
+    ("hydra/launcher", "submitit_slurm"): {"max_num_timeout": 20},
+    ("hydra/sweeper", "optuna"): {"direction": None, "max_failure_rate": 1.0},
+}
 
 
 class Catalog:
@@ -37,14 +47,17 @@ class Catalog:
         self.dirs = [*(folder.resolve() for folder in user_dirs), BUILT_IN]
         version.setbase("1.3")
         setup_globals()
+        started = datetime.now()  # one moment for every job of the command
+        OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
         JobRuntime().set("name", "launch")
         Plugins.instance().register(SavedFiles)
+        _change_plugin_defaults()
         search_path = create_config_search_path(None)
         for folder in self.dirs:
             provider = "main" if folder == BUILT_IN else "command-line"
             search_path.prepend(provider, f"saved://{folder}", SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
+        self._composed: dict[tuple[str | None, ...], DictConfig] = {}
 
     def is_group(self, name: str) -> bool:
         return "." not in name and self.loader.repository.group_exists(name)
@@ -63,7 +76,8 @@ class Catalog:
         if found is None and self.loader.repository.config_exists(f"{setting.key}/{name}"):
             return name
         if found is None:
-            extra = " Install it: pip install hydra-submitit-launcher." if "submitit" in name else ""
+            extras = [extra for plugin, extra in _EXTRAS.items() if plugin in name]
+            extra = f" Install it: pip install 'tightfit[{extras[0]}]'." if extras else ""
             if setting.key in GROUPS and setting.key != "strategy":
                 extra = f" For one of your own, add --config-dir DIR, where DIR holds {setting.key}/{name}.yaml."
             hint = suggest(name, options) + extra
@@ -81,16 +95,28 @@ class Catalog:
         composed: Any = OmegaConf.to_container(self.compose([], root=f"{group}/{name}"))
         return composed.get(group) or {}
 
-    def compose(self, overrides: list[str], root: str = ROOT) -> DictConfig:
+    def compose(self, overrides: list[str], root: str | None = ROOT) -> DictConfig:
         """Hydra's composition, shared between callers: copy it before changing it."""
         key = (root, *overrides)
         if key not in self._composed:
             try:
-                self._composed[key] = self.loader.load_configuration(key[0], overrides, RunMode.RUN)
+                with limited():
+                    self._composed[key] = self.loader.load_configuration(root, overrides, RunMode.RUN)
+            except KeyError as error:
+                raise ConfigError(f"hydra.job.env_copy names {error}, which is not set. Export it.") from None
             except (HydraException, OmegaConfBaseException) as error:
                 reason = str(error) or str(error.__cause__)
                 raise ConfigError(reason.partition("Config search path")[0].strip()) from None
         return self._composed[key]
+
+
+def _change_plugin_defaults() -> None:
+    store = ConfigStore.instance()
+    for (group, name), changes in _PLUGIN_DEFAULTS.items():
+        if store.get_type(f"{group}/{name}.yaml") == ObjectType.CONFIG:
+            stored = store.load(f"{group}/{name}.yaml")
+            stored.node.update({key: value for key, value in changes.items() if key in stored.node})
+            store.store(name, stored.node, group, stored.package, stored.provider)
 
 
 def quote(value: Any) -> str:
@@ -129,7 +155,7 @@ class SavedFiles(FileConfigSource):
         try:
             header = self._get_header_dict("\n".join(re.findall(r"^\s*#\s*@package .*", document.text, re.M)))
             config = OmegaConf.create(document.values)
-        except (ValueError, OmegaConfBaseException) as error:
+        except (ValueError, RecursionError, OmegaConfBaseException) as error:
             raise ConfigError(f"{path}: {str(error).splitlines()[0]}") from None
         return ConfigResult(self.provider, self.full_path(), config, header)
 

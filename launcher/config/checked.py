@@ -1,43 +1,32 @@
 """Resolve a composed config's interpolations, and hold every key to the schema."""
 
-import copy
-from typing import Any, cast
-
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from tightfit.engine.spec.errors import ConfigError
 
 from . import schema
+from .hydra_settings import with_pending_folder
+from .interpolation import Unresolved, resolve
 from .settings import GROUPS, Config, Setting, flatten, suggest
 
 _NO_ADAPTER = {"_target_": None}
 
 
-def resolved(config: Config, hydra: DictConfig, applied: list[Setting]) -> Config:
-    if not any(isinstance(value, str) and ("${" in value or value == "???") for value in _leaves(config)):
+def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> Config:
+    flat = flatten(config)
+    if missing := next((key for key, value in flat.items() if value == "???"), None):
+        raise _last(applied, missing).error(f"{missing} has no default. Set {missing}=...")
+    if "${" not in str(config):
         return config
     try:
-        HydraConfig.instance().set_config(copy.deepcopy(hydra))
-        return cast(Config, OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True))
-    except (OmegaConfBaseException, RecursionError) as error:
-        key = str(getattr(error, "full_key", None) or "a key")
-        missing = flatten(config).get(key) == "???"
-        message = f"{key} has no default. Set {key}=..." if missing else f"{key}: {str(error).splitlines()[0]}."
-        raise _last(applied, key).error(message) from None
-
-
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, dict | list):
-        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(item)]
-    return [value]
+        return resolve({**config, "hydra": with_pending_folder(hydra_node)}, *config)
+    except Unresolved as error:
+        raise _last(applied, error.key).error(str(error)) from None
 
 
 def checked(config: Config, applied: list[Setting]) -> Config:
     """Check every key, also those that an option's file set, and put each value in the form in which it is used."""
     flat = flatten(config)
     checks = schema.KEYS | {key: check for key, check in schema.OPTION_KEYS.items() if key in flat}
+    checks |= {key: schema.metric_limit for key in flat if schema.is_metric_gate(key) and key not in checks}
     for key in flat:
         group = key.partition(".")[0]
         if key not in (*checks, *GROUPS, "expect", "hardware") and (group == "strategy" or group not in GROUPS):

@@ -8,15 +8,22 @@ from tightfit.engine.spec.paths import checkpoints_to_resume
 
 from .compose import Composed
 from .schema import BENCH_KEYS
-from .settings import Config, uses_adascale
+from .settings import AUTO, Config, is_under, metric_name, suggest, uses_adascale
 
-# The gates that each command has a figure for.
+# The gates that each command has a figure for; val_ stands for every validation figure.
 GATES = {
-    "train": ("peak", "loss", "val_accuracy", "slowdown"),
+    "train": ("peak", "loss", "val_", "slowdown"),
     "verify": ("peak", "slowdown"),
     "bench": ("peak", "slowdown"),
     "plan": ("peak",),
+    "eval": ("peak", "val_"),
 }
+# What a training job sets, and a command that only looks at the job does without.
+_OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none", "tensorboard": False}
+_NOT_OF_EVAL = (
+    *("steps", "epochs", "invariant_steps", "accumulate", "clip_norm", "param_groups", "optimizer", "scheduler"),
+    *("save_every", "eval_every", "keep_best", "patience"),
+)
 VERIFY_STEPS = 3
 
 
@@ -36,7 +43,8 @@ def settle(job: Composed, command: str) -> None:
             f"microbatches={config['microbatches']} is more than batch_size={config['batch_size']}, so some would "
             "be empty. Lower microbatches or raise batch_size."
         )
-    if config["resume"] is not None:
+    _check_figures(config)
+    if config["resume"] not in (None, AUTO):
         checkpoints_to_resume(Path(config["resume"]))
 
 
@@ -47,21 +55,47 @@ def _fit_to_command(job: Composed, command: str) -> None:
     for key in typed.intersection(BENCH_KEYS):
         if command != "bench":
             raise ConfigError(f"launch {command} ignores {key}. Remove it, or run launch bench.")
-    for gate in config["expect"].keys() - GATES[command]:
-        if f"expect.{gate}" not in typed:
+    for gate in config["expect"]:
+        is_measured = gate.startswith(GATES[command])
+        # The gates that a run was trained under do not hold for its scores on other data.
+        if f"expect.{gate}" not in typed and (command == "eval" or not is_measured):
             config["expect"][gate] = None
-        elif command != "verify":
+        elif command != "verify" and not is_measured:
             raise ConfigError(f"launch {command} has no figure for expect.{gate}. Remove it, or run launch train.")
     if command != "train":
         if "resume" in typed:
             raise ConfigError(f"launch {command} starts afresh and ignores resume. Remove it, or run launch train.")
         config["resume"] = None
+    if command in ("verify", "eval"):
+        config.update({key: value for key, value in _OF_EXPERIMENT.items() if key not in typed})
+    if command == "eval":
+        _fit_to_eval(config, typed)
     if command == "verify" and not typed & {"steps", "epochs", "invariant_steps"}:
         config.update(steps=min(config["steps"] or VERIFY_STEPS, VERIFY_STEPS), epochs=None, invariant_steps=None)
     elif "epochs" in typed and "steps" not in typed:
         config["steps"] = None  # or a file's steps would win over the command line
     if under_torchrun() and (command == "verify" or config["expect"]["slowdown"] is not None):
         raise ConfigError("verify and expect.slowdown start a second run, so not under torchrun. Use nproc or stages.")
+
+
+def _fit_to_eval(config: Config, typed: set[str]) -> None:
+    if ignored := next((key for key in sorted(typed) if is_under(key, _NOT_OF_EVAL)), None):
+        raise ConfigError(f"launch eval trains nothing, and ignores {ignored}. Remove it.")
+    data = config["data"]
+    if "data.path" in typed and "val_path" in data and not typed & {"data.val_path", "data.val_fraction"}:
+        data.update(val_path=data["path"], val_fraction=None)  # all of the file that was named is scored
+
+
+def _check_figures(config: Config) -> None:
+    known = ["val_loss", "val_accuracy", *(f"val_{metric_name(metric)}" for metric in config["metrics"])]
+    named = {f"expect.{name}": name for name, limit in config["expect"].items() if limit is not None}
+    named |= {f"objective={name}": name for name in config["objective"]}
+    for key, name in named.items():
+        if name.startswith("val_") and name not in known:
+            raise ConfigError(
+                f"{key} names no figure of this job.{suggest(name, known, 0.8)} It reports "
+                f"{', '.join(dict.fromkeys(known))}; metrics=[{name.removeprefix('val_')}] would add it."
+            )
 
 
 def _settle_processes(config: Config) -> None:

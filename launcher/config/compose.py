@@ -16,7 +16,8 @@ from . import schema
 from .apply import NotOfThisOption, apply
 from .catalog import Catalog, quote
 from .checked import checked, resolved
-from .settings import GROUPS, Config, Setting
+from .hydra_settings import OPEN_KEYS, Place, record_overrides, unresolved_node
+from .settings import GROUPS, Config, Setting, is_under
 
 
 @dataclass
@@ -25,15 +26,14 @@ class Composed:
     choices: dict[str, str]  # the option of each group, or the name of a _target_ that replaced it
     hydra: DictConfig  # what Hydra composed, with its own `hydra` node
     applied: list[Setting] = field(default_factory=list)
+    hydra_node: Config = field(default_factory=dict)  # that node for this job, not yet resolved
     unused: list[tuple[Setting, ConfigError]] = field(default_factory=list)  # keys of options that were not chosen
 
 
-def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) -> Composed:
-    typed = [part for setting in typed for part in _split_mapping(setting)]
+def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting], place: Place) -> Composed:
+    job, settings = compose_options(catalog, from_file, typed)
     replaced = _replaced_groups(from_file, typed)
-    picks = {s.key: s for s in typed if s.key in replaced}
-    settings = [s for s in from_file if s.group not in picks or _outlives(s, picks[s.group], catalog)] + typed
-    job = _compose_options(catalog, settings)
+    job.hydra_node = unresolved_node(job.hydra, settings, place, catalog)
     for setting in settings:
         if _is_hydras(setting) or catalog.is_group(setting.key):
             continue
@@ -42,8 +42,18 @@ def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) ->
         except NotOfThisOption as unused:
             if not (setting.origin and _is_of_replaced_option(setting, replaced, catalog)):
                 job.unused.append((setting, setting.error(str(unused))))
-    job.config = checked(resolved(job.config, job.hydra, job.applied), job.applied)
+    record_overrides(job.hydra_node, [setting for setting in job.applied if not setting.origin], job.choices)
+    job.config = checked(resolved(job.config, job.hydra_node, job.applied), job.applied)
     return job
+
+
+def compose_options(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) -> tuple[Composed, list[Setting]]:
+    """Hydra's part of the work, and the settings that go on top of it."""
+    replaced = _replaced_groups(from_file, typed)
+    typed = [part for setting in typed for part in _split_mapping(setting)]
+    picks = {s.key: s for s in typed if s.key in replaced}
+    settings = [s for s in from_file if s.group not in picks or _outlives(s, picks[s.group], catalog)] + typed
+    return _merge_options(catalog, settings), settings
 
 
 def _outlives(setting: Setting, pick: Setting, catalog: Catalog) -> bool:
@@ -82,14 +92,15 @@ def _split_mapping(setting: Setting) -> list[Setting]:
 def _replaced_groups(from_file: list[Setting], typed: list[Setting]) -> set[str]:
     """The groups in which the command line picks another option than the job file."""
     written = {s.key: str(s.value).casefold() for s in from_file}
-    return {s.key for s in typed if s.key in GROUPS and str(s.value).casefold() != written.get(s.key)}
+    picks = [s for s in typed if s.key in GROUPS and not isinstance(s.value, dict)]
+    return {s.key for s in picks if str(s.value).casefold() != written.get(s.key)}
 
 
-def _compose_options(catalog: Catalog, settings: list[Setting]) -> Composed:
+def _merge_options(catalog: Catalog, settings: list[Setting]) -> Composed:
     picks = {s.key: catalog.pick(s) for s in settings if catalog.is_group(s.key)}
     targets = {s.group: str(s.value) for s in settings if s.group in GROUPS and s.key == f"{s.group}._target_"}
     common = [_for_hydra(key, option) for key, option in picks.items() if key not in GROUPS or key == "model"]
-    common += [f"{s.prefix}{s.key}={quote(s.value)}" for s in settings if s.key.startswith("hydra.")]
+    common += [_hydra_override(s) for s in settings if s.key.startswith("hydra.")]
     if "model" in targets and "model" not in picks:
         common.append("~model")
     others = {group: option for group, option in picks.items() if group in GROUPS and group != "model"}
@@ -113,6 +124,15 @@ def _compose_options(catalog: Catalog, settings: list[Setting]) -> Composed:
         config["strategy"] = catalog.option("strategy", config["strategy"]["name"]) | config["strategy"]
     applied = [replace(s, value=picks[s.key]) for s in settings if s.key in picks and not _is_hydras(s)]
     return Composed(config, choices, hydra, applied)
+
+
+def _hydra_override(setting: Setting) -> str:
+    is_open = is_under(setting.key, OPEN_KEYS)
+    if setting.prefix == "~" and (not is_open or setting.key in OPEN_KEYS):
+        raise ConfigError(f"{setting.key} cannot be removed. Give it a value, or leave it as it is.")
+    if setting.prefix == "~":
+        return str(setting)
+    return f"{'++' if is_open else setting.prefix}{setting.key}={quote(setting.value)}"
 
 
 def _for_hydra(group: str, option: str) -> str:

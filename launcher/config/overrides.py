@@ -3,47 +3,69 @@
 import itertools
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override, QuotedString
 from hydra.errors import HydraException
 
 from tightfit.engine.spec.errors import ConfigError
 
 from .settings import Setting, fold
-from .yaml_file import read_scalar
+from .yaml_file import MAX_DEPTH, excess_of_key, read_scalar
 
 MAX_JOBS = 1000
 _ARGUMENT = re.compile(r"(\+\+|\+|~)?([\w./@-]+)(?:=(.*))?", re.DOTALL | re.ASCII)
 _SIZE_KEYS = ("budget", "host_budget", "expect.peak")
 
 
-def read_overrides(arguments: list[str], loader: ConfigLoader) -> list[list[Setting]]:
-    """For each key, the values that it takes. The last mention of a key wins."""
+@dataclass(frozen=True)
+class Axis:
+    """One argument, with the values that it takes."""
+
+    argument: str
+    values: list[Setting]
+    is_interval: bool = False  # its one value then lies in the middle, and stands for those that a search will choose
+
+    @property
+    def key(self) -> str:
+        return self.values[0].key
+
+    @property
+    def is_swept(self) -> bool:
+        return self.is_interval or len(self.values) > 1
+
+
+def read_overrides(arguments: list[str], loader: ConfigLoader) -> list[Axis]:
+    """The last mention of a key wins."""
     parser = OverridesParser.create(config_loader=loader)
     axes = [_read(argument, parser) for argument in arguments]
-    return list({axis[0].key: axis for axis in axes}.values())
+    return list({axis.key: axis for axis in axes}.values())
 
 
-def expand(axes: list[list[Setting]]) -> list[list[Setting]]:
+def expand(axes: list[Axis]) -> list[list[Setting]]:
     """Every combination of the values."""
-    if math.prod(map(len, axes)) > MAX_JOBS:
-        swept = ", ".join(axis[0].key for axis in axes if len(axis) > 1)
+    if math.prod(len(axis.values) for axis in axes) > MAX_JOBS:
+        swept = ", ".join(axis.key for axis in axes if axis.is_swept)
         raise ConfigError(f"The sweep over {swept} has more than {MAX_JOBS} jobs, the limit. Split it.")
-    return [list(settings) for settings in itertools.product(*axes)]
+    return [list(settings) for settings in itertools.product(*(axis.values for axis in axes))]
 
 
-def _read(argument: str, parser: OverridesParser) -> list[Setting]:
+def _read(argument: str, parser: OverridesParser) -> Axis:
     parts = _ARGUMENT.fullmatch(argument)
     if parts is None or (parts[3] is None and parts[1] != "~"):
         raise ConfigError(f"Cannot read `{argument}`. Write key=value, with no spaces around the equals sign.")
     prefix, text = parts[1] or "", parts[3]
     head, dot, rest = parts[2].partition(".")
     key = fold(head) + dot + rest
+    if excess := excess_of_key(key):
+        raise ConfigError(f"{excess}.")
     if prefix == "~":
-        return [Setting(key, None, prefix)]
+        return Axis(argument, [Setting(key, None, prefix)])
+    if max(itertools.accumulate((letter in "[{(") - (letter in "]})") for letter in text), default=0) > MAX_DEPTH:
+        raise ConfigError(f"The value of {key} is nested deeper than {MAX_DEPTH} levels, the limit. Flatten it.")
     if not text.strip():  # as from a shell variable that is not set
         raise ConfigError(f"{argument} has no value. Give one, or write {key}=null to unset it.")
     key = "strategy" if key == "strategy.name" else key
@@ -53,7 +75,11 @@ def _read(argument: str, parser: OverridesParser) -> list[Setting]:
             "no separators (1.5GB, 0.001, 4000); to sweep sizes, give each its unit."
         )
     try:
-        values = _values(parser.parse_overrides([f"{key}={text}"])[0])
+        override = parser.parse_overrides([f"{key}={text}"])[0]
+        if isinstance(interval := override.value(), IntervalSweep):
+            middle = type(interval.start)((interval.start + interval.end) / 2)  # type: ignore[misc, operator]
+            return Axis(argument, [Setting(key, middle, prefix)], is_interval=True)
+        values = _values(override)
     except HydraException as error:
         # The grammar has no accents, brackets or equals signs in unquoted text, and paths have all three.
         if re.match(r"""\s*(['"\[{]|[a-z_]+\()""", text):
@@ -62,7 +88,7 @@ def _read(argument: str, parser: OverridesParser) -> list[Setting]:
         values = [read_scalar(part.strip()) for part in text.split(",")]
     if not values or (len(values) > 1 and None in values and re.search(r"^,|,\s*(,|$)", text)):
         raise ConfigError(f"{argument} has an empty value. Separate the values by single commas, with no spaces.")
-    return [Setting(key, value, prefix, text=text if len(values) == 1 else "") for value in values]
+    return Axis(argument, [Setting(key, value, prefix, text=text if len(values) == 1 else "") for value in values])
 
 
 def _has_decimal_comma(key: str, text: str) -> bool:
@@ -74,8 +100,6 @@ def _has_decimal_comma(key: str, text: str) -> bool:
 def _values(override: Override) -> list[Any]:
     if not override.is_sweep_override():
         return [override.value()]
-    if override.is_interval_sweep():
-        raise ConfigError(f"{override.input_line} has no list of values. Use a,b,c or range(start,stop,step).")
     return [_plain(value) for value in itertools.islice(override.sweep_iterator(), MAX_JOBS + 1)]
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from tightfit.engine.spec.budget import parse_budget, parse_size
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.metric_names import BUILT_IN
 from tightfit.engine.spec.options import HEURISTICS, SOLVERS, STRATEGIES
 from tightfit.engine.spec.paths import user_path
 
-from .settings import fold, match, metric_name, show, suggest
+from .settings import AUTO, RUN_FOLDER, SWEEP_FOLDER, fold, match, metric_name, show, suggest
 from .yaml_file import read_scalar
 
 Check = Callable[[str, Any], Any]
@@ -76,7 +77,11 @@ def flag(key: str, value: Any) -> bool:
 def path(key: str, value: Any) -> str:
     if isinstance(value, bool | list | dict) or "\0" in str(value):
         raise _wrong(key, value, "a path")
-    return str(user_path(value).absolute())
+    return value if str(value).startswith((RUN_FOLDER, SWEEP_FOLDER)) else str(user_path(value).absolute())
+
+
+def resume(key: str, value: Any) -> str:
+    return match(show(value), [AUTO]) or path(key, value)
 
 
 def budget(key: str, value: Any) -> str:
@@ -106,12 +111,28 @@ def duration(key: str, value: Any) -> float:
 
 
 def accuracy(key: str, value: Any) -> float:
-    text = show(value).strip()
-    number = _as_number(text.removesuffix("%"))
-    share = number / 100 if number is not None and text.endswith("%") else number
+    share = _as_share(value)
     if share is None or not 0 <= share <= 1:
         raise _wrong(key, value, "a share from 0 to 1, such as 0.88 or 88%")
     return share
+
+
+def _as_share(value: Any) -> float | None:
+    text = show(value).strip()
+    number = _as_number(text.removesuffix("%"))
+    return number / 100 if number is not None and text.endswith("%") else number
+
+
+def is_metric_gate(key: str) -> bool:
+    return re.fullmatch(r"expect\.val_\w+", key) is not None
+
+
+@optional
+def metric_limit(key: str, value: Any) -> float:
+    limit = _as_share(value)
+    if limit is None:
+        raise _wrong(key, value, "a number, such as 0.88 or 88%")
+    return limit
 
 
 def multiple(key: str, value: Any) -> float:
@@ -163,7 +184,7 @@ def _metric(key: str, item: Any) -> str | dict[str, Any]:
         return item | {"name": figure(f"{key}.name", item.get("name", own_name)).removeprefix("val_")}
     if not isinstance(item, str):
         raise ConfigError(f"{key} holds {show(item)[:200]}. Give names, as in [accuracy,f1], or each a _target_.")
-    return figure(key, item).removeprefix("val_")
+    return one_of(*BUILT_IN)(key, figure(key, item).removeprefix("val_"))
 
 
 def figure(key: str, value: Any) -> str:
@@ -171,6 +192,10 @@ def figure(key: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w+", fold(value), re.ASCII):
         raise ConfigError(f"{key}={show(value)[:200]} must be a figure's name, such as val_loss or val_f1.")
     return "val_" + fold(value).removeprefix("val_")
+
+
+def objectives(key: str, value: Any) -> list[str]:
+    return [match(show(name), OBJECTIVES) or figure(key, name) for name in _items(value)]
 
 
 def logger(key: str, value: Any) -> str:
@@ -236,16 +261,18 @@ KEYS: dict[str, Check] = {
     "nproc": whole(1, 1024),
     "shard": flag,
     "save_every": optional(whole(1)),
-    "resume": optional(path),
+    "resume": optional(resume),
     "logger": logger,
     "tensorboard": flag,
     "timeout": optional(duration),
     "expect.peak": optional(size),
     "expect.loss": optional(real()),
+    "expect.val_loss": optional(real()),
     "expect.val_accuracy": optional(accuracy),
     "expect.slowdown": optional(multiple),
     "fail_fast": flag,
     "baseline": flag,
+    "objective": objectives,
     "dry_run": whole(0),
     "n_reps": whole(1),
     "n_inputs": whole(1),
@@ -282,4 +309,12 @@ OPTION_KEYS: dict[str, Check] = {
 }
 # Top-level keys that one strategy alone reads.
 STRATEGY_OF = {"slices": "offload", "stages": "gpipe"}
+# What a search can aim at besides the metrics, and whether higher is better.
+OBJECTIVES = {"samples_per_second": True} | dict.fromkeys(
+    (
+        *("loss", "val_loss", "step_seconds", "peak_bytes", "tensor_peak_bytes", "minimum_budget_bytes"),
+        *("predicted_peak_bytes", "predicted_step_seconds"),
+    ),
+    False,
+)
 BENCH_KEYS = ("dry_run", "n_reps", "n_inputs", "optimizer_step")

@@ -1,6 +1,7 @@
 """A setting is one ``key=value`` that a user gave, with the place where they gave it."""
 
 import difflib
+import functools
 import json
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -11,6 +12,9 @@ from tightfit.engine.spec.errors import ConfigError
 
 GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss", "adapter")
 Config = dict[str, Any]
+AUTO = "auto"  # as `resume`: the run's own folder
+# These stay in a checked config until the job starts, so that it is the same job in whichever folder it runs.
+RUN_FOLDER, SWEEP_FOLDER = "${hydra:runtime.output_dir}", "${hydra:sweep.dir}"
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,19 @@ def flatten(config: Config, parent: str = "") -> Config:
     return flat
 
 
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy with every text in it changed."""
+    if isinstance(value, dict):
+        return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def uses_adascale(config: Config) -> bool:
     return {"scale", "smoothing"} <= config["optimizer"].keys()
 
@@ -61,6 +78,7 @@ def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+@functools.lru_cache(2**14)
 def fold(name: str) -> str:
     """The form in which two spellings of one name are equal."""
     return unicodedata.normalize("NFKC", name).strip().casefold().replace("-", "_").replace(" ", "_")

@@ -13,11 +13,12 @@ import yaml
 
 from tightfit.engine.spec.errors import ConfigError
 
-from .text import read_text
+from .text import MAX_FILE_BYTES, read_text
 
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
-MAX_INTERPOLATIONS = 24  # each can double the text of the one before
+MAX_KEY_LENGTH = 1000
+MAX_INTERPOLATIONS = 2000
 _WORDS = {"": None, "~": None, "null": None} | dict.fromkeys(("true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("false", "no", "off"), False)
 _INTEGER = re.compile(r"[+-]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
@@ -50,6 +51,13 @@ def read_yaml(path: Path) -> Document:
         )
     document.values = _Builder(document).build(root, "", 0)
     return document
+
+
+def excess_of_key(key: str) -> str | None:
+    """What is said of a dotted key that is past the limits."""
+    if len(key) <= MAX_KEY_LENGTH and key.count(".") <= MAX_DEPTH:
+        return None
+    return f"{key[:40]}... has more than {MAX_DEPTH} levels or {MAX_KEY_LENGTH} characters, the limit. Flatten it"
 
 
 def read_scalar(text: str) -> Any:
@@ -106,6 +114,7 @@ class _Builder:
     document: Document
     values: int = 0
     interpolations: int = 0
+    characters: int = 0
 
     def build(self, node: yaml.Node, key: str, depth: int) -> Any:
         self.values += 1
@@ -122,6 +131,10 @@ class _Builder:
         self.interpolations += node.value.count("${")
         if self.interpolations > MAX_INTERPOLATIONS:
             raise self._error(node, f"more than {MAX_INTERPOLATIONS} interpolations, the limit. Write values out")
+        self.characters += len(node.value)
+        if self.characters > MAX_FILE_BYTES:
+            limit = f"{MAX_FILE_BYTES // 1024} KiB"
+            raise self._error(node, f"more than {limit} of text with aliases expanded, the limit. Use fewer aliases")
         self.document.texts[key] = node.value
         return node.value if node.style else read_scalar(node.value)
 
@@ -136,6 +149,8 @@ class _Builder:
                 merged = self._merged(value_node, parent, depth)
                 continue
             key = f"{parent}.{name}" if parent else name
+            if excess := excess_of_key(key):
+                raise self._error(name_node, excess)
             if name in own:
                 raise self._error(name_node, f"{key} is already set on line {self.document.lines[key]}. Keep one")
             own[name] = self.build(value_node, key, depth + 1)

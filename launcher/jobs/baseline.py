@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from tightfit.engine.spec.result import Result
@@ -31,10 +30,11 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
     try:
         steps = min(order.config["steps"] or BASELINE_STEPS, BASELINE_STEPS)
         short = order.plain(scratch).changed(steps=steps, epochs=None, invariant_steps=None)
-        result = supervise(replace(short, sweep_folder=None), stop, quiet=True)
+        short = short.changed(eval_every=None, keep_best=None, patience=None)
+        result = supervise(short, stop, quiet=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    write_json(path, asdict(result))
+    write_json(path, result.to_json())
     if result.status != "ok":
         say(f"Plain training ended as {result.status}, so there is nothing to compare with. baseline=false skips it.")
     return result
@@ -43,4 +43,4 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
 def share_as_baseline(order: Order, result: Result) -> None:
     """A sweep's own job under ``strategy=none`` saves the later ones from measuring it again."""
     if order.sweep_folder is not None and order.strategy == "none" and order.command == "bench":
-        write_json(baseline_path(order.sweep_folder, order.workload()), asdict(result))
+        write_json(baseline_path(order.sweep_folder, order.workload()), result.to_json())

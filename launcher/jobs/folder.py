@@ -1,10 +1,9 @@
 """A run's folder: claiming it, and the files in it that the launcher writes and reads.
 
-Invariant: two runs never write to one folder, and no run deletes what an earlier one left.
+Invariant: two runs never write to one folder, and no run deletes what an earlier one or a user left.
 """
 
 import contextlib
-import dataclasses
 import fcntl
 import itertools
 import json
@@ -17,16 +16,31 @@ from typing import Any
 import yaml
 
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import replace_text
+from tightfit.engine.spec.paths import MANIFEST, checkpoints_of, replace_text
 from tightfit.engine.spec.result import FORMAT, Result
 
+from ..config.interpolation import escaped
+from ..config.settings import AUTO, RUN_FOLDER, SWEEP_FOLDER, map_text
 from .console import LOG, say
 from .order import Order
 
+_LOCK = ".lock"
+_SAVED_MODEL = ("safetensors", "json", "txt", "model", "jinja", "md")  # weights, their config and a tokenizer
+# What a run writes whole, and so would overwrite.
 _RUN_FILES = (
-    *("result.json", "metrics.jsonl", "weights", "checkpoints", "plan.json", "plan.png", "bench.csv"),
-    *("tensorboard", "baseline", ".hydra", LOG),
+    *(
+        "result.json",
+        "metrics.jsonl",
+        "best.json",
+        "plan.json",
+        "plan.png",
+        "bench.csv",
+        ".hydra",
+        "checkpoints/step-*",
+    ),
+    *(f"{folder}/*.{suffix}" for folder in ("weights", "best") for suffix in _SAVED_MODEL),
 )
+_ADDED_TO = ("tensorboard", "baseline", LOG)
 _UNFINISHED = "The run has not finished: it is still going, or its launcher was killed."
 
 
@@ -40,7 +54,7 @@ def claimed(folder: Path, named: bool) -> Iterator[Path]:
     """Create the folder and hold it. One that the user did not name gets a suffix where its name is taken."""
     try:
         folder = _create(folder, named)
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)  # NFS cannot lock a folder
     except OSError as error:
         raise _unwritable(folder, error) from None
     try:
@@ -77,35 +91,74 @@ def _unwritable(folder: Path, error: OSError) -> ConfigError:
 def begin(order: Order) -> None:
     """Record the order, and a result that stands if the launcher is killed."""
     try:
-        resume = order.folder if order.continues else order.config["resume"]
-        if not (resume and Path(resume).resolve().is_relative_to(order.folder.resolve())):
+        refuse_foreign_files(order.folder)
+        resume = order.config["resume"]
+        if order.continues:
+            if not is_recorded(order):
+                _keep_record(order.folder, order.folder)
+        elif resume in (None, AUTO) or not Path(resume).resolve().is_relative_to(order.folder.resolve()):
             _set_aside(order.folder)
-        elif not order.continues:
+        else:
             _keep_record(order.folder, Path(resume).resolve())
-        record(order)
+        order.folder.mkdir(parents=True, exist_ok=True)
+        # The result first: beside an earlier run's, the new record would pass for a finished job.
         Result(status="interrupted", error=_UNFINISHED, strategy=order.strategy).write(order.folder)
+        record(order)
     except OSError as error:
         raise _unwritable(order.folder, error) from None
 
 
 def record(order: Order) -> None:
-    """.hydra/config.yaml is itself a job file that repeats the run."""
+    """.hydra/config.yaml is itself a job file that repeats the run, in whichever folder."""
+
+    def written(text: str) -> str:
+        return RUN_FOLDER.join(escaped(text.replace(SWEEP_FOLDER, str(order.sweep_folder)).split(RUN_FOLDER)))
+
     hydra = order.folder / ".hydra"
     hydra.mkdir(parents=True, exist_ok=True)
     overrides = [f"{key}={value}" for key, value in order.overrides.items()]
     job = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
-    (hydra / "config.yaml").write_text(to_yaml(order.config), encoding="utf-8")
-    (hydra / "overrides.yaml").write_text(to_yaml(overrides), encoding="utf-8")
+    replace_text(hydra / "config.yaml", to_yaml(map_text(order.config, written)))
+    replace_text(hydra / "overrides.yaml", to_yaml(overrides))
     write_json(hydra / "job.json", job | {"strategy": order.strategy, "budget": order.config["budget"]})
 
 
+def is_recorded(order: Order) -> bool:
+    """Whether the order's folder is that of this very job."""
+    return _read_json(order.folder / ".hydra" / "job.json").get("identity") == order.identity()
+
+
+def refuse_foreign_files(folder: Path) -> None:
+    """In a folder that holds no run of ours, a file with one of a run's names is someone else's."""
+    is_ours = (
+        "identity" in _read_json(folder / ".hydra" / "job.json")
+        or "minimum_budget_bytes" in _read_json(folder / "result.json")
+        or any((checkpoint / MANIFEST).exists() for checkpoint in checkpoints_of(folder))
+    )
+    if not is_ours and (taken := _matching(folder, _RUN_FILES)):
+        raise ConfigError(
+            f"{taken[0]} is not from an earlier launch, and this run could overwrite it. "
+            "Name another folder with hydra.run.dir."
+        )
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
 def _set_aside(folder: Path) -> None:
-    if not ((folder / "result.json").exists() and (folder / ".hydra").exists()):
+    """Files that a user has put beside a run's own stay where they are."""
+    names = {path.name for path in _matching(folder, _RUN_FILES)}
+    if names <= {"result.json"} or names == {".hydra"}:  # a refused config, or a sweep's job that has not started
         return
     earlier = _create(folder / "earlier", named=False)
-    for name in _RUN_FILES:
-        if (folder / name).exists():
-            (folder / name).rename(earlier / name)
+    for path in _matching(folder, _RUN_FILES + _ADDED_TO):
+        moved = earlier / path.relative_to(folder)
+        moved.parent.mkdir(exist_ok=True)
+        shutil.move(path, moved)  # `checkpoints` may be a link to another disk
+        if path.parent != folder:
+            with contextlib.suppress(OSError):  # not empty yet
+                path.parent.rmdir()
     say(f"{folder} held an earlier run, which is now in {earlier.name}/.")
 
 
@@ -125,6 +178,13 @@ def to_yaml(value: Any) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
 
 
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def write_json(path: Path, value: Any) -> None:
     replace_text(path, json.dumps(value, indent=2) + "\n")
 
@@ -137,6 +197,10 @@ def save_result(folder: Path, result: Result) -> None:
         say(f"error: {folder / 'result.json'} cannot be written: {error.strerror}.", error=True)
 
 
+def result_of(order: Order) -> Result | None:
+    return read_result(order.folder / "result.json")
+
+
 def read_result(path: Path) -> Result | None:
     """None where there is no file. One that is torn, or of a newer format, reads as a failure that says so."""
     try:
@@ -144,7 +208,7 @@ def read_result(path: Path) -> Result | None:
         if fields["format"] > FORMAT:
             return Result(error=f"{path} has format {fields['format']}, from a newer Tightfit. Upgrade to read it.")
         fields.setdefault("exit_code", int(fields["status"] != "ok"))
-        return Result(**{each.name: fields[each.name] for each in dataclasses.fields(Result) if each.name in fields})
+        return Result.from_json(fields)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError):
@@ -152,13 +216,16 @@ def read_result(path: Path) -> Result | None:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl that record a step; a killed run may leave half of one."""
+    """The whole lines of metrics.jsonl that record a step; a killed run may leave half of one.
+
+    A step without labels has the loss None.
+    """
     rows = []
     with contextlib.suppress(OSError), (folder / "metrics.jsonl").open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "loss" in row and "step" in row]
+    return [{"loss": None} | row for row in rows if isinstance(row, dict) and "step" in row]
 
 
 def count_steps(folder: Path) -> int:

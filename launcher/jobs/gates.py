@@ -28,9 +28,11 @@ def check_gates(order: Order, result: Result, plain: Result | None) -> list[Chec
         checks.append(_peak(expect["peak"], result, predicted=order.command == "plan"))
     if expect["loss"] is not None:
         checks.append(_figure("loss", result.loss, expect["loss"], "the run has no finite loss"))
-    if expect["val_accuracy"] is not None:
-        missing = "the run has no validation accuracy; give the data a val split with class targets"
-        checks.append(_figure("val_accuracy", result.val_accuracy, expect["val_accuracy"], missing, at_least=True))
+    for name in (name for name in order.gates if name.startswith("val_")):
+        needs = "a val split with class targets" if name == "val_accuracy" else "a val split"
+        missing = f"the run has no validation {name.removeprefix('val_')}; give the data {needs}"
+        at_least = name not in ("val_loss", *result.lower_is_better)
+        checks.append(_figure(name, result.figure(name), expect[name], missing, at_least))
     if expect["slowdown"] is not None:
         missing = f"plain training gave no step time ({plain and (plain.error or plain.status)})"
         checks.append(_figure("slowdown", slowdown(result, plain), expect["slowdown"], missing))

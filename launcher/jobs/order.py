@@ -8,10 +8,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..config.settings import AUTO, RUN_FOLDER, SWEEP_FOLDER, map_text
+
 # They steer the launcher and leave the job's result alone.
-_STEERING_KEYS = ("fail_fast", "baseline", "timeout")
-MEMORY_KEYS = ("strategy", "budget", "slices", "stages", "host_budget", "spill_dir", "spill_cache", "hardware")
+_STEERING_KEYS = ("fail_fast", "baseline", "timeout", "objective")
+MEMORY_KEYS = (
+    *("strategy", "budget", "slices", "stages", "shard", "host_budget", "spill_dir", "spill_cache", "hardware"),
+)
 _BOOKKEEPING_KEYS = ("expect", "resume", "save_every", "tensorboard", "logger")
+# Keys that the first release lacks, with the values that mean what it did. A digest leaves those out, so that a sweep
+# of that release still finds its finished jobs.
+_NEWER_KEYS: dict[str, Any] = {
+    "adapter": {"_target_": None},
+    "logger": "none",
+    "model.dtype": "float32",
+    **dict.fromkeys(("shard", "strategy.split_products"), False),
+    **{key: [] for key in ("param_groups", "metrics")},
+    **dict.fromkeys(("eval_every", "keep_best", "patience", "hardware.memory_gbps", "expect.val_loss")),
+}
 
 
 @dataclass(frozen=True)
@@ -20,8 +34,9 @@ class Order:
     name: str  # of the model option
     config: dict[str, Any]
     overrides: dict[str, str] = field(default_factory=dict)  # the typed keys that apply to this job
-    environment: dict[str, str] = field(default_factory=dict)
+    hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own settings, resolved
     has_default_data: bool = False  # for a user's own model, where it may have been forgotten
+    weights: str | None = None  # eval: the folder of weights to score
     folder: Path = Path()
     sweep_folder: Path | None = None
     continues: bool = False  # from the checkpoint in its own folder
@@ -30,6 +45,25 @@ class Order:
     @property
     def strategy(self) -> str:
         return self.config["strategy"]["name"]
+
+    @property
+    def gates(self) -> dict[str, Any]:
+        return {name: limit for name, limit in self.config["expect"].items() if limit is not None}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        variables = {name: str(value) for name, value in self.hydra.get("job", {}).get("env_set", {}).items()}
+        if self.sweep_folder is not None and self.config["logger"] == "wandb":
+            variables.setdefault("WANDB_RUN_GROUP", os.environ.get("WANDB_RUN_GROUP", self.sweep_folder.name))
+        return variables
+
+    def bound(self) -> "Order":
+        """With the folders' names where ``${hydra:...}`` asked for them."""
+
+        def bind(text: str) -> str:
+            return text.replace(RUN_FOLDER, str(self.folder)).replace(SWEEP_FOLDER, str(self.sweep_folder))
+
+        return replace(self, config=map_text(self.config, bind), hydra=map_text(self.hydra, bind))
 
     def identity(self) -> str:
         """Equal for two orders that are the same job."""
@@ -46,8 +80,16 @@ class Order:
         """The same training under ``strategy=none``, with no budget, gates or checkpoints."""
         memory = {"strategy": {"name": "none"}, "budget": "auto", "slices": None, "stages": None, "host_budget": None}
         quiet = {"expect": dict.fromkeys(self.config["expect"]), "resume": None, "save_every": None}
-        return replace(self.changed(**memory, **quiet, tensorboard=False, logger="none"), folder=folder)
+        return replace(self.changed(**memory, **quiet, shard=False, tensorboard=False, logger="none"), folder=folder)
 
     def _digest(self, without: tuple[str, ...]) -> str:
-        kept = {key: value for key, value in self.config.items() if key not in without}
-        return hashlib.sha256(json.dumps([self.command, kept], sort_keys=True).encode()).hexdigest()[:16]
+        kept = copy.deepcopy({key: value for key, value in self.config.items() if key not in without})
+        for key, unchanged in _NEWER_KEYS.items():
+            parent, _, name = key.rpartition(".")
+            node = kept.get(parent, {}) if parent else kept
+            if name in node and node[name] == unchanged:
+                del node[name]
+        if kept.get("resume") == AUTO:
+            kept["resume"] = None
+        job = [self.command, kept, *filter(None, [self.weights])]
+        return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]

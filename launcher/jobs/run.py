@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+from tightfit.engine.spec.paths import checkpoints_of
 from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
+from ..config.settings import AUTO
 from .baseline import measure_baseline, share_as_baseline
+from .callbacks import Hooks
 from .console import say
-from .folder import begin, is_first_rank, save_result
+from .folder import begin, is_recorded, result_of, save_result
 from .gates import CHECK_FAILED, Check, check_gates, slowdown
 from .order import Order
 from .signals import Stop
@@ -15,10 +18,22 @@ from .supervisor import supervise
 from .verify import compare, verdict
 
 
-def run_order(order: Order, stop: Stop) -> Result:
-    if not is_first_rank():
+def run_order(order: Order, stop: Stop, hooks: Hooks | None) -> Result:
+    """``hooks`` is None in the launchers of torchrun's later ranks, which only run their process."""
+    if order.command == "train" and (order.sweep_folder is not None or order.config["resume"] == AUTO):
+        # Every rank's launcher comes to the same answer: the first changes nothing that the answer rests on.
+        earlier = result_of(order) if is_recorded(order) else None
+        if earlier is not None and earlier.exit_code in (0, CHECK_FAILED):
+            say(f"The job in {order.folder} is finished: {earlier.error or earlier.status}")
+            return earlier
+        order = replace(order, continues=bool(checkpoints_of(order.folder)))
+    if hooks is None:
         return supervise(order, stop)
     begin(order)
+    return hooks.around_job(order, lambda: _run(order, stop))
+
+
+def _run(order: Order, stop: Stop) -> Result:
     if order.command == "verify":
         say(f"Training under strategy={order.strategy}, then under strategy=none.", order.folder)
     result = supervise(order, stop, quiet=order.command == "verify")

@@ -34,7 +34,7 @@ class _Ending:
 
 def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
     """Run the order and leave result.json in its folder. ``quiet`` keeps its progress out of the console."""
-    order = with_stages(order)
+    order = with_stages(order).bound()
     log = order.folder if is_first_rank() else None
     out, err = Channel(None if quiet else sys.stdout, log), Channel(sys.stderr, log)
     oom_kills = _oom_kills()

@@ -12,6 +12,7 @@ from .order import Order
 from .tensors import Tolerance, difference, saved_tensors
 
 _ROUNDING = {"fp32": Tolerance(1e-4, 1e-5), "fp16": Tolerance(1e-2, 1e-3), "bf16": Tolerance(2e-2, 2e-3)}
+_PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}  # by model.dtype
 
 
 def compare(order: Order, result: Result, plain_folder: Path, plain: Result) -> list[Check]:
@@ -83,7 +84,10 @@ def compare_peaks(order: Order, result: Result, plain: Result) -> Check:
 def _tolerance(order: Order, result: Result) -> Tolerance | None:
     on_cuda = str(result.hardware.get("device", "")).startswith("cuda")
     one_cpu_process = order.strategy != "gpipe" and order.config["nproc"] == 1 and not on_cuda
-    return None if one_cpu_process else _ROUNDING[order.config["precision"]]
+    if one_cpu_process and not order.config["strategy"].get("split_products"):
+        return None
+    weights = _PRECISION_OF.get(str(order.config["model"].get("dtype")), "fp32")
+    return max(_ROUNDING[order.config["precision"]], _ROUNDING[weights], key=lambda each: each.relative)
 
 
 def _standard(tolerance: Tolerance | None) -> str:

@@ -6,6 +6,7 @@ Only this process imports torch. It reports its result on a pipe too, since only
 import atexit
 import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -16,10 +17,13 @@ from typing import Any, NoReturn
 
 from tightfit.engine.memory.process import import_torch_lean
 from tightfit.engine.spec.budget import parse_budget, parse_size
+from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
+from tightfit.engine.spec.result import Result
 
-from ..config.settings import flatten, metric_name, uses_adascale
+from ..config.settings import AUTO, flatten, metric_name, uses_adascale
+from .console import LOG
 from .targets import factory
 
 _PASSED_ON = (
@@ -38,7 +42,7 @@ def build_job(order: dict[str, Any]) -> Job:
         adascale = AdaScaleOptions(optimizer.pop("scale"), optimizer.pop("smoothing"))
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
-    resume = order["folder"] if order["continues"] else config["resume"]
+    resume = order["folder"] if order["continues"] else config["resume"] if config["resume"] != AUTO else None
     arguments = flatten({key: config[key] for key in _TRAINED_WITH})
     logger = "tensorboard" if config["tensorboard"] else config["logger"]
     return Job(
@@ -56,6 +60,7 @@ def build_job(order: dict[str, Any]) -> Job:
         logger=logger,
         tensorboard=logger == "tensorboard",
         config=config,
+        weights=order["weights"] and Path(order["weights"]),
         memory=_memory_options(config),
         adascale=adascale,
         resume=resume and Path(resume),
@@ -88,6 +93,26 @@ def _memory_options(config: dict[str, Any]) -> MemoryOptions:
     )
 
 
+def _follow_hydra(hydra: dict[str, Any], folder: Path) -> None:
+    """``hydra.job.chdir``, and Python's logging where ``hydra.job_logging`` or ``hydra.verbose`` was changed."""
+    if hydra["job"]["chdir"]:
+        folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+    settings, verbose = hydra.get("job_logging"), hydra["verbose"]
+    if settings and settings.get("root") is not None:
+        from logging.config import dictConfig
+
+        for name, handler in settings.get("handlers", {}).items():
+            if handler.get("filename") == str(folder / LOG):  # the launcher copies the console there
+                settings["handlers"][name] = {"class": "logging.NullHandler"}
+        try:
+            dictConfig(settings)
+        except ValueError as error:
+            raise ConfigError(f"hydra.job_logging cannot be set up: {error}: {error.__cause__}.") from None
+    for name in verbose if isinstance(verbose, list) else filter(None, [verbose]):
+        logging.getLogger(None if name is True else name).setLevel(logging.DEBUG)
+
+
 def main(order_descriptor: int, report_descriptor: int) -> int:
     # Until the loop takes over there is nothing to save, and no use for a KeyboardInterrupt traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -99,7 +124,13 @@ def main(order_descriptor: int, report_descriptor: int) -> int:
 
     # Only now, so that a user's `random.py` or `profile.py` cannot shadow what torch imports.
     sys.path.insert(0, os.getcwd())
-    result = run_job(build_job(order))
+    try:
+        _follow_hydra(order["hydra"], Path(order["folder"]))
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        result = Result(error=str(error), exit_code=error.exit_code)
+    else:
+        result = run_job(build_job(order))
     with open(report_descriptor, "w", encoding="utf-8") as pipe:
         json.dump(asdict(result), pipe)
     return result.exit_code

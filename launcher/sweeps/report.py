@@ -8,8 +8,10 @@ from string import Template
 
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import replace_bytes
 
 from ..jobs.console import say
+from .folder import refuse_foreign_files
 from .plots import frontier_png, losses_png
 from .rows import Row, override_keys, read_rows, varying_keys
 from .table import figures, short_table, terminal_table, write_summary
@@ -23,12 +25,13 @@ def report(folder: Path) -> None:
     rows = read_rows(folder)
     if not rows:
         raise ConfigError(f"{folder} holds no numbered run folders. Give the folder that `launch -m` printed.")
+    refuse_foreign_files(folder)
     say(terminal_table(rows))
     try:
         write_summary(rows, folder / "summary.csv")
         frontier = frontier_png(rows)
-        (folder / "frontier.png").write_bytes(frontier)
-        (folder / "report.html").write_text(_page(folder, rows, frontier), encoding="utf-8", errors="backslashreplace")
+        replace_bytes(folder / "frontier.png", frontier)
+        replace_bytes(folder / "report.html", _page(folder, rows, frontier).encode(errors="backslashreplace"))
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Mend that, then run launch report.") from None
     say(f"\nsummary.csv, frontier.png and report.html are in {folder}")

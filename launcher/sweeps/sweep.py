@@ -1,66 +1,114 @@
-"""Run a sweep: give each job a numbered folder, run those that are not finished, and report."""
+"""Run a sweep: place its jobs, run those that are not finished, and report."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.result import Result
 
 from ..config.catalog import Catalog
+from ..config.hydra_settings import is_plugin
 from ..jobs.baseline import baseline_path
+from ..jobs.callbacks import Hooks
 from ..jobs.console import printable, say
-from ..jobs.folder import claimed, read_result, record, write_json
+from ..jobs.folder import claimed, read_result, result_of
 from ..jobs.gates import CHECK_FAILED
 from ..jobs.order import MEMORY_KEYS, Order
 from ..jobs.signals import Stop, catching_signals
 from ..request import Request
-from .plugin import run_on_plugin, uses_plugin
+from .folder import place, save_command
+from .plugin import run_on_plugin
 from .rows import read_rows, varying_keys
-from .task import Task, is_failure
-
-SWEEP_FILE = "sweep.json"
-
-
-def saved_command(folder: Path) -> tuple[str, list[str]]:
-    """The working directory and the arguments that started the sweep."""
-    try:
-        saved = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
-        return saved["cwd"], saved["arguments"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ConfigError(
-            f"{folder / SWEEP_FILE} cannot be read. Repeat the sweep's command with resume=DIR."
-        ) from None
+from .search import search
+from .task import Task, is_failure, is_finished, trips_fail_fast
 
 
 def run_sweep(request: Request, catalog: Catalog, argv: list[str]) -> int:
+    first = request.orders[0]
     with catching_signals() as stop, claimed(request.folder, request.folder_is_named) as folder:
-        orders = _place(request.orders, folder)
-        write_json(folder / SWEEP_FILE, {"format": 1, "cwd": orders[0].cwd, "arguments": argv})
-        waiting = [order for order in orders if not _is_finished(_result(order))]
-        done = len(orders) - len(waiting)
-        say(f"Sweeping {len(orders)} jobs into {folder}" + (f"; {done} finished earlier." if done else ""))
-        tasks = [Task(order) for order in waiting]
-        if uses_plugin(request.hydra):
-            tasks += [Task(order, baseline=True) for order in _lacking_baselines(orders, started=False)]
-            for task in run_on_plugin(tasks, request.hydra, catalog, stop):
-                _announce(task.order)
-        else:
-            _run_here(tasks, orders, stop)
-        _report(folder)
-        results = [_result(order) for order in orders]
-        if not all(map(_is_finished, results)):
+        hooks = Hooks.of_sweep(first, folder)
+        save_command(folder, first.cwd, argv)
+        sweep, found = Sweep(folder, catalog, hooks, stop), True
+        with hooks.around_sweep():
+            if request.is_search:
+                found = search(request, folder, sweep.run, lambda: sweep.halted)
+            else:
+                sweep.run(request.orders)
+            sweep.measure_baselines()
+            _report(folder)
+        results = [result_of(order) for order in sweep.orders.values()]
+        if not all(map(is_finished, results)):
             say(f"To run the jobs that are not finished: launch resume='{folder}'")
-        return 128 + stop.signal if stop.signal else exit_code(results)
+        if stop.signal:
+            return 128 + stop.signal
+        return exit_code(results) or _gate_code(list(sweep.orders.values())) or int(not found)
+
+
+@dataclass
+class Sweep:
+    folder: Path
+    catalog: Catalog
+    hooks: Hooks
+    stop: Stop
+    orders: dict[Path, Order] = field(default_factory=dict)  # those placed so far, by folder
+    _failed_fast: bool = False
+
+    @property
+    def halted(self) -> bool:
+        return self._failed_fast or self.stop.signal is not None
+
+    def run(self, orders: list[Order]) -> list[Order]:
+        """Run those that are not finished, and return them all with their folders."""
+        placed = place(orders, self.folder)
+        distinct = {order.folder: order for order in placed}
+        self.orders |= distinct
+        tasks = [Task(order, self.hooks) for order in distinct.values() if not is_finished(result_of(order))]
+        done = len(distinct) - len(tasks)
+        say(f"Sweeping {len(distinct)} jobs into {self.folder}" + (f"; {done} finished earlier." if done else ""))
+        if is_plugin(placed[0].hydra["launcher"]):
+            tasks += [Task(order, None) for order in _lacking_baselines(placed, started=False)]
+            self._run_on_plugin(tasks, placed[0].hydra["sweeper"].get("max_batch_size") or len(tasks) or 1)
+        else:
+            self._run_here(tasks)
+        return placed
+
+    def measure_baselines(self) -> None:
+        here = [order for order in self.orders.values() if not is_plugin(order.hydra["launcher"])]
+        for order in _lacking_baselines(here, started=True):
+            if not self.halted:
+                Task(order, None).run(self.stop)
+
+    def _run_on_plugin(self, tasks: list[Task], at_once: int) -> None:
+        for start in range(0, len(tasks), at_once):
+            if not self.halted:
+                for task in run_on_plugin(tasks[start : start + at_once], self.catalog, self.stop):
+                    self._ended(task.order)
+
+    def _run_here(self, tasks: list[Task]) -> None:
+        rows = read_rows(self.folder)
+        keys = varying_keys(rows)
+        labels = {row.folder: printable(row.label(keys)) for row in rows}
+        for task in tasks:
+            if not self.halted:
+                say(f"\nJob {task.order.folder.name}: {labels[task.order.folder]}")
+                task.run(self.stop)
+                self._ended(task.order)
+
+    def _ended(self, order: Order) -> None:
+        result = result_of(order)
+        if result is not None:
+            cause = f" {printable(result.error)[:300]}" if is_failure(result) and result.error else ""
+            say(f"Job {order.folder.name} ended: {result.status}.{cause}")
+            self._failed_fast |= trips_fail_fast(order, result)
 
 
 def _report(folder: Path) -> None:
     # Imported last: matplotlib would sit in memory beside every job, and slow down every other command.
     from .report import report
 
-    say("")
-    report(folder)
+    if read_rows(folder):
+        say("")
+        report(folder)
 
 
 def exit_code(results: list[Result | None]) -> int:
@@ -71,32 +119,14 @@ def exit_code(results: list[Result | None]) -> int:
     return max(codes, default=0)
 
 
-def _place(orders: list[Order], folder: Path) -> list[Order]:
-    """A job keeps the number that it had in this folder before; new ones follow the last."""
-    numbers = {row.identity: row.number for row in read_rows(folder)}
-    taken = [int(path.name) for path in folder.iterdir() if path.name.isascii() and path.name.isdigit()]
-    new = [order.identity() for order in orders if order.identity() not in numbers]
-    numbers |= {identity: number for number, identity in enumerate(new, start=max(taken, default=-1) + 1)}
-    placed = [replace(order, folder=folder / str(numbers[order.identity()]), sweep_folder=folder) for order in orders]
-    for order in placed:
-        record(order)
-    return placed
-
-
-def _run_here(tasks: list[Task], orders: list[Order], stop: Stop) -> None:
-    assert orders[0].sweep_folder is not None
-    rows = read_rows(orders[0].sweep_folder)
-    keys = varying_keys(rows)
-    labels = {row.folder: printable(row.label(keys)) for row in rows}
-    for task in tasks:
-        say(f"\nJob {task.order.folder.name}: {labels[task.order.folder]}")
-        result = task.run(stop)
-        _announce(task.order)
-        if stop.signal or (task.order.config["fail_fast"] and is_failure(result)):
-            return
-    for order in _lacking_baselines(orders, started=True):
-        if not stop.signal:
-            Task(order, baseline=True).run(stop)
+def _gate_code(orders: list[Order]) -> int:
+    """A refused budget is a finding, but a check that no job was held to has not passed."""
+    checked = [order for order in orders if order.gates or order.command == "verify"]
+    if not checked or any((result_of(order) or Result()).status == "ok" for order in checked):
+        return 0
+    names = ", ".join(f"expect.{name}" for name in checked[0].gates) or "verify"
+    say(f"FAIL {names}: no job fitted its budget, so nothing was checked. Raise budget.", error=True)
+    return CHECK_FAILED
 
 
 def _lacking_baselines(orders: list[Order], started: bool) -> Iterator[Order]:
@@ -108,24 +138,9 @@ def _lacking_baselines(orders: list[Order], started: bool) -> Iterator[Order]:
         first = members[0]
         assert first.sweep_folder is not None
         varied = any(order.config[key] != first.config[key] for order in members for key in MEMORY_KEYS)
-        trained = [order for order in members if not started or (_result(order) or Result()).step_seconds]
+        trained = [order for order in members if not started or (result_of(order) or Result()).step_seconds]
         plain = any(order.strategy == "none" and (started or order.config["budget"] == "auto") for order in trained)
-        known = _is_finished(read_result(baseline_path(first.sweep_folder, workload)))
-        if first.config["baseline"] and first.command != "plan" and varied and trained and not plain and not known:
+        known = is_finished(read_result(baseline_path(first.sweep_folder, workload)))
+        is_timed = first.config["baseline"] and first.command not in ("plan", "eval")
+        if is_timed and varied and trained and not plain and not known:
             yield first
-
-
-def _result(order: Order) -> Result | None:
-    return read_result(order.folder / "result.json")
-
-
-def _is_finished(result: Result | None) -> bool:
-    """Running it again would give the same. A crash, a timeout or an interruption might not."""
-    return result is not None and result.exit_code in (0, 3, CHECK_FAILED)
-
-
-def _announce(order: Order) -> None:
-    result = _result(order)
-    if result is not None:
-        cause = f" {printable(result.error)[:300]}" if is_failure(result) and result.error else ""
-        say(f"Job {order.folder.name} ended: {result.status}.{cause}")

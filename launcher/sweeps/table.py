@@ -1,8 +1,8 @@
 """The sweep's table: in full as summary.csv, and in short for people."""
 
 import csv
-import dataclasses
 import io
+import itertools
 import json
 import re
 import shutil
@@ -16,26 +16,27 @@ from rich.table import Table
 from rich.text import Text
 
 from tightfit.engine.spec.budget import format_bytes
-from tightfit.engine.spec.result import Result
+from tightfit.engine.spec.paths import replace_bytes
 
 from ..config.yaml_file import read_scalar
 from ..jobs.console import printable
 from .rows import Row, override_keys, varying_keys
 
-_FIELDS = [field.name for field in dataclasses.fields(Result)]
-
 
 def write_summary(rows: list[Row], path: Path) -> None:
     keys = [key for key in override_keys(rows) if key != "strategy"]
+    results = [row.result.to_json() for row in rows]
+    # Each metric has a column of its own, and jobs may differ in them.
+    fields = [name for name in dict.fromkeys(itertools.chain(*results)) if name not in ("metrics", "lower_is_better")]
     # `steps` and `loss` are both keys and results. The result keeps the name.
-    headings = [f"override.{key}" if key in (*_FIELDS, "job", "slowdown") else key for key in keys]
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, ["job", *headings, *_FIELDS, "slowdown"]))
-        for row in rows:
-            settings = [row.overrides.get(key) for key in keys]
-            figures = [getattr(row.result, name) for name in _FIELDS]
-            writer.writerow(map(_cell, [row.number, *settings, *figures, row.slowdown]))
+    headings = [f"override.{key}" if key in (*fields, "job", "slowdown") else key for key in keys]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, ["job", *headings, *fields, "slowdown"]))
+    for row, result in zip(rows, results, strict=True):
+        settings = [row.overrides.get(key) for key in keys]
+        writer.writerow(map(_cell, [row.number, *settings, *map(result.get, fields), row.slowdown]))
+    replace_bytes(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def _cell(value: Any) -> Any:
@@ -50,12 +51,13 @@ def _cell(value: Any) -> Any:
 def short_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and cells, without the columns that are empty throughout."""
     keys = [key for key in varying_keys(rows) if key != "strategy"]
+    shown = [figures(row) for row in rows]
     columns = [
         ("job", [str(row.number) for row in rows]),
         ("strategy", [row.result.strategy or "" for row in rows]),
         *((key, [row.overrides.get(key, "") for row in rows]) for key in keys),
         ("status", [row.result.status for row in rows]),
-        *((name, [figures(row)[name] for row in rows]) for name in figures(rows[0])),
+        *((name, [each.get(name, "") for each in shown]) for name in dict.fromkeys(itertools.chain(*shown))),
     ]
     columns = [(name, cells) for name, cells in columns if any(cells)]
     return [name for name, _ in columns], [list(cells) for cells in zip(*(cells for _, cells in columns), strict=True)]
@@ -70,8 +72,10 @@ def figures(row: Row) -> dict[str, str]:
         "predicted": _size(result.predicted_peak_bytes if planned else None),
         "step": _seconds(result.step_seconds),
         "slowdown": "" if row.slowdown is None else f"{row.slowdown:.2f}x",
-        "final loss": "" if result.loss is None else f"{result.loss:.4g}",
+        "final loss": _number(result.loss),
+        "val_loss": _number(result.val_loss),
         "accuracy": "" if result.val_accuracy is None else f"{result.val_accuracy:.1%}",
+        **{name: _number(value) for name, value in result.metrics.items() if name != "val_accuracy"},
         "minimum": _size(result.minimum_budget_bytes if refused or planned else None, round_up=True),
     }
 
@@ -86,6 +90,10 @@ def terminal_table(rows: list[Row]) -> str:
     page = io.StringIO()
     Console(file=page, width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 400).print(table)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
 
 
 def _size(size: int | None, round_up: bool = False) -> str:

@@ -1,11 +1,15 @@
 """One piece of a sweep's work, in a form that can run here or be sent to another machine."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tightfit.engine.spec.paths import checkpoints_of
+from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.result import Result
 
 from ..jobs.baseline import measure_baseline
+from ..jobs.callbacks import Hooks
+from ..jobs.console import say
+from ..jobs.folder import claimed
+from ..jobs.gates import CHECK_FAILED
 from ..jobs.order import Order
 from ..jobs.run import run_order
 from ..jobs.signals import Stop
@@ -16,13 +20,32 @@ def is_failure(result: Result) -> bool:
     return result.status not in ("ok", "infeasible")
 
 
+def is_finished(result: Result | None) -> bool:
+    """Running it again would give the same. A crash, a timeout or an interruption might not."""
+    return result is not None and result.exit_code in (0, 3, CHECK_FAILED)
+
+
+def trips_fail_fast(order: Order, result: Result) -> bool:
+    """A job that a scheduler stopped says nothing about the others."""
+    return order.config["fail_fast"] and is_failure(result) and result.status != "interrupted"
+
+
 @dataclass(frozen=True)
 class Task:
     order: Order
-    baseline: bool = False  # measure the order's plain training, and not the order itself
+    hooks: Hooks | None  # None: measure the order's plain training, and not the order itself
+
+    @property
+    def baseline(self) -> bool:
+        return self.hooks is None
 
     def run(self, stop: Stop) -> Result:
-        if self.baseline:
+        if self.hooks is None:
             return measure_baseline(self.order, stop)
-        continues = self.order.command == "train" and bool(checkpoints_of(self.order.folder))
-        return run_order(replace(self.order, continues=continues), stop)
+        try:
+            # The sweep's own lock does not cover a job that outlived an earlier launcher in a scheduler's queue.
+            with claimed(self.order.folder, named=True):
+                return run_order(self.order, stop, self.hooks)
+        except ConfigError as error:
+            say(f"error: {error}", error=True)
+            return Result(error=str(error), exit_code=error.exit_code)

@@ -62,7 +62,7 @@ def test_a_job_file_is_read_as_saved(configs, form):
         pytest.param("a: " + "[" * 5000, "deeper than 20", id="deep"),
         pytest.param("a: &a [*a]\n", "limit", id="cycle"),
         pytest.param(BOMB, "aliases", id="alias bomb"),
-        pytest.param("a: '" + "${b}" * 25 + "'\n", "interpolations", id="interpolation bomb"),
+        pytest.param("a: '" + "${b}" * 2001 + "'\n", "interpolations", id="interpolation bomb"),
         pytest.param("#" * 300_000, "256 KiB", id="large"),
         pytest.param(b"PK\x03\x04\x14\0\0", "not plain text", id="binary"),
     ],

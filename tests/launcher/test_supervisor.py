@@ -50,7 +50,7 @@ def waiting(launch):
         process.wait()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
 def test_a_signal_reaches_the_job_and_the_launcher_waits_for_its_checkpoint(waiting, number):
     launcher = waiting("+model.act=wait", RUN)
     launcher.send_signal(number)
@@ -132,10 +132,14 @@ def test_a_config_error_is_recorded_only_in_a_folder_that_was_named(stubbed):
         ("expect.peak=699MiB", 4, "measured 700MiB, and the limit is 699MiB"),
         ("expect.loss=1.4", 4, "measured 1.5, and the limit is at most 1.4"),
         ("expect.val_accuracy=50%", 4, "no validation accuracy"),
+        ("metrics=[f1] expect.val_f1=70%", 0, "measured 0.701, and the limit is at least 0.7"),
+        ("metrics=[f1] expect.val_F1=0.8", 4, "at least 0.8"),
+        ("metrics=[mse] expect.val_mse=1.9", 4, "measured 2, and the limit is at most 1.9"),
+        ("metrics=[f1] expect.val_loss=0.3", 0, "at most 0.3"),
         ("expect.slowdown=1.5", 4, "measured 1.6, and the limit is at most 1.5"),
         ("expect.slowdown=1.7x", 0, "measured 1.6"),
     ],
 )
 def test_a_gate_gives_the_measured_value_and_the_limit(stubbed, gate, code, words):
-    ran = stubbed("strategy=dtr", "budget=50%", gate, RUN)
+    ran = stubbed("strategy=dtr", "budget=50%", *gate.split(), RUN)
     assert ran.code == result()["exit_code"] == code and words in ran.output

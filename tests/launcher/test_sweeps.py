@@ -44,6 +44,7 @@ def test_a_budget_sweep_reports_what_memory_costs_and_report_rebuilds_it(stubbed
         (["+model.act=ok/die/ok", "fail_fast=true"], 1, ["ok", "failed", "not_run"]),
         (["+model.act=ok/unsupported/ok"], 3, ["ok", "unsupported", "ok"]),
         (["expect.loss=1"], 4, ["failed"] * 3),
+        (["expect.loss=2", "budget=10%"], 4, ["infeasible"] * 3),
     ],
 )
 def test_a_failed_job_is_a_row_and_sets_the_exit_code(stubbed, keys, code, statuses):

@@ -47,7 +47,13 @@ def test_an_integer_buffer_must_be_equal(compare):
 
 @pytest.mark.parametrize(("losses_agree", "advice"), [(True, "optimizer=sgd"), (False, "dropout off")])
 def test_a_pipeline_that_differs_is_told_the_likely_cause(losses_agree, advice):
-    config = {"strategy": {"name": "gpipe"}, "nproc": 1, "precision": "fp32", "optimizer": {"betas": [0.9, 0.999]}}
+    config = {
+        "model": {},
+        "strategy": {"name": "gpipe"},
+        "nproc": 1,
+        "precision": "fp32",
+        "optimizer": {"betas": [0.9, 0.999]},
+    }
     checks = [Check("losses", losses_agree, ""), Check("weights and buffers", False, "")]
     assert advice in verdict(Order("verify", "model", config), checks, Result())
 

@@ -20,6 +20,9 @@ act = acts[config["seed"] % len(acts)]
 strategy, share = config["strategy"]["name"], parse_budget(config["budget"]).share or 1.0
 with open("started.txt", "a") as log:
     print(json.dumps([folder.name, strategy, order["continues"]]), file=log)
+(folder / "seen.json").write_text(
+    json.dumps(order | {"environment": {name: os.environ.get(name) for name in ("MINE", "WANDB_RUN_GROUP")}})
+)
 
 
 def finish(**fields):
@@ -39,7 +42,7 @@ def save_and_exit(number, frame):
 if act == "die" or (act == "last_rank_dies" and rank != "0"):
     os.kill(os.getpid(), signal.SIGTERM)
 if act in ("wait", "deaf", "last_rank_dies") and not order["continues"]:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, save_and_exit if act == "wait" else signal.SIG_IGN)
     loader = subprocess.Popen(["sleep", "600"])
     Path(f"pids-{rank}.partial").write_text(f"{os.getpid()} {loader.pid}")
@@ -55,4 +58,7 @@ print("stub trained")
 (folder / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n{"step": 2, "loss": 1.5}\n')
 seconds = 0.1 if strategy == "none" else 0.1 + (1.1 - share) * (0.1 if strategy == "dtr" else 0.2)
 peaks = {"peak_bytes": int((400 + 600 * share) * MIB), "tensor_peak_bytes": int(600 * share * MIB)}
+if config["metrics"]:  # best at a rate of 0.3
+    distance = abs(config["optimizer"]["lr"] - 0.3)
+    peaks |= {"val_loss": distance, "metrics": {"val_f1": 1 - distance, "val_mse": 2.0}, "lower_is_better": ["val_mse"]}
 finish(status="ok", exit_code=0, steps=2, loss=1.5, step_seconds=seconds, samples_per_second=8 / seconds, **peaks)

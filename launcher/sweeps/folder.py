@@ -1,0 +1,75 @@
+"""A sweep's folder: the record of its command, and a numbered run folder for each job."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from tightfit.engine.spec.errors import ConfigError
+
+from ..jobs.folder import record, write_json
+from ..jobs.order import Order
+from .rows import read_rows
+
+SWEEP_FILE = "sweep.json"
+SEARCH_FILE = "optimization_results.yaml"  # Optuna's plugin writes it
+_SWEEP_FILES = (SWEEP_FILE, SEARCH_FILE, "summary.csv", "frontier.png", "report.html")
+
+
+def save_command(folder: Path, cwd: str, argv: list[str]) -> None:
+    refuse_foreign_files(folder)
+    write_json(folder / SWEEP_FILE, {"format": 1, "cwd": cwd, "arguments": argv})
+
+
+def saved_command(folder: Path) -> tuple[str, list[str]]:
+    """The working directory and the arguments that started the sweep."""
+    try:
+        saved = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
+        return saved["cwd"], saved["arguments"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise ConfigError(
+            f"{folder / SWEEP_FILE} cannot be read. Repeat the sweep's command with resume=DIR."
+        ) from None
+
+
+def refuse_foreign_files(folder: Path) -> None:
+    """In a folder that is no sweep of ours, a file with one of a sweep's names is someone else's."""
+    taken = [name for name in _SWEEP_FILES if (folder / name).exists()]
+    marks = {SWEEP_FILE: b'"arguments"', "summary.csv": b",minimum_budget_bytes,"}
+    if taken and not any(name in taken and mark in (folder / name).read_bytes() for name, mark in marks.items()):
+        raise ConfigError(f"{folder / taken[0]} is not from a sweep, and would be overwritten. Use another folder.")
+
+
+def place(orders: list[Order], folder: Path) -> list[Order]:
+    """A job keeps the number that it had in this folder before; new ones follow the last."""
+    numbers = {row.identity: row.number for row in read_rows(folder)}
+    taken = [int(path.name) for path in folder.iterdir() if path.name.isascii() and path.name.isdigit()]
+    new = dict.fromkeys(order.identity() for order in orders if order.identity() not in numbers)
+    numbers |= {identity: number for number, identity in enumerate(new, start=max(taken, default=-1) + 1)}
+    placed = [replace(order, folder=folder / str(numbers[order.identity()]), sweep_folder=folder) for order in orders]
+    links = _links(placed, folder)
+    for order in placed:
+        record(order)
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(target, link.parent))
+    return placed
+
+
+def _links(orders: list[Order], folder: Path) -> dict[Path, Path]:
+    """``hydra.sweep.subdir`` gives a job's numbered folder a second name."""
+    links: dict[Path, Path] = {}
+    for order in orders:
+        name = str(order.hydra["sweep"].get("subdir", order.folder.name))
+        link = Path(os.path.normpath(folder / name))
+        if links.get(link, link).resolve() == order.folder.resolve():
+            continue
+        first = link.relative_to(folder).parts[:1] if link.is_relative_to(folder) else ()
+        is_free = not os.path.lexists(link) and not any(map(link.is_relative_to, links))
+        if not first or first[0].isdigit() or first[0] in _SWEEP_FILES or not is_free:
+            raise ConfigError(
+                f"hydra.sweep.subdir gives job {order.folder.name} the name `{name}`, which is a number, taken, or "
+                "outside the sweep. Give each job its own, as with hydra.sweep.subdir='${hydra.job.override_dirname}'."
+            )
+        links[link] = order.folder
+    return links

@@ -1,0 +1,93 @@
+"""A sweep's tasks where one of Hydra's launcher plugins runs them, such as on a node of a Slurm cluster."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from tightfit.engine.spec.result import Result
+
+from ..jobs.folder import save_result
+from ..jobs.signals import Stop, catching_signals
+from .task import Task, trips_fail_fast
+
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class RemoteTasks:
+    """Hydra's task function. It is pickled, and called where the plugin runs the job."""
+
+    tasks: dict[int, Task]
+    mailbox: Path  # holds `stop`, and a file per task while it runs and when it has ended
+    launcher_pid: int | None  # set where jobs run on the launcher's machine, and so must not outlive it
+
+    def __call__(self, config: DictConfig) -> None:
+        index, task = config.task, self.tasks[config.task]
+        self.mark(index, "started").touch()
+        while not self._must_stop():
+            with catching_signals() as stop, self._watching(index, stop):
+                result = task.run(stop)
+            if not task.baseline and trips_fail_fast(task.order, result):
+                self.cancel()
+            if result.status != "interrupted" or self._must_stop() or not self._goes_on(index, stop, result):
+                break
+        self.mark(index, "ended").touch()
+
+    def _goes_on(self, index: int, stop: Stop, result: Result) -> bool:
+        """With the checkpoint saved, let the plugin answer the signals that it would have got.
+
+        Submitit requeues the job on its warning signal, and exits. It passes over SIGTERM, which Slurm also sends
+        some time ahead of a pre-emption: the job then continues from its checkpoint for as long as it is allowed to.
+        """
+        handlers = {number: signal.getsignal(number) for number in stop.received}
+        if not handlers or not all(callable(each) and each != signal.default_int_handler for each in handlers.values()):
+            return False
+        try:
+            for number in handlers:
+                signal.raise_signal(number)
+        except SystemExit:
+            self.mark(index, "started").unlink()  # it is back in the queue
+            raise
+        except Exception as refusal:
+            if not self.tasks[index].baseline:
+                save_result(self.tasks[index].order.folder, replace(result, error=f"{refusal} {result.error}"))
+            return False
+        return True
+
+    def mark(self, index: int, event: str) -> Path:
+        return self.mailbox / f"{index}.{event}"
+
+    def cancel(self) -> None:
+        (self.mailbox / "stop").touch()
+
+    def _must_stop(self) -> bool:
+        try:
+            if self.launcher_pid is not None:
+                os.kill(self.launcher_pid, 0)
+        except ProcessLookupError:
+            return True
+        return (self.mailbox / "stop").exists()
+
+    @contextlib.contextmanager
+    def _watching(self, index: int, stop: Stop) -> Iterator[None]:
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(POLL_SECONDS):
+                self.mark(index, "started").touch()
+                if self._must_stop():
+                    stop.ask(signal.SIGTERM)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            watcher.join()
