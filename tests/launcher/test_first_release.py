@@ -1,0 +1,42 @@
+"""What the first release's ``launch`` wrote still opens. The fixture is a sweep of one job that it ran."""
+
+import json
+import pkgutil
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def sweep(launch):
+    return shutil.copytree(FIXTURES / "format1_sweep", Path("sweep"))
+
+
+def losses(folder):
+    return [json.loads(line)["loss"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_its_run_resumes_to_the_weights_that_it_reached_itself(launch, sweep):
+    ran = launch("resume=sweep/0", "hydra.run.dir=run")
+    assert ran.code == 0 and "Resuming after step 2" in ran.output and "will differ" not in ran.output, ran.output
+    assert losses("run") == pytest.approx(losses("sweep/0"), rel=1e-5)
+    ours, theirs = (load_file(f"{folder}/weights/model.safetensors") for folder in ("run", "sweep/0"))
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5, atol=1e-7)
+
+
+def test_its_sweep_continues_without_redoing_a_finished_job(stubbed, sweep):
+    ran = stubbed("resume=sweep")
+    assert ran.code == 0 and "1 finished earlier" in ran.output and not Path("started.txt").exists()
+    assert "0.757" in Path("sweep/summary.csv").read_text()
+
+
+def test_every_target_that_its_options_name_still_imports():
+    names = (FIXTURES / "format1_targets.txt").read_text().split()
+    assert len(names) > 25 and all(callable(pkgutil.resolve_name(name)) for name in names)
