@@ -59,10 +59,10 @@ def train(images: Images, scored: Images, steps: int, rate: float, seed: int, sc
     if method == "AdaScale":
         optimizer = AdaScale(optimizer, num_gradients_to_accumulate=passes)
     peak = rate * scale if method == "linear rate" else rate
-    feed, gains, progress = batches(images, BATCH * scale // passes), [], 0.0
+    iterator, gains, progress = batches(images, BATCH * scale // passes), [], 0.0
     while progress < steps:
         for _ in range(passes):
-            x, y = next(feed)
+            x, y = next(iterator)
             (cross_entropy(model(x), y) / passes).backward()
         optimizer.param_groups[0]["lr"] = peak * (1 + math.cos(math.pi * math.floor(progress) / steps)) / 2
         optimizer.step()

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..compat.gradient_kinds import uncoalesced_parts
+
 _ROW = 2**12
 _COPIED_ELEMENTS = 2**18  # per piece, where the piece must be widened or gathered first
 _VIEWED_ELEMENTS = 2**28  # per piece otherwise: only a number per row is allocated
@@ -75,7 +77,7 @@ def _strided_pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 def _coalesced_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """An embedding's gradient lists a row once per use. The copies must be added up before they are squared."""
-    indices, values = tensor._indices(), tensor._values()
+    indices, values = uncoalesced_parts(tensor)
     values = values.flatten(1) if values.dim() > 1 else values.unsqueeze(1)
     for columns in values.split(max(1, _COPIED_ELEMENTS // 2 // max(1, len(values))), dim=1):
         shape = (*tensor.shape[: len(indices)], columns.shape[1])

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ..compat.gradient_kinds import UnscalesItself, scaler_findings
+from ..compat.versions import warn_if_untested
 from ..spec.errors import ConfigError
 from .gain import GainEstimator, default_smoothing
 from .norm import squared_norm
@@ -23,7 +25,7 @@ from .passes import PassWatcher
 from .ranks import Sample, average_gradients, gather_window, process_count, refuse_sharded
 
 
-class AdaScale(Optimizer):
+class AdaScale(UnscalesItself, Optimizer):
     """Keep a tuned learning-rate schedule while the batch grows by accumulation or by more ranks.
 
     Args:
@@ -37,9 +39,6 @@ class AdaScale(Optimizer):
         grad_scaler: the ``torch.amp.GradScaler``, if any. Needed only if you call its ``unscale_`` yourself.
     """
 
-    # Makes GradScaler call step() every time, overflow or not, with ``grad_scale`` and ``found_inf`` set on self.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -52,6 +51,7 @@ class AdaScale(Optimizer):
         *,
         grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
+        warn_if_untested()
         # Optimizer.__init__ is not called: groups, state and hooks are the inner optimizer's own.
         self._optimizer = optimizer
         self._ranks = _checked_count("world_size", process_count() if world_size is None else world_size)
@@ -259,7 +259,7 @@ class AdaScale(Optimizer):
 
     def _unscale(self) -> bool:
         """Do a GradScaler's part of the step, if one called it. Returns whether the gradients overflowed."""
-        found_inf, grad_scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
+        found_inf, grad_scale = scaler_findings(self)
         if found_inf is None:
             return False
         if grad_scale is not None:

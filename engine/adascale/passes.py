@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..compat.backward import after_backward, backward_id, fills_grad, running_node
 from .norm import squared_norm
 
 
@@ -78,18 +79,18 @@ class PassWatcher:
             self._partial_sums[index] = torch.full_like(parameter.detach(), math.nan)  # drops this window's sample
 
     def _await_end(self, *_: Any) -> None:
-        task = torch._C._current_graph_task_id()
+        task = backward_id()
         if task not in self._tasks:
             self._tasks.add(task)
-            _after_backward(self._task_ended)
+            after_backward(self._task_ended)
 
     def _task_ended(self) -> None:
-        if (outer_node := torch._C._current_autograd_node()) is not None:
+        if (outer_node := running_node()) is not None:
             # A nested backward has ended, inside a node of the user's. Wait for that one.
             outer_node.register_hook(self._await_end)
         else:
             # DDP queued its own callback after ours. Queueing again puts us behind its reduction.
-            _after_backward(self._end_pass)
+            after_backward(self._end_pass)
 
     def _end_pass(self) -> None:
         if not self._tasks:
@@ -103,21 +104,8 @@ class PassWatcher:
 
 
 def _forward_gradient(watcher: "weakref.ref[PassWatcher]", index: int, gradient: Tensor | None) -> None:
-    if gradient is not None and (alive := watcher()) is not None and _accumulates():
+    if gradient is not None and (alive := watcher()) is not None and fills_grad():
         alive.take(index, gradient)
-
-
-def _accumulates() -> bool:
-    """False under ``torch.autograd.grad``, where the engine refuses this question about a leaf."""
-    try:
-        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
-    except RuntimeError:
-        return False
-    return True
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _call(method: "weakref.WeakMethod[Callable[[], None]]") -> None:

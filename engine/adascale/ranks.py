@@ -1,7 +1,6 @@
 """AdaScale's dealings with other ranks: one small all-reduce per window, and the sharding that it must refuse."""
 
 import math
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat.gradient_kinds import is_sharded
 from ..spec.errors import ConfigError, Unsupported
 
 
@@ -33,9 +33,7 @@ def process_count() -> int:
 
 def refuse_sharded(parameter: Tensor) -> None:
     """With gradients reduced straight into shards, no hook sees one rank's whole gradient, so L cannot be measured."""
-    dtensors = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever one exists
-    flattened = getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
-    if flattened or (dtensors is not None and isinstance(parameter, dtensors.DTensor)):
+    if is_sharded(parameter):
         raise Unsupported(
             "AdaScale cannot measure gradients that FSDP or tensor parallelism shards, so its gain would be wrong. "
             "Use DistributedDataParallel, with ZeroRedundancyOptimizer inside AdaScale to shard the optimizer's state."

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..compat.modules import BatchNorm
 
 
 class RunningStats:
@@ -20,7 +21,7 @@ class RunningStats:
         self._norms: list[Any] = [
             module
             for module in model.modules()
-            if isinstance(module, _BatchNorm) and module.training and module.running_mean is not None
+            if isinstance(module, BatchNorm) and module.training and module.running_mean is not None
         ]
         self._before = self._flat() if self._norms else torch.empty(0)
 
