@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..saving.replacing import replace_folder
 from ..saving.staging import staged, writing
 from ..saving.weights import save_weights
 from ..spec.errors import ConfigError
@@ -52,9 +53,13 @@ class Best:
         if kept is None or kept["figure"] != self.figure:
             return
         if ranks.gather(run.resolve() != session.folder.resolve())[0]:
-            with staged(session.folder / FOLDER, ranks) as partial, ranks.together(), writing(partial):
+            folder, new = session.folder / FOLDER, session.folder / f".{FOLDER}.new"
+            with staged(new, ranks) as partial, ranks.together(), writing(folder):
                 if ranks.first:
-                    shutil.copytree(run / FOLDER, partial, dirs_exist_ok=True)
+                    shutil.copytree(run / FOLDER, partial, symlinks=True, dirs_exist_ok=True)
+            with ranks.together(), writing(folder):
+                if ranks.first:
+                    replace_folder(new, folder)
         self._note(kept)
 
     def check(self, figures: Mapping[str, float | None]) -> None:

@@ -21,7 +21,7 @@ class History:
         self._file: BinaryIO | None = None
         self._line: dict[str, Any] = {}
 
-    def start(self, earlier: Path | None, step: int) -> None:
+    def start(self, earlier: Path | None, step: int, loss: float | None) -> None:
         """Begin with the lines up to ``step`` of the run that this one continues, which may be this very file."""
         if self.path is None:
             return
@@ -32,6 +32,8 @@ class History:
                     self._copy(earlier, file, step)
             partial.replace(self.path)
             self._file = self.path.open("ab", buffering=0)
+        if step and not self._line:  # The run was killed while the line waited for its validation.
+            self.add(step, {"loss": loss})
 
     def add(self, step: int, figures: Mapping[str, Any]) -> None:
         """To the step's line, until ``flush``. What does not apply is left out, and what is not finite is null."""

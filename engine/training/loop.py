@@ -92,7 +92,7 @@ class Loop:
             self.recovery.saved, self.recovery.saved_step = job.resume, self._state.step
         self._state.logger_run = logger_run
         self._validator.prepare(earlier and earlier.parent)
-        self._history.start(earlier, self._state.step)
+        self._history.start(earlier, self._state.step, self._state.loss)
         session.tracker.follow(self._history.path)
         return iterator
 

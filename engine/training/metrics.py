@@ -15,6 +15,7 @@ from ..control.fitter import Fitter
 from ..data.checks import require_choice
 from ..distributed.ranks import Ranks
 from ..spec.errors import ConfigError, TightfitError
+from ..spec.metric_names import BUILT_IN
 from .scoring import Predictions
 
 # Above this, the confusion matrix that torchmetrics builds for each batch takes over 128 MiB.
@@ -26,11 +27,10 @@ class _BuiltIn:
     class_name: str
     takes: str  # "classes", "probabilities", "logits" or "values"
     options: dict[str, Any] = field(default_factory=dict)
-    lower_is_better: bool = False
 
 
 _MACRO = {"average": "macro"}
-BUILT_IN = {
+_MADE_BY = {
     "accuracy": _BuiltIn("Accuracy", "classes", {"average": "micro"}),
     "top5": _BuiltIn("Accuracy", "probabilities", {"average": "micro", "top_k": 5}),
     "f1": _BuiltIn("F1Score", "classes", _MACRO),
@@ -39,10 +39,10 @@ BUILT_IN = {
     "matthews": _BuiltIn("MatthewsCorrCoef", "classes"),
     "auroc": _BuiltIn("AUROC", "probabilities", _MACRO),
     "average_precision": _BuiltIn("AveragePrecision", "probabilities", _MACRO),
-    "perplexity": _BuiltIn("Perplexity", "logits", lower_is_better=True),
-    "mse": _BuiltIn("MeanSquaredError", "values", lower_is_better=True),
-    "rmse": _BuiltIn("MeanSquaredError", "values", {"squared": False}, lower_is_better=True),
-    "mae": _BuiltIn("MeanAbsoluteError", "values", lower_is_better=True),
+    "perplexity": _BuiltIn("Perplexity", "logits"),
+    "mse": _BuiltIn("MeanSquaredError", "values"),
+    "rmse": _BuiltIn("MeanSquaredError", "values", {"squared": False}),
+    "mae": _BuiltIn("MeanAbsoluteError", "values"),
     "r2": _BuiltIn("R2Score", "values"),
     "pearson": _BuiltIn("PearsonCorrCoef", "values"),
     "spearman": _BuiltIn("SpearmanCorrCoef", "values"),
@@ -102,7 +102,7 @@ class Metrics:
 
     def _direction(self, name: str) -> bool | None:
         if self._wanted[name] is None:
-            return BUILT_IN[name].lower_is_better
+            return not BUILT_IN[name]
         higher = self._own(name).higher_is_better
         return None if higher is None else not higher
 
@@ -125,7 +125,7 @@ class Metrics:
 
     def _built_in(self, name: str, task: dict[str, Any]) -> Any:
         assert self._library is not None
-        known, classes = BUILT_IN[name], task.get("num_classes", 0)
+        known, classes = _MADE_BY[name], task.get("num_classes", 0)
         if known.takes == "values" and classes:
             raise ConfigError(f"metrics: {name} compares numbers, and the labels are classes. Choose accuracy or f1.")
         if (known.takes == "logits" or name == "top5") and not classes:
@@ -142,7 +142,7 @@ class Metrics:
     def _inputs(self, name: str, metric: Any, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Given logits, torchmetrics would guess from each batch's range whether they are probabilities."""
         assert self._task is not None
-        takes = _takes(metric) if self._wanted[name] else BUILT_IN[name].takes
+        takes = _takes(metric) if self._wanted[name] else _MADE_BY[name].takes
         if takes == "logits":
             return outputs[None], targets[None]
         if takes == "values":

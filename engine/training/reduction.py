@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches.containers import tensors_by_keys
+from ..batches.containers import tensors_by_keys, tensors_in
 from .label_tracing import LossCall, Recipe
 
 IGNORED_LABEL = -100
 _LABEL_KEYS = ("labels", "label", "targets", "target")
+_LABELS_AT_ONCE = 2**16  # Counting is not watched by the runtime, and an image has a label for each pixel.
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,21 @@ class Reduction:
     is_shifted: bool = False  # the output at one position predicts the label at the next
     recipe: Recipe | None = None
     class_weights: Sequence[float] | None = None
+    is_guessed: bool = False  # the loss has several targets for each sample, and no recipe for them
 
     def count(self, data: Any) -> float | None:
         """What the batch's loss divides by, or None if that is its samples."""
         labels = self._targets(data) if self.over == "labels" else None
         if labels is None:
             return None
-        counted = labels != self.ignore_index
+        return sum(self._weigh(part.long().cpu()) for part in labels.flatten().split(_LABELS_AT_ONCE))
+
+    def _weigh(self, labels: Tensor) -> float:
+        counted = labels[labels != self.ignore_index]
         if self.class_weights is None:
-            return int(counted.sum())
+            return len(counted)
         weights = torch.tensor(self.class_weights, dtype=torch.float64)
-        return float(weights[labels[counted].long().clamp(0, len(weights) - 1).cpu()].sum())  # The loss checks them.
+        return float(weights[counted.clamp(0, len(weights) - 1)].sum())  # The loss names one that is out of range.
 
     def outline(self) -> dict[str, Any]:
         """The fields that a process needs which scores outputs, and counts no labels."""
@@ -70,4 +75,5 @@ def find_reduction(calls: Sequence[LossCall], loss: Tensor, data: Any, declared:
         return Reduction(over, call.ignore_index, call.recipe.is_shifted, call.recipe, weights)
     labels = labels_of(data)
     is_shifted = labels is not None and labels.dim() == 2 and call.targets == labels.numel() - len(labels)
-    return Reduction(over, call.ignore_index, is_shifted, None, weights)
+    samples = next((len(tensor) for tensor in tensors_in(data) if tensor.dim()), 0)
+    return Reduction(over, call.ignore_index, is_shifted, None, weights, over == "labels" and call.targets > samples)

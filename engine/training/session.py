@@ -14,12 +14,13 @@ from ..batches.batch import Batch, Dimensions, growth
 from ..batches.iterator import BatchIterator, Position, Shard
 from ..batches.loading import Reader, split_data
 from ..control.fitter import COUNTED_STEPS, Fitter, StepShape
-from ..data.info import data_info
+from ..data.info import DataInfo, data_info
 from ..distributed.ranks import Ranks
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
 from ..models.assembly import assemble, load_data
 from ..runtime.randomness import derive_seed, generators_kept, seed_all
+from ..saving.weights import load_weights
 from ..spec.errors import ConfigError, as_fault
 from ..spec.job import Job
 from .console import Console
@@ -69,7 +70,9 @@ class Session:
         watches = ranks.first or job.memory.strategy.name != "gpipe"
         self.objective = Objective(criterion, job.precision, fitter.device, watches)
         self.objective.on_predictions = self.metrics.update if job.metrics else None
-        self.runner = make_runner(replace(job, model=partial(assemble, job, self.info)), fitter, self.objective, ranks)
+        self.runner = make_runner(
+            replace(job, model=partial(_make_model, job, self.info)), fitter, self.objective, ranks
+        )
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()
@@ -130,10 +133,16 @@ class Session:
         The run is then profiled once, and a budget that is too small is refused now. A share is of the first steps.
         """
         with self.ranks.together():
-            if getattr(self.info, "largest", ()) and self.job.memory.budget.share is None:
+            if self.info.largest and self.job.memory.budget.share is None:
                 reach = None if steps is None else steps * self.runner.shard.width
                 batches = batches + self.train.largest_batch(self.info.largest, reach)
         self.plan(batches)
+        is_divided = self.job.microbatches * self.runner.shard.width > 1
+        if is_divided and self.objective.reduction.is_guessed:
+            self.console.warn(
+                "The loss makes its targets in a way that cannot be followed, so the parts of a step are weighted by "
+                "the labels in the batch, or by samples. If it counts others, make its targets in the collate function."
+            )
 
     def build_from_start(self, updates: bool = True) -> list[Batch]:
         """Returns the batches of the first steps."""
@@ -165,6 +174,13 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
         return job
     device = name_for_process(job.memory.device, ranks.local_rank, ranks.local_size)
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
+
+
+def _make_model(job: Job, info: DataInfo) -> torch.nn.Module:
+    model = assemble(job, info)
+    if job.weights is not None:
+        load_weights(job.weights, model)
+    return model
 
 
 def _refuse_keys_of_validation(job: Job) -> None:

@@ -7,6 +7,7 @@ import math
 
 from ..batches.batch import Batch, Microbatch
 from ..batches.iterator import Window
+from ..spec.errors import as_fault
 from .session import Session
 
 
@@ -27,7 +28,8 @@ def take_weighed(session: Session, window: Window | None) -> list[Microbatch]:
 def _split(session: Session, batch: Batch) -> tuple[list[Batch], list[float]]:
     pieces = batch.split(session.job.microbatches)
     rows = sum(piece.samples for piece in pieces)  # A collate function may have dropped or repeated samples.
-    counts = [session.objective.count(piece.data) for piece in pieces]
+    with as_fault():
+        counts = [session.objective.count(piece.data) for piece in pieces]
     return pieces, [
         batch.samples * piece.samples / rows if count is None else count
         for piece, count in zip(pieces, counts, strict=True)

@@ -3,7 +3,7 @@ from collections import UserDict, namedtuple
 import pytest
 import torch
 
-from tightfit.engine.batches.batch import Batch
+from tightfit.engine.batches.batch import Batch, growth
 from tightfit.engine.spec.errors import ConfigError
 
 Pair = namedtuple("Pair", "left right")
@@ -43,3 +43,13 @@ def test_a_collate_function_may_drop_samples():
 def test_a_tensor_without_samples_first_is_named():
     with pytest.raises(ConfigError, match=r"batch\['tokens'\].*\[35, 4\]"):
         Batch({"tokens": torch.zeros(35, 4), "label": torch.zeros(4)}, 4).split(2)
+
+
+def test_growth_allows_for_attention_and_is_against_the_closest_batch():
+    def dimensions(samples, length):
+        return Batch(torch.zeros(samples, length), samples).dimensions
+
+    assert growth(dimensions(3, 9), [dimensions(4, 10)]) == 1
+    assert growth(dimensions(8, 10), [dimensions(4, 10), dimensions(1, 1)]) == 2
+    assert growth(dimensions(4, 30), [dimensions(4, 10)]) == 9
+    assert growth(dimensions(1, 1), []) == float("inf")

@@ -29,10 +29,12 @@ from toy_jobs import (
 
 from tightfit.engine.commands.summary import memory_summary
 from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.data.info import DataInfo
 from tightfit.engine.spec.budget import MIB, parse_size
 from tightfit.engine.spec.errors import BudgetTooSmall
 from tightfit.engine.spec.result import Result
 from tightfit.engine.training import schedules
+from tightfit.engine.training.whole_model import WholeModelRunner
 
 
 def plain_loop(build, epochs, clip_norm=None):
@@ -164,16 +166,35 @@ def pooled():
     return nn.Sequential(nn.AdaptiveAvgPool2d((1, 6)), nn.Flatten(), *noisy_mlp())
 
 
-def test_a_larger_batch_is_planned_for_once(tmp_path, monkeypatch):
-    plan, calls = Fitter.plan, []
-    monkeypatch.setattr(Fitter, "plan", lambda self, *args: (calls.append(len(args[0])), plan(self, *args)))
-    trained(toy(tmp_path, model=pooled, data=Growing, steps=12))
-    assert calls == [3, 1]
+class Ranked(Growing):
+    info = DataInfo(largest=(16, 17, 18, 19, 0))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "keys", "longest"),
+    [
+        ("offload", {"data": Growing}, [2, 9]),
+        ("none", {"data": Growing}, [2]),
+        ("offload", {"data": Ranked}, [9]),
+        ("offload", {"data": Ranked, "steps": 4}, [2]),
+    ],
+    ids=["once more", "not where memory is ample", "ahead where the data knows it", "not if the run ends before"],
+)
+def test_a_larger_batch_is_profiled(tmp_path, monkeypatch, strategy, keys, longest):
+    plan, profiled = WholeModelRunner.plan, []
+
+    def noting(self, batches, factor):
+        profiled.append(max(batch.data[0].shape[1] for batch in batches))
+        plan(self, batches, factor)
+
+    monkeypatch.setattr(WholeModelRunner, "plan", noting)
+    trained(toy(tmp_path, model=pooled, memory=memory(strategy), **{"steps": 12} | keys))
+    assert profiled == longest
 
 
 @pytest.mark.parametrize(("method", "allowed"), [("plan", 1), ("check", 3)])
 def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, monkeypatch, method, allowed):
-    job = partial(noisy, model=pooled, data=Growing, shuffle=False)
+    job = partial(noisy, model=pooled, data=Growing, shuffle=False, memory=memory("offload"))
     real, calls = getattr(Fitter, method), []
 
     def refusing(self, *args):

@@ -8,6 +8,9 @@ from torch import nn
 from toy_jobs import Points, memory, metric, mlp, result_of, run, toy, trained, weights, with_validation
 from toy_text import Causal, causal_data, mappings
 
+from tightfit.engine.spec.metric_names import BUILT_IN
+from tightfit.engine.training import metrics
+
 torchmetrics = pytest.importorskip("torchmetrics")
 
 
@@ -37,6 +40,14 @@ def test_metrics_are_those_of_the_whole_validation_set(tmp_path, strategy):
     assert metric(tmp_path, "val_recall") == [None] * 3 + [result["val_recall"]]
 
 
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_name_is_a_metric_with_the_direction_that_torchmetrics_gives_it(name):
+    known = metrics._MADE_BY[name]
+    kind = getattr(torchmetrics.text if name == "perplexity" else torchmetrics, known.class_name)
+    task = {"task": "multiclass", "num_classes": 9} if known.takes in ("classes", "probabilities") else {}
+    assert kind(**known.options, **task).higher_is_better in (BUILT_IN[name], None)
+
+
 def test_a_language_models_metrics_follow_its_shift(tmp_path):
     result = scored(tmp_path, ["accuracy", "perplexity"], model=Causal, data=causal_data)
     batch = torch.utils.data.default_collate(mappings())
@@ -57,7 +68,8 @@ def test_regression_metrics(tmp_path):
     keys = {"model": partial(nn.Linear, 6, 1), "data": data, "loss": nn.MSELoss}
     result = scored(tmp_path, ["mse", "rmse", "mae", "r2", "pearson", "spearman"], **keys)
     assert result["val_mse"] == pytest.approx(result["val_loss"]) == pytest.approx(result["val_rmse"] ** 2)
-    assert result["val_r2"] == pytest.approx(1 - result["val_mse"] / Points().inputs[:, 0].var(correction=0), rel=1e-4)
+    variance = Points().inputs[:, 0].var(correction=0).item()
+    assert result["val_r2"] == pytest.approx(1 - result["val_mse"] / variance, rel=1e-4)
 
 
 @pytest.mark.parametrize("labels", [1, 3])

@@ -144,6 +144,15 @@ def test_a_step_without_labels_updates_nothing_and_is_counted(tmp_path, capsys):
     assert "1 of 3 steps had no label" in capsys.readouterr().err
 
 
+def test_targets_that_cannot_be_followed_get_a_warning_where_the_batch_is_divided(tmp_path, capsys):
+    keys = {"model": Tagger, "data": pairs, "loss": lambda: lambda out, y: F.cross_entropy(out, y.clamp(min=0))}
+    trained(toy(tmp_path, steps=1, **keys))
+    trained(job_of(tmp_path, "masked in the model", microbatches=2))
+    assert "cannot be followed" not in capsys.readouterr().err
+    trained(toy(tmp_path, steps=1, microbatches=2, **keys))
+    assert "cannot be followed" in capsys.readouterr().err
+
+
 def test_a_run_without_any_label_fails(tmp_path):
     result = run(toy(tmp_path, model=Tagger, data=lambda: [pairs()[2]] * 4))
     assert result.exit_code == 2 and "no batch of the 4 steps had a label" in result.error
