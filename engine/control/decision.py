@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from ..planning.baseline import DRIFT
@@ -51,11 +52,14 @@ class Decision:
         trace = self.problem.trace_of(self.plan)
         return sum(trace.storages[index].nbytes for index in trace.persistent if index not in self.plan.absent)
 
-    @property
+    @cached_property
     def step_seconds(self) -> float:
-        """The simulation covers a step's last pass and its update; the other passes have no update."""
-        updating = self.problem.trace_of(self.plan).seconds - self.problem.one_pass.seconds
-        return self.outcome.seconds + (self.problem.shape.passes - 1) * (self.outcome.seconds - updating)
+        return self.problem.step_seconds(self.plan, self.outcome)
+
+    @property
+    def slowdown(self) -> float:
+        plain = self.problem.plain
+        return self.step_seconds / plain.step_seconds(Plan("none"), plain.ordinary)
 
 
 def decide(
@@ -112,7 +116,7 @@ def _refusal(
     as_share = ""
     if (
         budget.share is not None
-        and process_budget.budget_for(problem.ordinary.peak_with_workspace) <= process_budget.size
+        and process_budget.budget_for(problem.plain.ordinary.peak_with_workspace) <= process_budget.size
     ):
         needed = lowest.peak * leanest.spare_room * (1 + DRIFT) + _STRAYS
         as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share), 100)}%)"
@@ -123,7 +127,7 @@ def _refusal(
         f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
         f"{as_share}. At its peak that holds: {', '.join(f'{what} {_rounded(n)}' for what, n in parts.items())}. "
         f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
-        f"{_alternatives(parts['activations and workspace'])}{on_data}"
+        f"{_alternatives(problem, parts['activations and workspace'])}{on_data}"
     )
 
 
@@ -144,8 +148,8 @@ def _largest_unit(trace: Trace) -> str:
     return f"The largest unit, {unit}, needs {format_bytes(working_set(position))} for one operator."
 
 
-def _alternatives(activations: int) -> str:
-    return (
-        f"Twice the microbatches, or precision=bf16, would each save up to {format_bytes(activations / 2)}, "
-        "but they change the result slightly."
-    )
+def _alternatives(problem: Problem, activations: int) -> str:
+    saving = f"save up to {format_bytes(activations / 2)}"
+    if problem.one_pass.is_half:
+        return f"Twice the microbatches would {saving}, but they change the result slightly."
+    return f"Twice the microbatches, or precision=bf16, would each {saving}, but they change the result slightly."

@@ -27,13 +27,13 @@ class Usage:
 
 def describe(decision: Decision, usage: Usage) -> str:
     peak, floor = format_bytes(usage.predicted_peak_bytes or 0), format_bytes(usage.floor_bytes or 0)
-    tensors, plain = format_bytes(decision.outcome.peak), format_bytes(decision.problem.ordinary.peak)
+    tensors, plain = format_bytes(decision.outcome.peak), format_bytes(decision.problem.plain.ordinary.peak)
     return "\n".join(
         [
             *decision.plan.lines,
             f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training; "
             f"{_rest(decision, usage)})",
-            f"predicted slowdown: {_slowdown(decision):.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
+            f"predicted slowdown: {decision.slowdown:.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
             f"minimum budget: {format_bytes(decision.minimum_bytes, round_up=True)}",
         ]
     )
@@ -52,7 +52,7 @@ def write_json(decision: Decision, usage: Usage, file: Path) -> None:
         "format": FORMAT,
         **figures,
         "predicted_tensor_peak_bytes": decision.outcome.peak,
-        "predicted_slowdown": _slowdown(decision),
+        "predicted_slowdown": decision.slowdown,
         "units": trace.units,
         **plan.as_json(),
         "storages": storages,
@@ -68,13 +68,13 @@ def draw(decision: Decision, usage: Usage, file: Path) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     curves = {
-        "plain training": decision.problem.ordinary,
+        "plain training": decision.problem.plain.ordinary,
         f"strategy={decision.problem.options.name}": decision.outcome,
     }
     for (label, outcome), colour in zip(curves.items(), ("0.6", "C0"), strict=True):
         axes.plot([(floor + nbytes) / MIB for nbytes in outcome.timeline], label=label, color=colour, linewidth=1)
     axes.axhline(floor / MIB, color="0.3", linestyle=":", label="floor")
-    top = 1.25 * (floor + decision.problem.ordinary.peak)
+    top = 1.25 * (floor + decision.problem.plain.ordinary.peak)
     if usage.budget_bytes:
         where = "" if usage.budget_bytes < top else ", off the chart"
         label = f"budget ({format_bytes(usage.budget_bytes)}{where})"
@@ -91,7 +91,3 @@ def _rest(decision: Decision, usage: Usage) -> str:
     if peak > ProcessBudget(sys.maxsize, floor).expected_peak(outcome.peak_with_workspace, decision.staying_bytes):
         return f"{size} more was taken before training, to start and to profile"
     return f"{size} of kernels' workspace and freed memory kept for reuse"
-
-
-def _slowdown(decision: Decision) -> float:
-    return decision.outcome.seconds / decision.problem.ordinary.seconds

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.memory import release_pinned_cache
 from ..spec.budget import MIB
 from ..spec.options import MemoryOptions
 from .available import available_ram
@@ -22,12 +23,13 @@ log = logging.getLogger(__name__)
 
 # Without a per-process figure, the context is taken as all that the GPU holds beyond our allocator, up to this.
 _LARGEST_CONTEXT = 2048 * MIB
-# The allocator's figures are read again after this many bytes of allocations.
-_MOST_CREDIT = 64 * MIB
+# Memory that is mapped and lies between tensors, where no large one fits. Short of that, an allocation is trusted.
+_GAPS, _GAPS_SHARE = 128 * MIB, 0.06
+_CALLS_BETWEEN_READINGS = 256
 
 
 class Cuda(Device):
-    asynchronous = True
+    asynchronous = overlaps = True
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
@@ -39,8 +41,8 @@ class Cuda(Device):
         self._meter = GpuMeter(str(properties.uuid))
         self._streams = _CudaStreams(device)
         self._context = self._peak = self._most_reserved = self._last_free = 0
-        self._comfort = self._ceiling = float("inf")
-        self._credit = 0.0
+        self._ceiling = float("inf")
+        self._calls_left, self._trusted_bytes = 0, 0.0
         self.used_bytes()
 
     def used_bytes(self) -> int:
@@ -75,25 +77,24 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def confine(self, comfort: float, ceiling: float) -> None:
-        self._comfort, self._ceiling = min(comfort, ceiling), ceiling
+        self._ceiling = ceiling
         self._cap_allocator()
 
     def _cap_allocator(self) -> None:
         self._allocator.confine(self._ceiling - self._context)
-        self._credit = 0.0
+        self._calls_left = 0
 
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
-        self._credit -= nbytes
-        if self._credit >= 0:
+        # The allocator's figures are slow to read, and the ledger knows how the tensors have changed since.
+        self._calls_left -= 1
+        if self._calls_left > 0 and tensor_bytes + nbytes <= self._trusted_bytes:
             return 0
         allocator, cap = self._allocator, self._allocator.cap
-        allocated, active, reserved = (figures["current"] for figures in allocator.stats().values())
-        # What is freed while a copy is queued stays taken, so a host that ran ahead would fill the GPU.
-        if active - allocated > _MOST_CREDIT and self._context + active + nbytes > self._comfort:
-            self._streams.drain()
+        allocated, reserved = (figures["current"] for figures in allocator.stats().values())
         reserved = allocator.shed(reserved)
         spare = cap - PAGE - reserved - nbytes
-        self._credit = min(max(spare, 0), _MOST_CREDIT)
+        self._calls_left = _CALLS_BETWEEN_READINGS
+        self._trusted_bytes = tensor_bytes + (cap - allocated) - max(_GAPS, _GAPS_SHARE * cap)
         if (excess := max(allocated + nbytes - cap, reserved - PAGE - cap)) > 0:
             return math.ceil(excess)
         return 0 if spare >= 0 or allocator.can_allocate(nbytes) else PAGE
@@ -163,12 +164,10 @@ class _CudaStreams:
         with torch.cuda.stream(self._stream(stream)):
             target.copy_(source, non_blocking=True)
 
-    def record_stream(self, stream: Stream, tensor: Tensor) -> None:
-        tensor.record_stream(self._stream(stream))
-
-    def drain(self) -> None:
+    def unpin(self) -> None:
         for stream in self._copying.values():
             stream.synchronize()
+        release_pinned_cache()
 
     def _stream(self, stream: Stream) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device) if stream == "compute" else self._copying[stream]

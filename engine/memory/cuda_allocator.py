@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from ..compat.memory import allocator_settings, set_allocator_settings
 from ..spec.budget import MIB
 from ..spec.errors import ConfigError
 
@@ -34,12 +35,12 @@ class Allocator:
         self.cap = self.own_cap = self._own_fraction * total
 
     def stats(self) -> dict[str, dict[str, int]]:
-        """Bytes that are allocated, active (allocated, or freed with a copy queued) and reserved (active or cached)."""
+        """Bytes that are allocated, and reserved (allocated or cached)."""
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return {kind: stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "active", "reserved")}
+        return {kind: stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "reserved")}
 
     def confine(self, nbytes: float) -> None:
-        """At its cap the allocator waits for lent blocks and frees its cache before it gives up."""
+        """At its cap the allocator frees its cache before it gives up."""
         self.cap = min(max(nbytes - PAGE, 0), self.own_cap)
         fraction = self.cap / self._total if self.cap < self.own_cap else self._own_fraction
         torch.cuda.set_per_process_memory_fraction(fraction, self._device)
@@ -89,11 +90,11 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
 
 def _settings() -> str:
     """PyTorch 2.11 does not tell, but it starts from the environment."""
-    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
-        return str(read())
+    if (settings := allocator_settings()) is not None:
+        return settings
     return next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
 
 
 def _set_expandable(own: str, is_on: bool) -> None:
     # Some settings go back to their defaults unless they are given again.
-    torch._C._accelerator_setAllocatorSettings(f"{own.strip(', ')},expandable_segments:{is_on}".lstrip(","))
+    set_allocator_settings(f"{own.strip(', ')},expandable_segments:{is_on}".lstrip(","))

@@ -15,8 +15,10 @@ class Device(ABC):
 
     torch_device: torch.device
     name: str
-    # Whether work is queued and runs later, so that timing an operator stalls it and copies overlap compute.
+    # Whether work is queued and runs later, so that timing an operator stalls it.
     asynchronous = False
+    # Whether copies to and from the slow tier run beside compute.
+    overlaps = False
 
     @abstractmethod
     def used_bytes(self) -> int: ...

@@ -2,19 +2,28 @@
 
 Copies run on two streams beside the compute stream, and only events order them, so the host waits only for
 bytes that it is to compute with itself.
+
+Invariant: device memory is freed only once the compute stream has been told to wait for the copies that use it. It is
+then free in that stream's order, at a place in the step that a plan knows. Under ``record_stream`` the allocator
+would hold it until the host saw the copy end, and a host that runs ahead would fill the GPU.
 """
 
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .tier import PoolAllocator, Slot, Tier, as_bytes
+from ..residency.trace import WINDOW_PIECES
+from .tier import PoolAllocator, Slot, Tier, as_bytes, free
 
 Stream = Literal["compute", "upload", "download"]
 _POOL = 256 * 2**20
+_ZEROS = 4 * 2**20
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Streams(Protocol):
@@ -34,8 +43,8 @@ class Streams(Protocol):
 
     def copy(self, stream: Stream, target: Tensor, source: Tensor) -> None: ...
 
-    def record_stream(self, stream: Stream, tensor: Tensor) -> None:
-        """If this device memory is freed, keep it from reuse until the stream is done with it."""
+    def unpin(self) -> None:
+        """Give the pinned memory that nothing refers to any more back to the system."""
 
 
 class StagedTier:
@@ -43,13 +52,20 @@ class StagedTier:
         self.device, self.streams = device, streams
         self._unclaimed, self._overflow = host_budget, overflow
         self.allocator = PoolAllocator(512, self._grow)
+        self._slots: weakref.WeakSet[_PinnedSlot] = weakref.WeakSet()
 
     def allocate(self, nbytes: int) -> Slot:
-        place = self.allocator.take(nbytes)
-        return self._overflow.allocate(nbytes) if place is None else _PinnedSlot(self, *place, nbytes)
+        if (place := self.allocator.take(nbytes)) is None:
+            return self._overflow.allocate(nbytes)
+        self._slots.add(slot := _PinnedSlot(self, *place, nbytes))
+        return slot
 
     def close(self) -> None:
-        self.allocator.clear()  # Or the pools would stay pinned until the garbage collector came by.
+        """Tensors outlive the job, and their slots with them, so each slot has to let go of its pool."""
+        for slot in list(self._slots):
+            slot.release()
+        self.allocator.clear()
+        self.streams.unpin()
         self._overflow.close()
 
     def _grow(self, size: int) -> tuple[Tensor, int] | None:
@@ -70,51 +86,88 @@ class _PinnedSlot(Slot):
         self._host = pool[offset : offset + nbytes]
         self._written: object = None
         self._fetched: object = None
+        self._unawaited: list[object] = []  # copies that use the storage's memory
+        self._watch: weakref.ref[UntypedStorage] | None = None
 
     def write(self, storage: UntypedStorage) -> None:
-        self._download(self._host, as_bytes(storage))
+        self._lend(storage, self._download(self._host, as_bytes(storage)))
 
     def write_zeros(self) -> None:
         # Through the download stream, since the range's last tenant may still have a copy queued there.
-        zeros = torch.zeros(min(len(self._host), 2**22), dtype=torch.uint8, device=self._tier.device)
+        zeros = torch.zeros(min(len(self._host), _ZEROS), dtype=torch.uint8, device=self._tier.device)
         for piece in self._host.split(len(zeros)):
             self._download(piece, zeros[: len(piece)])
+        self._streams.wait("compute", self._written)
+
+    def vacate(self, storage: UntypedStorage) -> None:
+        self._settle()
+        free(storage)
 
     def fetch(self, storage: UntypedStorage) -> None:
         storage.resize_(len(self._host))
-        self._upload(as_bytes(storage), self._host)
+        self._lend(storage, self._upload(as_bytes(storage), self._host, self._written))
 
-    def wait(self, storage: UntypedStorage | None) -> None:
-        self._streams.wait("compute", self._fetched)
+    def wait(self, storage: UntypedStorage) -> None:
+        self._settle()
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
-        if on_host:
-            for event in filter(None, (self._written, self._fetched)):  # A queued upload must read the old bytes.
-                self._streams.wait_on_host(event)
-            yield self._host[start:stop]
+        yield from self.windows([range(start, stop)], write, on_host)
+
+    def windows(self, ranges: Sequence[range], write: bool, on_host: bool = False) -> Generator[Tensor, None, None]:
+        if not on_host:
+            yield from self._round_a_ring([self._host[span.start : span.stop] for span in ranges], write)
             return
-        piece = torch.empty(stop - start, dtype=torch.uint8, device=self._tier.device)
-        self._upload(piece, self._host[start:stop])
-        self.wait(None)
-        yield piece
-        if write:
-            self._download(self._host[start:stop], piece)
+        for event in filter(None, (self._written, self._fetched)):  # A queued upload must read the old bytes.
+            self._streams.wait_on_host(event)
+        yield from (self._host[span.start : span.stop] for span in ranges)
 
     def release(self) -> None:
-        self._tier.allocator.give_back(self._pool, self._offset, len(self._host))
+        self._settle()
+        if len(self._host):
+            self._tier.allocator.give_back(self._pool, self._offset, len(self._host))
+            self._pool = self._host = _NOTHING
 
-    def _download(self, host: Tensor, source: Tensor) -> None:
+    def _round_a_ring(self, hosts: list[Tensor], write: bool) -> Iterator[Tensor]:
+        """The next piece arrives and the last one leaves while this one is computed on."""
+        ring = [torch.empty(len(host), dtype=torch.uint8, device=self._tier.device) for host in hosts[:WINDOW_PIECES]]
+        pieces = [ring[turn % len(ring)][: len(host)] for turn, host in enumerate(hosts)]
+        # What each piece's upload waits for: the slot's last download, then that of its buffer's last piece.
+        vacated = deque([self._written] * len(ring))
+        try:
+            arriving = self._upload(pieces[0], hosts[0], vacated.popleft())
+            for turn, (piece, host) in enumerate(zip(pieces, hosts, strict=True)):
+                arrived = arriving
+                if turn + 1 < len(hosts):
+                    arriving = self._upload(pieces[turn + 1], hosts[turn + 1], vacated.popleft())
+                self._streams.wait("compute", arrived)
+                yield piece
+                vacated.append(self._download(host, piece) if write else None)
+        finally:
+            self._unawaited += filter(None, (self._fetched, self._written))
+            self._settle()
+
+    def _lend(self, storage: UntypedStorage, event: object) -> None:
+        self._unawaited.append(event)
+        self._watch = weakref.ref(storage, lambda _: self._settle())  # It may die with the copy still queued.
+
+    def _settle(self) -> None:
+        self._watch = None
+        while self._unawaited:
+            self._streams.wait("compute", self._unawaited.pop())
+
+    def _download(self, host: Tensor, source: Tensor) -> object:
         streams = self._streams
         streams.wait("download", streams.mark("compute"))  # The kernels that fill the source may still be queued.
         streams.copy("download", host, source)
-        streams.record_stream("download", source)
         self._written = streams.mark("download")
+        return self._written
 
-    def _upload(self, target: Tensor, host: Tensor) -> None:
+    def _upload(self, target: Tensor, host: Tensor, after: object) -> object:
         streams = self._streams
         streams.wait("upload", streams.mark("compute"))  # Queued kernels may still use the target's memory.
-        streams.wait("upload", self._written)
+        if after is not None:
+            streams.wait("upload", after)
         streams.copy("upload", target, host)
-        streams.record_stream("upload", target)
         self._fetched = streams.mark("upload")
+        return self._fetched

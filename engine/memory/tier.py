@@ -3,15 +3,17 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
-CAN_BAR = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+from ..compat.memory import CAN_SWAP, bar_access, swap
+
+__all__ = ["CAN_SWAP", "PoolAllocator", "Slot", "Tier", "as_bytes", "bar_access", "free", "memory_at", "refill", "swap"]
+
 Region = TypeVar("Region")
 
 
@@ -53,6 +55,12 @@ class Slot(ABC):
     @abstractmethod
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> AbstractContextManager[Tensor]:
         """A range of an absent storage's bytes, on the device or else on the host."""
+
+    def windows(self, ranges: Sequence[range], write: bool, on_host: bool = False) -> Generator[Tensor, None, None]:
+        """Each range in turn, good until the next is asked for. The last is written back when the generator ends."""
+        for span in ranges:
+            with self.window(span.start, span.stop, write, on_host) as piece:
+                yield piece
 
     @abstractmethod
     def release(self) -> None: ...
@@ -114,14 +122,6 @@ def free(storage: UntypedStorage) -> None:
         swap(storage, UntypedStorage(0, device=storage.device))
 
 
-def bar_access(storage: UntypedStorage, error: str | None) -> None:
-    """Have a read of a freed storage raise this error, where it would follow a null pointer; None lifts the bar."""
-    if CAN_BAR and error:
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, error)
-    elif CAN_BAR:
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined, unused-ignore]
-
-
 def refill(storage: UntypedStorage, source: UntypedStorage) -> None:
     """Give a freed storage the contents of one that is not used again."""
     if CAN_SWAP:
@@ -129,7 +129,3 @@ def refill(storage: UntypedStorage, source: UntypedStorage) -> None:
     else:
         storage.resize_(source.nbytes())
         storage.copy_(source)
-
-
-def swap(first: UntypedStorage, second: UntypedStorage) -> None:
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined, unused-ignore]

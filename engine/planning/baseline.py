@@ -1,8 +1,10 @@
 """What a share is a share of: the tensors' peak over the first steps of ordinary training, and never more than that."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..residency.trace import Kind, Trace
+from .costs import FREE
 from .step import StepShape, deliveries, with_updates
 from .timeline import live_bytes
 
@@ -12,6 +14,7 @@ DRIFT = 0.02
 
 def ordinary_peak(traces: Sequence[Trace], shape: StepShape) -> int:
     peaks = []
+    traces = [replace(trace.whole, number=trace.number) if trace.whole else trace for trace in traces]
     for trace in traces:
         step = trace.number // shape.passes
         earlier = [other for other in traces if other.number // shape.passes < step] or ([trace] if step else [])
@@ -21,7 +24,7 @@ def ordinary_peak(traces: Sequence[Trace], shape: StepShape) -> int:
 
 def _peak(trace: Trace, shape: StepShape, stepped: set[int]) -> int:
     """Only the parameters in ``stepped`` have optimizer state yet, and a step's first pass starts with no sums."""
-    step, delivered = with_updates(trace, shape, (), 1.0, idle_too=False), deliveries(trace)
+    step, delivered = with_updates(trace, shape, (), FREE, idle_too=False), deliveries(trace)
     memory = live_bytes(step, workspace=False)
     updates = {operator.parameter: position for position, operator in enumerate(step.operators)}
     for storage in step.storages[len(trace.storages) :]:

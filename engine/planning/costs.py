@@ -1,9 +1,23 @@
-"""What moving bytes and doing arithmetic cost on one machine."""
+"""What moving bytes, doing arithmetic and running Python cost on one machine."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-# An operator that does little arithmetic is charged as this many operations for each byte that it touches.
-_FLOPS_PER_BYTE = 20
+from ..residency.trace import Operator, piece_bytes
+
+
+class HostCosts(NamedTuple):
+    """Seconds of the host's own work. On a GPU it runs ahead of the kernels; on the CPU it takes turns with them."""
+
+    operator: float = 12e-6  # PyTorch's own, to issue one; a view takes half
+    watch: float = 15e-6  # what the runtime adds to each operator of a planned step
+    record: float = 40e-6  # to keep an operator's recipe
+    replay: float = 60e-6  # to run it again
+    free: float = 15e-6  # to let a storage go
+    transfer: float = 45e-6  # to start one copy, either way
+    piece: float = 150e-6  # to call the optimizer for one weight, or for one piece of it
+    batched_update: float = 10e-6  # for each weight of a call that updates many
 
 
 @dataclass(frozen=True)
@@ -11,11 +25,12 @@ class Costs:
     upload: float  # bytes per second, from the slow tier to the device
     download: float
     stream: float  # bytes per second added by updating a tensor on the slow tier instead of on the device
-    update: float  # bytes per second of an optimizer's arithmetic
+    memory: float  # bytes per second that a kernel reads and writes
     flops: float
-    latency: float = 3e-5  # seconds per transfer
-    overhead: float = 2e-5  # seconds per operator, outside its kernel
-    overlaps: bool = False  # whether transfers run beside compute
+    launch: float = 0.0  # seconds that timing a kernel on a GPU adds to it
+    latency: float = 5e-6  # seconds per transfer, on the link
+    host: HostCosts = field(default_factory=HostCosts)
+    overlaps: bool = False  # whether kernels and transfers are queued, and run beside each other and the host
     spare_core: bool = False  # whether the operators leave a core free, for writing to the slow tier
     copies_replays: bool = False  # whether a replay's result is copied into place, and so is there twice
 
@@ -25,9 +40,23 @@ class Costs:
     def download_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.download
 
-    def stream_seconds(self, nbytes: int) -> float:
-        return 3 * self.latency + nbytes / self.stream  # It is asked for, brought and sent back.
+    def kernel_seconds(self, flops: float, nbytes: float) -> float:
+        """A kernel takes the longer of its arithmetic and of its bytes read and written."""
+        return max(flops / self.flops, nbytes / self.memory)
 
-    def operator_seconds(self, flops: float, nbytes: int) -> float:
-        """For an operator that was not timed on this hardware."""
-        return max(flops, _FLOPS_PER_BYTE * nbytes) / self.flops
+    def refill_seconds(self, nbytes: int) -> float:
+        """To put a replay's result where the dropped tensor was."""
+        return 2 * nbytes / self.memory if self.copies_replays else 0.0
+
+    def issue_seconds(self, operator: Operator, is_watched: bool) -> float:
+        """The host's time for an operator, outside its kernel."""
+        if operator.host_seconds is not None:
+            return operator.host_seconds
+        return self.host.operator / (2 if operator.is_view else 1) + self.host.watch * is_watched
+
+    def piece_count(self, nbytes: int) -> int:
+        return -(-nbytes // piece_bytes(nbytes, self.overlaps))
+
+
+# For questions about memory alone.
+FREE = Costs(math.inf, math.inf, math.inf, math.inf, math.inf)

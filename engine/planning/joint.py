@@ -76,7 +76,7 @@ class _Solver:
             save = 0.0  # Never written, so never written back.
         gaps = [_Gap(index, size, a, b, [slice(a + 1, b)], load + save) for a, b in pairwise(touches) if b > a + 1]
         if not touches:
-            seconds = self.costs.stream_seconds(size) if save else self.costs.latency
+            seconds = size / self.costs.stream if save else self.costs.latency
             gaps.append(_Gap(index, size, None, None, [slice(0, count)], seconds, is_home=True))
         elif is_persistent:
             spans = [slice(0, touches[0]), slice(touches[-1] + 1, count)]
@@ -139,7 +139,7 @@ class _Solver:
             if gap.left is None or gap.back is None or gap.is_home or len(absences[gap.storage]) > 1:
                 continue
             if found := self._closure(gap.storage, gap.back, gap.back, 0):
-                seconds = sum(self.trace.operators[position].seconds + 4 * self.costs.overhead for position in found[0])
+                seconds = sum(self.trace.operators[position].seconds + self.costs.host.replay for position in found[0])
                 offers.append((seconds / gap.seconds, gap, gap.back, *found))
         for ratio, gap, back, positions, inputs in sorted(offers, key=lambda offer: offer[0]):
             away = [g for i in inputs for g in absences.get(i, ()) if any(s.start <= back < s.stop for s in g.spans)]

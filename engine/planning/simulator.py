@@ -1,12 +1,13 @@
-"""Run a plan over a trace, through the ledger that training uses, with a clock in place of the tensors."""
+"""Run a plan over a trace, through the ledger that training uses, with clocks in place of the tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger
 from ..residency.plan import Plan
-from ..residency.trace import PIECE, Kind, Operator, Trace
+from ..residency.trace import Kind, Operator, Trace, window_bytes
+from .clocks import Clocks
 from .costs import Costs
 
 
@@ -22,6 +23,9 @@ class Outcome:
     peak_position: int
     evaluations: int  # of the heuristic
     finished: bool  # False if it stopped for passing the plan's recompute ratio
+    stalled_seconds: float  # for which kernels wait for copies
+    uploaded_bytes: int
+    downloaded_bytes: int
 
 
 def simulate(trace: Trace, plan: Plan, costs: Costs, explain: bool = False) -> Outcome:
@@ -31,35 +35,68 @@ def simulate(trace: Trace, plan: Plan, costs: Costs, explain: bool = False) -> O
 
 
 class _Simulation:
-    """The ledger's backend. Uploads and downloads each have a queue, where the hardware overlaps them."""
+    """The ledger's backend. As in the runtime, memory is freed once the kernels have waited for its copies."""
 
     def __init__(self, trace: Trace, plan: Plan, costs: Costs) -> None:
         self.trace, self.plan, self.costs = trace, plan, costs
-        self.ledger = Ledger(self)
+        self.ledger, self.clocks = Ledger(self), Clocks(costs)
         self.copies_replays = costs.copies_replays
-        self.now = self.uploads_end = self.downloads_end = 0.0
-        self.highest = 0
-        self.arrivals: dict[Value, float] = {}
+        self.is_watched = not plan.is_empty or plan.step_in_backward or trace.whole is not None
+        self.highest = self.uploaded = self.downloaded = 0
+        self.copied: dict[Value, float] = {}  # when a value's last copy, either way, ends
         self.values = [Value(storage.nbytes) for storage in trace.storages]
-        for index in trace.persistent:
-            value, movable = self.values[index], trace.storages[index].movable
-            if index in plan.absent:
-                value.saved, value.queue = True, self.ledger.streamed
-            else:
-                self.ledger.add(value, self.ledger.persistent if movable else None)
         self.ledger.follow(plan)
+        for index in trace.persistent:
+            self._enter(index)
 
     def run(self, explain_at: int | None) -> Outcome:
-        ledger, own = self.ledger, max(self.trace.seconds, 1e-12)
-        timeline, at_peak, peak_position, finished = [], {}, 0, True
-        peak = 0
+        """A step inherits copies from the one before, both finished and under way, so the second is the one to time."""
+        first = self._step(explain_at)
+        if not first.finished or (self.plan.absent | self.plan.named).isdisjoint(self.trace.persistent):
+            return first
+        self._turn_over()
+        second = self._step(explain_at)
+        higher = max(first, second, key=lambda outcome: outcome.peak_with_workspace)
+        return replace(
+            second,
+            peak=max(first.peak, second.peak),
+            peak_with_workspace=higher.peak_with_workspace,
+            peak_position=higher.peak_position,
+            at_peak=higher.at_peak,
+        )
+
+    def _enter(self, index: int) -> None:
+        value = self.values[index]
+        if index in self.plan.absent:
+            value.saved, value.queue = True, self.ledger.streamed
+        else:
+            self.ledger.add(value, self.ledger.persistent if self.trace.storages[index].movable else None)
+
+    def _turn_over(self) -> None:
+        ledger, persistent = self.ledger, set(self.trace.persistent)
+        for index, value in enumerate(self.values):
+            if index not in persistent and value.live:
+                ledger.release(value)
+        ledger.end_pass()
+        for index, value in enumerate(self.values):
+            if not value.live:
+                self.values[index] = Value(value.nbytes)
+                if index in persistent:
+                    self._enter(index)
+        self.clocks.synchronize()  # The loop reads the loss.
+
+    def _step(self, explain_at: int | None) -> Outcome:
+        ledger, clocks, own = self.ledger, self.clocks, max(self.trace.seconds, 1e-12)
+        started, timeline, at_peak, peak_position, finished = clocks.now, [], {}, 0, True
+        self.highest = self.uploaded = self.downloaded = ledger.forced_bytes = 0
+        ledger.replay_seconds = clocks.stalled = 0.0
+        self._arrange()
         for position, operator in enumerate(self.trace.operators):
             ledger.peak_bytes, before = 0, self.highest
-            for action, index in self.plan.actions.get(position, ()):
-                getattr(ledger, action)(self.values[index])
+            self._act(position)
             self._operator(operator, self.plan.recorded is None or position in self.plan.recorded)
             timeline.append(max(ledger.peak_bytes, ledger.resident_bytes))
-            peak, self.highest = max(peak, timeline[-1]), max(self.highest, timeline[-1])
+            self.highest = max(self.highest, timeline[-1])
             if self.highest > before:
                 peak_position = position
             if position == explain_at:
@@ -69,10 +106,11 @@ class _Simulation:
             if ledger.replay_seconds > self.plan.max_recompute * own:
                 finished = False
                 break
+        self._act(len(self.trace.operators))
         return Outcome(
-            peak=peak,
+            peak=max(timeline, default=0),
             peak_with_workspace=self.highest,
-            seconds=max(self.now, self.downloads_end),
+            seconds=clocks.now - started,
             recompute=ledger.replay_seconds / own,
             forced_bytes=ledger.forced_bytes,
             timeline=timeline,
@@ -80,7 +118,23 @@ class _Simulation:
             peak_position=peak_position,
             evaluations=ledger.candidates.evaluations if ledger.candidates else 0,
             finished=finished,
+            stalled_seconds=clocks.stalled,
+            uploaded_bytes=self.uploaded,
+            downloaded_bytes=self.downloaded,
         )
+
+    def _arrange(self) -> None:
+        """Each step starts with every persistent value at its home."""
+        for index in self.plan.absent:
+            self.ledger.spill(self.values[index])
+        for index in self.trace.persistent:
+            if index not in self.plan.absent and not self.values[index].resident:
+                self.ledger.acquire([self.values[index]])
+                self.ledger.unlock([self.values[index]])
+
+    def _act(self, position: int) -> None:
+        for action, index in self.plan.actions.get(position, ()):
+            getattr(self.ledger, action)(self.values[index])
 
     def _operator(self, operator: Operator, recorded: bool) -> None:
         ledger, values = self.ledger, self.values
@@ -88,12 +142,23 @@ class _Simulation:
         ledger.acquire(reads)
         for index in operator.writes:
             ledger.prepare_write(values[index], keep_copy=not operator.backward)
-        self._stream([values[index] for index in operator.streams], operator.workspace)
-        if made or operator.writes:
+        if operator.streams:
+            self._stream(operator)
+        elif made or operator.writes:
             ledger.make_room(sum(value.nbytes for value in made), operator.workspace)
         for index in operator.makes:
             ledger.add(values[index], ledger.transient if self.trace.storages[index].movable else None)
         self.highest = max(self.highest, ledger.resident_bytes + operator.workspace)
+        self.clocks.run(self.costs.issue_seconds(operator, self.is_watched), operator.seconds)
+        if operator.waits:
+            self.clocks.synchronize()
+        if made or operator.writes:
+            self._finish(operator, made, recorded)
+        ledger.clock += operator.seconds
+        ledger.unlock(reads)
+
+    def _finish(self, operator: Operator, made: list[Value], recorded: bool) -> None:
+        ledger, values = self.ledger, self.values
         recipe = bits = None
         if recorded and operator.packing and self.plan.packs_masks:
             bits = Value(operator.packing.nbytes)
@@ -101,30 +166,31 @@ class _Simulation:
             ledger.add(bits, ledger.transient)
             recipe = Recipe([bits])
             recipe.seconds = operator.packing.seconds
-            self.now += recipe.seconds
         elif recorded and operator.needs is not None:
             recipe = Recipe([values[index] for index in operator.needs], workspace=operator.workspace)
             recipe.seconds = operator.seconds
+        if recipe:
+            self.clocks.run(self.costs.host.record, recipe.seconds if bits else 0.0)
         written = [values[i] for i in operator.writes if i not in operator.side_effects and values[i].resident]
         ledger.finish(made, written, recipe)
         ledger.finish((), [values[index] for index in operator.side_effects], None)
         if bits:
             ledger.release(bits)
-        ledger.clock += operator.seconds
-        self.now += operator.seconds + self.costs.overhead
-        ledger.unlock(reads)
 
-    def _stream(self, values: list[Value], workspace: int) -> None:
-        if not values:
-            return
-        held = [value for value in values if value.resident]
-        absent = [value.nbytes for value in values if not value.resident]
-        pieces = sum(min(nbytes, PIECE) for nbytes in absent)
+    def _stream(self, operator: Operator) -> None:
+        values = {index: self.values[index] for index in operator.streams}
+        held = [value for value in values.values() if value.resident]
+        absent = {index: value for index, value in values.items() if not value.resident}
+        windows = sum(window_bytes(value.nbytes, self.costs.overlaps) for value in absent.values())
         self.ledger.acquire(held)
-        self.ledger.borrow(pieces, workspace)
-        self.highest = max(self.highest, self.ledger.resident_bytes + pieces + workspace)
+        self.ledger.borrow(windows, operator.workspace)
+        self.highest = max(self.highest, self.ledger.resident_bytes + windows + operator.workspace)
         self.ledger.unlock(held)
-        self.now += sum(map(self.costs.stream_seconds, absent))
+        read = [value.nbytes for index, value in absent.items() if index not in operator.writes]
+        written = [value.nbytes for index, value in absent.items() if index in operator.writes]
+        self.clocks.stream(read, written, max((self.copied.get(value, 0.0) for value in absent.values()), default=0.0))
+        self.uploaded += sum(read) + sum(written)
+        self.downloaded += sum(written)
 
     def _by_kind(self) -> dict[Kind, int]:
         totals = dict.fromkeys(Kind, 0)
@@ -132,34 +198,42 @@ class _Simulation:
             totals[storage.kind] += value.nbytes if value.resident else 0
         return totals
 
+    # The ledger's backend
+
     def shortfall(self, nbytes: int) -> int:
         return 0
 
     def save(self, value: Value) -> None:
-        self.downloads_end = max(self.now, self.downloads_end) + self.costs.download_seconds(value.nbytes)
-        self.arrivals[value] = self.downloads_end
+        self.copied[value] = self.clocks.start_download(value.nbytes)
+        self.downloaded += value.nbytes
 
     def spill(self, value: Value) -> None:
         if not value.saved:
             self.save(value)
-        if not self.costs.overlaps:
-            self.now = max(self.now, self.arrivals.get(value, 0.0))
+        self.wait(value)
+        self.drop(value)
 
     def fetch(self, value: Value) -> None:
-        start = max(self.now, self.uploads_end, self.arrivals.get(value, 0.0))
-        self.arrivals[value] = self.uploads_end = start + self.costs.upload_seconds(value.nbytes)
-        if not self.costs.overlaps:
-            self.now = self.uploads_end
+        self.copied[value] = self.clocks.start_upload(value.nbytes, self.copied.get(value, 0.0))
+        self.uploaded += value.nbytes
 
     def wait(self, value: Value) -> None:
-        self.now = max(self.now, self.arrivals[value])
+        self.clocks.wait(self.copied.get(value, 0.0))
+
+    def drop(self, value: Value) -> None:
+        self.clocks.run(self.costs.host.free, 0.0)
+
+    def forget(self, value: Value) -> None:
+        if value.resident:
+            self.wait(value)
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
         made = sum(value.nbytes for value in recipe.outputs) - sum(value.nbytes for value in consumed)
         self.highest = max(self.highest, self.ledger.resident_bytes + made + self.ledger.replay_workspace(recipe))
-        self.now += recipe.seconds + 3 * self.costs.overhead
+        refilled = sum(value.nbytes for value in missing if value.live)
+        self.clocks.run(self.costs.host.replay, recipe.seconds + self.costs.refill_seconds(refilled))
 
     def _free_of_charge(self, *args: object) -> None:
         pass
 
-    before_eviction = exhausted = drop = copy = hold = forget = _free_of_charge
+    before_eviction = exhausted = copy = hold = _free_of_charge

@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ..residency.trace import DELIVER, PIECE, UPDATE, Kind, Operator, Storage, Trace
-
-# An update between two of backward's operators finds its code out of the caches, unlike one in a row of updates.
-_INTERRUPTION_SECONDS = 1.5e-4
+from ..residency.trace import DELIVER, UPDATE, Kind, Operator, Storage, Trace, piece_bytes
+from .costs import Costs
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,7 @@ class StepShape:
     gradient_copies: int = 1  # sets of gradients alive at once (2: a batch's sum beside the window's)
     updates: bool = True  # False: the optimizer never steps
     reduces: bool = False  # gradients leave as they arrive, and the step's sums are tensors of their own
+    update_bytes: int = 0  # what the largest operator takes, of an optimizer that does not step in pieces
 
 
 def early_parameters(traces: Sequence[Trace]) -> set[int]:
@@ -35,14 +34,16 @@ def early_parameters(traces: Sequence[Trace]) -> set[int]:
 
 
 def with_updates(
-    trace: Trace, shape: StepShape, early: Collection[int], update_rate: float, idle_too: bool = True
+    trace: Trace, shape: StepShape, early: Collection[int], costs: Costs, idle_too: bool = True, is_last: bool = True
 ) -> Trace:
-    """The step's last pass and what follows it. Positions and storages keep their numbers.
+    """The step's last pass and what follows it, or else an earlier pass. Positions and storages keep their numbers.
 
     ``idle_too`` also gives state and a gradient to parameters that got none in this pass, as they may in another.
     """
-    step = Trace(list(trace.storages), [replace(op) for op in trace.operators], trace.units, trace.parameters)
+    operators = [replace(operator) for operator in trace.operators]
+    step = Trace(list(trace.storages), operators, trace.units, trace.parameters, whole=trace.whole)
     delivered = deliveries(trace)
+    largest = max(trace.parameters, key=lambda parameter: parameter.nbytes, default=None)
     for index, parameter in enumerate(trace.parameters):
         positions = delivered.get(index, [])
         if not (positions or idle_too):
@@ -50,20 +51,25 @@ def with_updates(
         states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
         is_summed = shape.reduces or shape.passes > 1 or len(positions) != 1
         sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if is_summed else 0)
-        for position in positions:
-            step.operators[position].streams = sums[:1]
+        for delivery in (operators[position] for position in positions if sums):
+            delivery.streams = delivery.writes = sums[:1]
+            delivery.seconds += costs.kernel_seconds(0, 3 * parameter.nbytes)
+        if not is_last:
+            continue
         if index in early and positions:
-            update = step.operators[positions[0]]
-            update.seconds += _INTERRUPTION_SECONDS
+            update = operators[positions[0]]
+            update.host_seconds = costs.host.piece
         else:
-            update = Operator(UPDATE, parameter=index, unit=-1, backward=True)
-            step.operators.append(update)
-            update.reads = sums if sums else _keep_gradient(step, trace, positions[0])
+            update = Operator(UPDATE, host_seconds=costs.host.batched_update, parameter=index, unit=-1, backward=True)
+            operators.append(update)
+            update.streams = sums or _keep_gradient(step, trace, positions[0])
         if shape.updates:
             update.streams += (parameter.storage, *states)
-            update.writes = (parameter.storage,)
-            update.seconds += parameter.nbytes * (2 + len(states)) / update_rate
-            update.workspace = 2 * min(parameter.nbytes, PIECE)
+            update.writes += (parameter.storage, *states)
+            update.seconds += costs.kernel_seconds(0, parameter.nbytes * (3 + 2 * len(states)))
+            update.workspace = 2 * min(parameter.nbytes, piece_bytes(parameter.nbytes, costs.overlaps))
+            if parameter is largest:  # Its gradient is counted already.
+                update.workspace = max(update.workspace, shape.update_bytes - parameter.nbytes)
     return step
 
 

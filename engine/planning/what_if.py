@@ -13,11 +13,10 @@ from ..residency.trace import SMALLEST_MOVED, Kind, Operator, Storage, Trace
 from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError
 from ..spec.options import HEURISTICS
-from .costs import Costs
+from .costs import FREE
 from .operator_log import read_log
 from .simulator import simulate
 
-_NO_TRANSFERS = Costs(upload=1, download=1, stream=1, update=1, flops=1, overhead=0)
 _SHARES = [tenths / 10 for tenths in range(10, 0, -1)]
 
 
@@ -34,14 +33,14 @@ class Replay:
 
 def replay(trace: Trace, heuristic: str, share: float, max_recompute: float = 1.0) -> Replay:
     """``share`` is of the log's own peak. Masks are kept as bits where that is faster, as they are in training."""
-    limit = share * simulate(trace, Plan("none"), _NO_TRANSFERS).peak
+    limit = share * simulate(trace, Plan("none"), FREE).peak
     plan = Plan("dtr", recorded=None, heuristic=heuristic, max_recompute=max_recompute, limit=limit)
     replays = [_replay(trace, replace(plan, packs_masks=packs)) for packs in trace.packings]
     return min(replays, key=lambda result: (result.status != "ok", result.overhead))
 
 
 def _replay(trace: Trace, plan: Plan) -> Replay:
-    outcome = simulate(trace, plan, _NO_TRANSFERS)
+    outcome = simulate(trace, plan, FREE)
     status = "out of memory" if outcome.forced_bytes or outcome.peak > plan.limit else "ok"
     status = "thrashing" if status == "ok" and not outcome.finished else status
     packing = sum(op.packing.seconds for op in trace.operators if op.packing) / trace.seconds if plan.packs_masks else 0

@@ -1,84 +1,91 @@
 """Measure what transfers and arithmetic cost on this machine, and remember it in the user's cache."""
 
-import hashlib
-import json
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from contextlib import closing
+from dataclasses import replace
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 
+from ..compat.memory import CAN_SWAP
 from ..memory.available import usable_cores
 from ..memory.device import Device
-from ..memory.tier import CAN_SWAP, Slot, Tier
+from ..memory.tier import Slot, Tier
 from ..planning.costs import Costs
 from ..residency.trace import PIECE
 from ..spec.errors import TightfitError
-from ..spec.options import MemoryOptions
-from ..spec.paths import cache_folder, replace_text
+from ..spec.options import Hardware, MemoryOptions
+from .cache import recall, remember
 
 _PROBE = 2 * PIECE
 _ROUNDS = 4
 # Transfers go round more slots than the processor's cache holds, as a job's do.
 _SLOTS = 12
-_FORMAT = 2
+_FORMAT = 3
 # The first few jobs each measure, and the best rates stay, so that one busy moment does not spoil every later plan.
 _JOBS = 5
-_RATES = ("upload", "download", "stream", "update", "flops")
+_RATES = ("upload", "download", "stream", "memory", "flops")
+# For what a description of another GPU leaves out: operations for each byte of its memory, and PCIe 4.0's link.
+_USUAL_INTENSITY, _USUAL_LINK_GBPS = 200, 24.0
 
 
 def machine_costs(device: Device, options: MemoryOptions) -> Costs:
     """Figures given under ``hardware`` win over measured ones."""
-    costs, given = _remembered(device, options), options.hardware
-    costs = replace(costs, spare_core=usable_cores() // options.local_processes > torch.get_num_threads())
-    costs = replace(costs, copies_replays=not CAN_SWAP)
+    given = options.hardware
+    costs = _described(given) if given.is_other_gpu else _remembered(device, options)
+    spare_core = usable_cores() // options.local_processes > torch.get_num_threads()
+    costs = replace(costs, spare_core=spare_core, copies_replays=not CAN_SWAP)
     if given.upload_gbps is not None:
-        costs = replace(costs, upload=given.upload_gbps * 1e9)
+        costs = replace(costs, upload=given.upload_gbps * 1e9, overlaps=True)
     if given.download_gbps is not None:
-        costs = replace(costs, download=given.download_gbps * 1e9)
-    if given.upload_gbps is not None or given.download_gbps is not None:
-        costs = replace(costs, stream=1 / (1 / costs.upload + 1 / costs.download), overlaps=True)
-    if given.tflops is not None:
-        costs = replace(costs, flops=given.tflops * 1e12, update=given.tflops * 1e12 / 20)
+        costs = replace(costs, download=given.download_gbps * 1e9, overlaps=True)
     return costs
+
+
+def _described(given: Hardware) -> Costs:
+    memory = given.memory_gbps * 1e9 if given.memory_gbps else (given.tflops or 0) * 1e12 / _USUAL_INTENSITY
+    flops = given.tflops * 1e12 if given.tflops else memory * _USUAL_INTENSITY
+    link = (given.upload_gbps or given.download_gbps or _USUAL_LINK_GBPS) * 1e9
+    return Costs(link, link, link, memory, flops, overlaps=True)
 
 
 def _remembered(device: Device, options: MemoryOptions) -> Costs:
     key = (_FORMAT, device.name, torch.__version__, options.spill_dir, options.spill_cache, options.host_budget)
-    file = cache_folder() / f"costs-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
-    try:
-        stored = json.loads(file.read_text())
-        earlier, jobs = Costs(**stored["costs"]), int(stored["jobs"])
-    except (OSError, ValueError, TypeError, KeyError):
-        earlier, jobs = None, 0
+
+    def parse(stored: dict) -> tuple[Costs, int]:
+        figures: dict[str, Any] = {name: float(stored[name]) for name in (*_RATES, "launch")}
+        return Costs(**figures, overlaps=device.overlaps), int(stored["jobs"])
+
+    earlier, jobs = recall("costs", key, parse) or (None, 0)
     if earlier and jobs >= _JOBS:
         return earlier
-    costs = _measure_arithmetic(device)
+    costs = _measure_kernels(device)
     try:
         with closing(device.open_tier(options)) as tier:
-            costs = _measure_transfers(device, tier, costs)
+            costs = (_measure_link if device.overlaps else _measure_disk)(device, tier, costs)
     except TightfitError:
         return costs  # A job that never spills needs no disk, and one that does is told what is wrong with it then.
     if earlier:
         costs = replace(costs, **{rate: max(getattr(costs, rate), getattr(earlier, rate)) for rate in _RATES})
-    with suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(file, json.dumps({"costs": asdict(costs), "jobs": jobs + 1}))
+    remember("costs", key, {name: getattr(costs, name) for name in (*_RATES, "launch")} | {"jobs": jobs + 1})
     return costs
 
 
-def _measure_arithmetic(device: Device) -> Costs:
-    side = 2048 if device.asynchronous else 512
-    square = torch.ones(side, side, device=device.torch_device)
-    flat = torch.ones(_PROBE // 4, device=device.torch_device)
-    update = _PROBE / _least(device, lambda: flat.mul_(1.0))
-    flops = 2 * side**3 / _least(device, lambda: square @ square)
-    return Costs(update, update, update, update, flops, overlaps=device.asynchronous)
+def _measure_kernels(device: Device) -> Costs:
+    """A GPU's probes are larger than its cache and take longer than their launch."""
+    side, nbytes, dtype = (2048, 8 * _PROBE, torch.float16) if device.asynchronous else (512, _PROBE, torch.float32)
+    square = torch.ones(side, side, dtype=dtype, device=device.torch_device)
+    flat = torch.ones(nbytes // 4, device=device.torch_device)
+    one = flat[:1]
+    launch = min(device.timed(lambda: one.mul_(1.0))[1] for _ in range(4 * _ROUNDS)) if device.asynchronous else 0.0
+    memory = 2 * nbytes / _each(device, lambda: flat.mul_(1.0))
+    flops = 2 * side**3 / _each(device, lambda: square @ square)
+    return Costs(memory / 2, memory / 2, memory / 2, memory, flops, launch, overlaps=device.overlaps)
 
 
-def _measure_transfers(device: Device, tier: Tier, costs: Costs) -> Costs:
+def _measure_disk(device: Device, tier: Tier, costs: Costs) -> Costs:
     slots = [tier.allocate(_PROBE) for _ in range(_SLOTS)]
     for slot in slots:
         slot.write_zeros()
@@ -98,8 +105,27 @@ def _measure_transfers(device: Device, tier: Tier, costs: Costs) -> Costs:
     return replace(costs, upload=upload, download=download, stream=stream)
 
 
-def _least(device: Device, call: Callable[[], object]) -> float:
-    return min(_seconds(device, (call,)) for _ in range(_ROUNDS))
+def _measure_link(device: Device, tier: Tier, costs: Costs) -> Costs:
+    """Both ways at once, as in a step: they share the host's memory, and are slower together than alone."""
+    nbytes = 2 * _PROBE
+    leaving, arriving = (torch.ones(nbytes // 4, device=device.torch_device).untyped_storage() for _ in range(2))
+    out, back = tier.allocate(nbytes), tier.allocate(nbytes)
+    back.write(arriving)
+
+    def exchange() -> None:
+        back.vacate(arriving)
+        out.write(leaving)
+        back.fetch(arriving)
+        back.wait(arriving)
+
+    rate = nbytes / _each(device, exchange)
+    return replace(costs, upload=rate, download=rate, stream=rate)
+
+
+def _each(device: Device, call: Callable[[], object]) -> float:
+    """The seconds of one call. Where calls are queued, a row of them hides the wait at its end."""
+    row = 16 if device.overlaps else 1
+    return min(_seconds(device, *[(call,)] * row) for _ in range(_ROUNDS)) / row
 
 
 def _seconds(device: Device, *calls: tuple) -> float:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from ..compat.autograd import next_node_number, running_node_number
 from ..residency.graph import Value
 from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
@@ -21,7 +22,7 @@ class Recorder:
         weights: dict[Value, Storage],
         units: list[str],
         parameters: list[Parameter],
-        rollback: Rollback,
+        rollback: Rollback | None,
         model_seconds: Callable[[Event], float | None],
     ) -> None:
         self._indices = {value: index for index, value in enumerate(weights)}
@@ -35,15 +36,17 @@ class Recorder:
         self._unit = -1
         self._visited: dict[int, None] = {}
         self._sequence_numbers: list[int] = []  # of autograd, at each forward operator
+        self._is_half = False
         self.in_backward = False
         self.reads_data = False  # whether the operators that run may depend on the values in the tensors
 
     def before_write(self, value: Value) -> None:
-        if value not in self._made:
+        if self._rollback and value not in self._made:
             self._rollback.keep(value)
 
     def before_draw(self, generator: torch.Generator) -> None:
-        self._rollback.keep_generator(generator)
+        if self._rollback:
+            self._rollback.keep_generator(generator)
 
     def escape(self) -> None:
         self.reads_data = True
@@ -60,10 +63,12 @@ class Recorder:
             makes=self._name(event.made),
             needs=self._name(event.recipe.inputs) if event.recipe else None,
             packing=event.packing,
+            waits=event.info.reads_data,
             unit=self._unit,
             backward=self.in_backward,
         )
         self.reads_data |= event.info.reads_data
+        self._is_half |= getattr(event.result, "dtype", None) in (torch.float16, torch.bfloat16)
         if event.estimate:
             operator.workspace = event.estimate.workspace
             if (seconds := self._model_seconds(event)) is None:
@@ -77,8 +82,10 @@ class Recorder:
         for index in reads:
             if self._storages[index].kind is Kind.ACTIVATION:
                 self._storages[index].kind = Kind.GRADIENT
-        self._operators.append(Operator(DELIVER, reads, unit=self._unit, backward=True, parameter=parameter))
-        self._sequence_numbers += [] if self.in_backward else [torch.autograd._get_sequence_nr()]
+        self._operators.append(
+            Operator(DELIVER, reads, host_seconds=0.0, unit=self._unit, backward=True, parameter=parameter)
+        )
+        self._sequence_numbers += [] if self.in_backward else [next_node_number()]
 
     def death(self, value: Value) -> None:
         if value in self._indices and self._operators:
@@ -105,7 +112,8 @@ class Recorder:
         # The least time among the calls of one shape leaves out first-call costs and other programs' turns.
         for operator, estimate in self._timed:
             operator.seconds = estimate.seconds or 0.0
-        return Trace(self._storages, self._operators, [self._units[unit] for unit in order], self._parameters)
+        units = [self._units[unit] for unit in order]
+        return Trace(self._storages, self._operators, units, self._parameters, is_half=self._is_half)
 
     def _name(self, values: Sequence[Value]) -> tuple[int, ...]:
         for value in values:
@@ -117,12 +125,12 @@ class Recorder:
 
     def _locate(self, reads: tuple[int, ...]) -> None:
         if self.in_backward:
-            node = torch._C._current_autograd_node()
-            position = bisect_right(self._sequence_numbers, node._sequence_nr()) if node else len(self._operators)
+            node = running_node_number()
+            position = len(self._operators) if node is None else bisect_right(self._sequence_numbers, node)
             if position < len(self._sequence_numbers):
                 self._unit = self._operators[position].unit
             return
-        self._sequence_numbers.append(torch.autograd._get_sequence_nr())
+        self._sequence_numbers.append(next_node_number())
         holders = next((units for index in reads if (units := self._storages[index].units)), None)
         if holders and self._unit not in holders:
             self._unit = next((unit for unit in holders if unit not in self._visited), holders[-1])

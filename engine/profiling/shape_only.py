@@ -14,6 +14,7 @@ from ..residency.ledger import Ledger
 from ..runtime.estimates import Estimate, infer_outputs
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensors_in
 from ..runtime.replay import View
+from ..runtime.workspace import workspace_bound
 
 _LARGE = 2**20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -22,11 +23,13 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 class ShapeOnly:
     """Stands in for the kernels, and notes the most memory that the real ones would have needed at once."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, as_on_gpu: bool = False) -> None:
+        self._ledger, self._as_on_gpu = ledger, as_on_gpu
         self.most_bytes = 0
 
     def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
+        if self._as_on_gpu:
+            estimate.workspace = workspace_bound(info, args, estimate.inferred, as_on_gpu=True)
         self.most_bytes = max(self.most_bytes, self._ledger.resident_bytes + estimate.nbytes + estimate.workspace)
         return _result(info, args, kwargs)
 
@@ -40,7 +43,9 @@ def _result(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     outputs = list(tensors_in(result))
     if not all(map(is_plain, (*given, *outputs))):
         return NotImplemented
-    if info.resizes or max((tensor.nbytes for tensor in (*inputs, *outputs)), default=0) < _LARGE:
+    # Only an output that has its size already can be left unwritten.
+    is_resized = any(meta.shape != tensor.shape for meta, tensor in zip(inputs, given, strict=True))
+    if is_resized or info.base == "set_" or max((tensor.nbytes for tensor in (*inputs, *outputs)), default=0) < _LARGE:
         return NotImplemented
     real = {id(meta): tensor for meta, tensor in zip(inputs, given, strict=True)}
     storages = {id(meta.untyped_storage()) for meta in inputs}

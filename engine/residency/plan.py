@@ -16,7 +16,6 @@ class Plan:
 
     strategy: str
     early: frozenset[int] = frozenset()  # the parameters that are updated in backward
-    by_rows: bool = False  # whether row-wise chains run in pieces, so that the trace is the one profiled that way
     absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
@@ -39,7 +38,7 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.absent or self.actions or self.heuristic or self.by_rows)
+        return not (self.absent or self.actions or self.heuristic)
 
     @property
     def named(self) -> set[int]:
@@ -51,7 +50,6 @@ class Plan:
             "strategy": self.strategy,
             "description": self.lines,
             "step_in_backward": self.step_in_backward,
-            "by_rows": self.by_rows,
             "tensor_limit_bytes": None if self.limit == float("inf") else int(self.limit),
             "heuristic": self.heuristic,
             "packs_masks": self.packs_masks,

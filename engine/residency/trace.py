@@ -7,9 +7,21 @@ from typing import NamedTuple
 
 # Storages below this size never leave: a transfer moves whole pages.
 SMALLEST_MOVED = 4096
-# Optimizer state and summed gradients stream through the device in pieces of this size.
+# Optimizer state and summed gradients that are absent at their update stream through the device in pieces.
 PIECE = 4 * 2**20
+# Where copies overlap compute, one piece arrives and one leaves while a third is computed on.
+WINDOW_PIECES = 3
 DELIVER, UPDATE = "tightfit.deliver", "tightfit.update"
+
+
+def piece_bytes(nbytes: int, overlaps: bool) -> int:
+    """Over a fast link a piece must be large for the host to keep up, so it grows with its tensor."""
+    return PIECE * min(max(nbytes // (16 * PIECE), 1), 8) if overlaps else PIECE
+
+
+def window_bytes(nbytes: int, overlaps: bool) -> int:
+    """The device memory that an absent tensor takes while it is updated in pieces."""
+    return min(nbytes, piece_bytes(nbytes, overlaps) * (WINDOW_PIECES if overlaps else 1))
 
 
 class Kind(Enum):
@@ -54,11 +66,17 @@ class Operator:
     needs: tuple[int, ...] | None = None  # what a replay reads; None if the operator cannot be replayed
     side_effects: tuple[int, ...] = ()  # writes that a replay leaves out
     packing: Packing | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # of its kernel
+    host_seconds: float | None = None  # if it is not an ordinary operator's
+    waits: bool = False  # whether the host reads its result, and so waits for the device
     workspace: int = 0
     unit: int = 0
     backward: bool = False
     parameter: int | None = None  # of DELIVER and UPDATE
+
+    @property
+    def is_view(self) -> bool:
+        return not (self.makes or self.writes)
 
     @property
     def takes_one_core(self) -> bool:
@@ -80,6 +98,8 @@ class Trace:
     units: list[str] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     number: int = 0  # of the pass that it stands for, from the start of the run
+    whole: "Trace | None" = None  # the same pass with no operator in pieces, if this one has any
+    is_half: bool = False  # whether it computes in 16 bits
 
     @cached_property
     def persistent(self) -> list[int]:

@@ -1,13 +1,13 @@
 """Apply an elementwise computation to tensors a piece at a time, so that those on the slow tier stay there."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor
 
-from ..residency.graph import Value
-from ..residency.trace import PIECE
+from ..memory.tier import Slot
+from ..residency.trace import piece_bytes, window_bytes
 from .storages import Storages
 
 Compute = Callable[[list[Tensor], bool], None]  # the pieces, and whether they are the last
@@ -19,15 +19,21 @@ def in_pieces(
     read: Sequence[Tensor],
     compute: Compute,
     on_host: bool = False,
+    is_fused: bool = False,
 ) -> None:
-    """Call with the runtime paused; ``storages`` is None if nothing is managed. The cuts never depend on residency.
+    """Call with the runtime paused; ``storages`` is None if nothing is managed.
 
+    A computation that ``is_fused`` has no temporaries and gives the same bits however it is cut, so it takes resident
+    tensors whole. For any other the cuts never depend on residency.
     With ``on_host``, the host computes if any written tensor is absent, which saves it the way to the device and back.
     """
     tensors = [*written, *read]
-    divisible = _same_dense_layout(tensors)
+    nbytes, divisible = tensors[0].nbytes, _same_dense_layout(tensors)
+    overlaps = storages.device.overlaps if storages else not tensors[0].is_cpu
+    piece = piece_bytes(nbytes, overlaps)
+    is_whole = not divisible or is_fused or nbytes <= piece
     if storages is None:
-        _apply(tensors, [None] * len(tensors), len(written), divisible, compute)
+        _apply(tensors, [None] * len(tensors), len(written), None if is_whole else piece, compute)
         return
     ledger = storages.ledger
     values = [storages.value_of(tensor, ledger.persistent) for tensor in tensors]
@@ -36,13 +42,14 @@ def in_pieces(
     held = [value for value in values if value.resident or value.recipe or not divisible]
     ledger.acquire(held)
     try:
-        piece = min(tensors[0].nbytes, PIECE)
-        ledger.borrow(piece * (len(values) - len(held)), workspace=2 * piece)
+        absent = [None if value in held else value.payload.slot for value in values]
+        windows = window_bytes(nbytes, overlaps) * (len(values) - len(held))
+        ledger.borrow(windows, workspace=0 if is_fused else 2 * min(nbytes, piece))
         for value in values[: len(written)]:
             if value in held and value.payload.slot:
                 value.payload.slot.expect_write()
-        absent = [None if value in held else value for value in values]
-        _apply(tensors, absent, len(written), divisible, compute, on_host and any(absent[: len(written)]))
+        cut = None if is_whole and not any(absent) else piece
+        _apply(tensors, absent, len(written), cut, compute, on_host and any(absent[: len(written)]))
         for value in values[: len(written)]:
             if value in held:
                 ledger.wrote(value)
@@ -52,37 +59,41 @@ def in_pieces(
 
 def _apply(
     tensors: list[Tensor],
-    absent: list[Value | None],
+    absent: list[Slot | None],
     writes: int,
-    divisible: bool,
+    piece: int | None,
     compute: Compute,
     on_host: bool = False,
 ) -> None:
-    count, step = tensors[0].numel(), PIECE // tensors[0].element_size()
-    if not divisible or (count <= step and not any(absent)):
+    if piece is None:
         compute(tensors, True)
         return
-    for start in range(0, count, step):
-        length = min(step, count - start)
-        with ExitStack() as windows:
-            pieces = []
-            for place, (tensor, value) in enumerate(zip(tensors, absent, strict=True)):
-                first, size = int(tensor.storage_offset()) + start, tensor.element_size()
-                if value is None:
-                    piece = tensor.as_strided((length,), (1,), first)
-                    pieces.append(windows.enter_context(_on_host(piece, place < writes)) if on_host else piece)
-                else:
-                    window = value.payload.slot.window(first * size, (first + length) * size, place < writes, on_host)
-                    pieces.append(windows.enter_context(window).view(tensor.dtype))
-            compute(pieces, start + length == count)
+    count, step = tensors[0].numel(), piece // tensors[0].element_size()
+    spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
+    with ExitStack() as stack:
+        sources = [
+            stack.enter_context(closing(_pieces(tensor, slot, spans, place < writes, on_host)))
+            for place, (tensor, slot) in enumerate(zip(tensors, absent, strict=True))
+        ]
+        # Being strict runs each source to its end, where it writes its last piece back.
+        for span, *pieces in zip(spans, *sources, strict=True):
+            compute(pieces, span.stop == count)
 
 
-@contextmanager
-def _on_host(piece: Tensor, write: bool) -> Iterator[Tensor]:
-    copy = piece.to("cpu", copy=True)
-    yield copy
-    if write:
-        piece.copy_(copy)
+def _pieces(
+    tensor: Tensor, slot: Slot | None, spans: list[range], write: bool, on_host: bool
+) -> Generator[Tensor, None, None]:
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    if slot is not None:
+        ranges = [range((first + span.start) * size, (first + span.stop) * size) for span in spans]
+        with closing(slot.windows(ranges, write, on_host)) as windows:
+            yield from (window.view(tensor.dtype) for window in windows)
+        return
+    for span in spans:
+        piece = tensor.as_strided((len(span),), (1,), first + span.start)
+        yield (copy := piece.to("cpu", copy=True) if on_host else piece)
+        if on_host and write:
+            piece.copy_(copy)
 
 
 def _same_dense_layout(tensors: list[Tensor]) -> bool:

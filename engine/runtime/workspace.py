@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.memory import convolution_backend
 from .operators import OperatorInfo, is_plain, tensor_bytes, tensors_in
 
 # These copy their inputs and outputs to and from a layout or a precision of their own, or work in several passes.
@@ -24,8 +25,12 @@ _STRIDED = {"clone", "copy_", "_to_copy", "cat", "sum", "mean", "fill_", "zero_"
 _CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
 
 
-def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> int:
+def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int, as_on_gpu: bool = False) -> int:
+    """``as_on_gpu`` takes the CPU's tensors for a GPU's."""
     tensors = [tensor for tensor in tensors_in(args) if is_plain(tensor)]
+    on_gpu = as_on_gpu or any(tensor.is_cuda for tensor in tensors)
+    if on_gpu and (bound := _leaner_on_gpu(info, tensors, outputs)) is not None:
+        return bound
     if info.base == "convolution":
         return _convolution(args[0], args[1], args[3:9], outputs)
     if info.base == "convolution_backward":
@@ -40,12 +45,11 @@ def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int) -> 
         return 8 * tensors[0].numel()
     halves = [tensor for tensor in tensors if tensor.dtype in _HALVES]
     if info.base in _MATMULS:
-        copied = [t for t in tensors if t.dim() > 1 and 1 not in t.stride()[-2:]]
-        return tensor_bytes(halves) + 2 * outputs if halves else tensor_bytes(copied)
+        return tensor_bytes(halves) + 2 * outputs if halves else _copied_for_blas(tensors)
     if torch.Tag.pointwise in info.func.tags or info.base in _STRIDED:
         is_mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
         return outputs if is_mixed or (halves and info.base in ("sum", "mean")) else 0
-    if info.base == "_softmax_backward_data" and not tensors[0].is_cpu:
+    if info.base == "_softmax_backward_data" and on_gpu:
         return outputs + tensor_bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
     if info.base == "bernoulli_":
         return 4 * tensors[0].numel()
@@ -61,10 +65,29 @@ def measured_workspace(info: OperatorInfo, bound: int, measured: int | None, on_
     return max(bound, measured) if on_gpu else measured
 
 
+def _leaner_on_gpu(info: OperatorInfo, tensors: list[Tensor], outputs: int) -> int | None:
+    """A GPU's kernels convert types as they load, and cuBLAS keeps one buffer for good, which is part of the floor."""
+    if info.base in _MATMULS:
+        return _copied_for_blas(tensors)
+    if info.base.startswith("convolution"):
+        return tensor_bytes(tensors) + outputs  # for cuDNN to change their layout
+    if info.base.startswith("_scaled_dot_product"):
+        # The queries' gradient is summed in float32, and those of shared keys and values are first made for each head.
+        return (5 if "backward" in info.base else 1) * tensor_bytes(tensors[0])
+    if info.base == "embedding_dense_backward":
+        return 2 * tensor_bytes(tensors)
+    is_float = bool(tensors) and tensors[0].is_floating_point()
+    return 0 if torch.Tag.pointwise in info.func.tags or (info.base in _STRIDED and is_float) else None
+
+
+def _copied_for_blas(tensors: list[Tensor]) -> int:
+    return tensor_bytes([tensor for tensor in tensors if tensor.dim() > 1 and 1 not in tensor.stride()[-2:]])
+
+
 def _convolution(image: Tensor, weight: Tensor, options: tuple[Any, ...], output: int) -> int:
     is_transposed, groups = options[3], options[5]
     channels = max(weight.shape[1] * groups if is_transposed else weight.shape[0], 1)
-    backend = torch._C._select_conv_backend(image, weight, None, *options).name  # type: ignore[attr-defined, unused-ignore]
+    backend = convolution_backend(image, weight, options)
     if backend.startswith("Slow"):
         # The image is unfolded into a column per output position: of the whole batch, or of one sample at a time.
         columns = output * (1 if is_transposed else image.shape[1] / channels) * math.prod(weight.shape[2:])

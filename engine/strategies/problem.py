@@ -1,14 +1,14 @@
 """What every strategy is given."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..planning.costs import Costs
 from ..planning.simulator import Outcome, simulate
 from ..planning.step import StepShape, with_updates
 from ..residency.plan import Plan
-from ..residency.trace import Trace
+from ..residency.trace import Kind, Trace
 from ..spec.options import Strategy
 
 
@@ -38,20 +38,22 @@ class Problem:
     costs: Costs
     options: Strategy
     model: str = "model"
-    by_rows: Trace | None = None  # the same pass with its row-wise chains in pieces, if it has any
+    _steps: dict[frozenset[int], Trace] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @cached_property
-    def ordinary_step(self) -> Trace:
-        return with_updates(self.one_pass, self.shape, (), self.costs.update)
-
-    @cached_property
+    @property
     def step(self) -> Trace:
         """With each update as early as is exact."""
-        return with_updates(self.one_pass, self.shape, self.early, self.costs.update)
+        return self.step_with(frozenset(self.early))
 
     @cached_property
     def ordinary(self) -> Outcome:
+        """The step with no plan."""
         return self.simulate(Plan("none"))
+
+    @cached_property
+    def plain(self) -> "Problem":
+        """The same with no operator in pieces, so that its ordinary step is plain training."""
+        return replace(self, one_pass=self.one_pass.whole) if self.one_pass.whole else self
 
     @property
     def timings(self) -> tuple[bool, ...]:
@@ -61,13 +63,34 @@ class Problem:
     def new_plan(self, name: str, step_in_backward: bool = True) -> Plan:
         return Plan(name, frozenset(self.early if step_in_backward else ()))
 
+    def step_with(self, early: frozenset[int]) -> Trace:
+        if early not in self._steps:
+            self._steps[early] = with_updates(self.one_pass, self.shape, early, self.costs)
+        return self._steps[early]
+
     def trace_of(self, plan: Plan) -> Trace:
-        return self.step if plan.step_in_backward else self.ordinary_step
+        return self.step_with(plan.early)
+
+    def step_seconds(self, plan: Plan, outcome: Outcome) -> float:
+        """An outcome is of a step's last pass and its updates. The other passes leave optimizer state where it is."""
+        if self.shape.passes == 1:
+            return outcome.seconds
+        trace = self._earlier_pass
+        actions = {
+            position: [(action, index) for action, index in actions if trace.storages[index].kind is not Kind.STATE]
+            for position, actions in plan.actions.items()
+        }
+        earlier = simulate(trace, replace(plan, actions=actions), self.costs)
+        return outcome.seconds + (self.shape.passes - 1) * earlier.seconds
+
+    @cached_property
+    def _earlier_pass(self) -> Trace:
+        return with_updates(self.one_pass, self.shape, (), self.costs, is_last=False)
 
     def fastest(self, plans: Iterable[Plan], is_good: Callable[[Outcome], bool]) -> Plan | None:
         """Of the plans whose outcome is good, the first that takes the least time."""
         outcomes = ((self.simulate(plan), plan) for plan in plans)
-        good = [(outcome.seconds, plan) for outcome, plan in outcomes if is_good(outcome)]
+        good = [(self.step_seconds(plan, outcome), plan) for outcome, plan in outcomes if is_good(outcome)]
         return min(good, key=lambda pair: pair[0])[1] if good else None
 
     def simulate(self, plan: Plan, explain: bool = False) -> Outcome:

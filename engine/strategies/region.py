@@ -95,7 +95,7 @@ def _weights(problem: Problem, kept: dict[int, int]) -> dict[int, Weight]:
             storage.nbytes,
             gradient_bytes=storage.nbytes if index in kept else 0,
             state_bytes=state.get(index, 0),
-            offload_seconds=problem.costs.stream_seconds(state[index] + storage.nbytes) if index in state else 0.0,
+            offload_seconds=(state[index] + storage.nbytes) / problem.costs.stream if index in state else 0.0,
         )
         for index, storage in enumerate(trace.storages)
         if storage.kind is Kind.WEIGHT

@@ -106,7 +106,7 @@ def test_the_disk_takes_what_passes_the_host_budget(host_budget):
     data = batches(64, 512)
     run = train_fitted(mlp, data, "offload", optimizer=adamw, device="cuda", host_budget=host_budget)
     assert_agrees(run, train_plain(mlp, data, optimizer=adamw, device="cuda"))
-    tier = run.fitter._runtime.storages.tier
+    tier = run.fitter.runtime.storages.tier
     assert tier._unclaimed >= 0 and (tier._unclaimed < host_budget) == (host_budget > 0)
     assert (tier._overflow._mapped_bytes > 0) == (host_budget < 2**30)
 

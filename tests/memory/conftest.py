@@ -6,6 +6,7 @@ Tensors are the CPU's, and the allocator's figures are whatever a test sets.
 
 import inspect
 import os
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -14,6 +15,7 @@ import pynvml
 import pytest
 import torch
 
+from tightfit.engine.compat.memory import set_allocator_settings
 from tightfit.engine.memory import cuda, cuda_allocator
 
 MIB = 2**20
@@ -29,13 +31,13 @@ class Overlay(SimpleNamespace):
 class FakeGpu:
     def __init__(self):
         self.total, self.context, self.others = 8192 * MIB, 500 * MIB, 0
-        self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = self.freed = self.lent = 0
+        self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = self.freed = 0
         self.fraction, self.backend, self.settings, self.is_integrated = 1.0, "native", "", False
         self.is_caching = self.can_map = self.can_pin = True
         self.no_room = NO_ROOM
         self.uuid, self.pid, self.nvml_free, self.nvml_used = "GPU-1234", os.getpid(), None, None
         self.nvml_errors = {}  # by the library's function
-        self.streams, self.pools, self.host_waits = [], [], 0
+        self.streams, self.pools, self.pinned, self.host_waits = [], [], [], 0
 
     def open(self):
         return cuda.Cuda(torch.device("cpu"))
@@ -46,7 +48,7 @@ class FakeGpu:
 
     def allocate(self, nbytes):
         """As in PyTorch, the cap is looked at only when the cache will not do."""
-        if self.allocated + self.lent + nbytes > self.reserved:
+        if self.allocated + nbytes > self.reserved:
             if "expandable_segments:True" in self.settings and not self.can_map:
                 raise RuntimeError("CUDA driver error: unknown error")
             self.empty_cache()
@@ -62,7 +64,7 @@ class FakeGpu:
         self.freed += nbytes
 
     def empty_cache(self):
-        self.reserved, self.lent = _pages(self.allocated), 0
+        self.reserved = _pages(self.allocated)
 
     # torch
 
@@ -88,17 +90,15 @@ class FakeGpu:
             Event=self._event,
             default_generators={None: torch.default_generator},
         )
-        settings = SimpleNamespace(_accelerator_setAllocatorSettings=self._set)
-        if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
-            settings._accelerator_getAllocatorSettings = lambda: self.settings
-        return Overlay(
-            under=torch, cuda=module, _C=settings, empty=self._pin, zeros=self._zeros, UntypedStorage=self._touch
-        )
+        return Overlay(under=torch, cuda=module, empty=self._pin, zeros=self._zeros, UntypedStorage=self._touch)
 
-    def _set(self, settings):
+    def set_settings(self, settings):
         self.settings = settings
-        torch._C._accelerator_setAllocatorSettings(settings)  # PyTorch's own parser needs no GPU.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        set_allocator_settings(settings)  # PyTorch's own parser needs no GPU.
+        set_allocator_settings("expandable_segments:False")
+
+    def unpin(self):
+        self.pinned = [pool for pool in self.pinned if pool() is not None]
 
     def _set_fraction(self, fraction, device):
         assert isinstance(fraction, float) and 0 <= fraction <= 1
@@ -107,7 +107,6 @@ class FakeGpu:
     def _stats(self, device):
         figures = {
             "allocated": {"current": self.allocated, "peak": self.peak_allocated, "freed": self.freed},
-            "active": {"current": self.allocated + self.lent},
             "reserved": {"current": self.reserved, "peak": self.peak_reserved},
         }
         return {f"{kind}_bytes": {"all": values} for kind, values in figures.items()}
@@ -125,7 +124,9 @@ class FakeGpu:
         if not self.can_pin:
             raise RuntimeError("CUDA error: out of memory")
         self.pools.append(nbytes)
-        return torch.empty(nbytes, **options)
+        pool = torch.empty(nbytes, **options)
+        self.pinned.append(weakref.ref(pool.untyped_storage()))
+        return pool
 
     def _wait(self):
         self.host_waits += 1
@@ -191,7 +192,9 @@ def gpu(monkeypatch):
     for name in cuda_allocator._VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(cuda_allocator, "_own_fractions", {})
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    monkeypatch.setattr(cuda_allocator, "set_allocator_settings", fake.set_settings)
+    monkeypatch.setattr(cuda_allocator, "allocator_settings", lambda: fake.settings)
+    monkeypatch.setattr(cuda, "release_pinned_cache", fake.unpin)
     monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", fake.nvml)
     return fake

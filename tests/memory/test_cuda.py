@@ -22,11 +22,12 @@ PROCESSES = "nvmlDeviceGetComputeRunningProcesses_v3"
 NVML_ASSERTION = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":1165'
 
 
-def test_a_job_copies_on_two_streams_through_one_pool(gpu):
+def test_a_job_copies_on_two_streams_through_one_pool_and_unpins_it(gpu):
     case = hard_case("structured_io", steps=2, batch_size=2)
     assert_identical(train_fitted(*case, "offload", slices=3, backend=gpu.open()), train_plain(*case))
     assert [stream.is_used for stream in gpu.streams] == [True, True]
-    assert len(gpu.pools) <= 2  # The other is for measuring transfers, and PyTorch's cache hands it on.
+    assert len(gpu.pools) <= 2  # The other is for measuring transfers, and goes back at once.
+    assert not gpu.pinned
 
 
 def test_more_steps_make_the_host_wait_no_more(gpu):
@@ -81,15 +82,6 @@ def test_a_request_that_the_gaps_cannot_take_is_a_shortfall(gpu, error):
     gpu.allocate(1401 * MIB)
     assert device.shortfall(50 * MIB, 0) == 0
     assert device.shortfall(70 * MIB, 0) > 0
-
-
-def test_the_host_waits_once_queued_copies_hold_much_memory(gpu):
-    device = gpu.open()
-    device.confine(1000 * MIB, 2000 * MIB)
-    gpu.reserved, gpu.lent = 600 * MIB, 10 * MIB
-    assert (device.shortfall(100 * MIB, 0), gpu.host_waits) == (0, 0)
-    gpu.lent = 500 * MIB
-    assert (device.shortfall(100 * MIB, 0), gpu.host_waits) == (0, 2)
 
 
 def test_the_users_own_cap_binds_and_is_put_back(gpu):

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tightfit.engine import Unsupported
-from tightfit.engine.memory.tier import CAN_BAR
+from tightfit.engine.compat.memory import CAN_BAR
 
 WIDTH = 48
 WAYS = [("offload", "auto"), ("dtr", "70%"), ("auto", "50%")]

@@ -21,7 +21,7 @@ def case():
 def test_each_heuristic_is_exact_by_replay_alone(heuristic):
     run = train_fitted(*case(), "dtr", "70%", heuristic=heuristic)
     assert_identical(run, train_plain(*case()))
-    ledger = run.fitter._runtime.ledger
+    ledger = run.fitter.runtime.ledger
     assert ledger.replay_seconds > 0 and ledger.forced_bytes == 0
 
 

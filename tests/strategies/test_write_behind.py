@@ -43,7 +43,7 @@ def slow_writer(monkeypatch):
     write = SpillFile.write
     monkeypatch.setattr(hardware, "usable_cores", lambda: 1000)
     monkeypatch.setattr(SpillFile, "write", lambda *args: (write(*args), time.sleep(0.002))[0])
-    monkeypatch.setattr(hardware, "_remembered", lambda *_: hardware.Costs(1e11, 1e10, 1e10, 1e10, 1e11))
+    monkeypatch.setattr(hardware, "_remembered", lambda *_: hardware.Costs(1e11, 1e10, 1e10, 2e10, 1e11))
     monkeypatch.setattr(auto, "_candidates", lambda problem, room: [auto._joint(problem, room, True, False)])
 
 
@@ -54,7 +54,7 @@ def test_a_plan_that_writes_behind_is_exact_and_keeps_its_share(slow_writer, str
     run = train_fitted(*case, "auto", "50%", spill_cache=spill_cache)
     assert "save" in [action for actions in run.fitter._decision.plan.actions.values() for action, _ in actions]
     assert_identical(run, train_plain(*case))
-    assert run.tensor_peak <= run.fitter._enforcer.share_bytes
+    assert run.tensor_peak <= run.fitter.enforcer.share_bytes
 
 
 @pytest.mark.parametrize("mapped", [True, False])
