@@ -75,7 +75,8 @@ def _remembered(device: Device, options: MemoryOptions) -> Costs:
 
 def _measure_kernels(device: Device) -> Costs:
     """A GPU's probes are larger than its cache and take longer than their launch."""
-    side, nbytes, dtype = (2048, 8 * _PROBE, torch.float16) if device.asynchronous else (512, _PROBE, torch.float32)
+    is_gpu = device.torch_device.type == "cuda"
+    side, nbytes, dtype = (2048, 8 * _PROBE, torch.float16) if is_gpu else (512, _PROBE, torch.float32)
     square = torch.ones(side, side, dtype=dtype, device=device.torch_device)
     flat = torch.ones(nbytes // 4, device=device.torch_device)
     one = flat[:1]
@@ -124,7 +125,7 @@ def _measure_link(device: Device, tier: Tier, costs: Costs) -> Costs:
 
 def _each(device: Device, call: Callable[[], object]) -> float:
     """The seconds of one call. Where calls are queued, a row of them hides the wait at its end."""
-    row = 16 if device.overlaps else 1
+    row = 16 if device.torch_device.type == "cuda" else 1
     return min(_seconds(device, *[(call,)] * row) for _ in range(_ROUNDS)) / row
 
 

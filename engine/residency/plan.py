@@ -16,6 +16,7 @@ class Plan:
 
     strategy: str
     early: frozenset[int] = frozenset()  # the parameters that are updated in backward
+    by_rows: bool = False  # whether row-wise chains run in pieces, so that the trace is the one profiled that way
     absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
@@ -38,7 +39,7 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.absent or self.actions or self.heuristic)
+        return not (self.absent or self.actions or self.heuristic or self.by_rows)
 
     @property
     def named(self) -> set[int]:
@@ -50,6 +51,7 @@ class Plan:
             "strategy": self.strategy,
             "description": self.lines,
             "step_in_backward": self.step_in_backward,
+            "by_rows": self.by_rows,
             "tensor_limit_bytes": None if self.limit == float("inf") else int(self.limit),
             "heuristic": self.heuristic,
             "packs_masks": self.packs_masks,
