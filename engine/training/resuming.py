@@ -26,8 +26,7 @@ def save_session(session: Session) -> Path:
         "settings": _settings(session),
         "state": session.state.to_json(),
     }
-    if session.state.origin is None:
-        note_start(session)
+    assert session.state.origin, "note_start comes first"
     with session.ranks.together(), session.fitter.managed():
         own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
     own["generators"] = generator_state(session.fitter.device)
@@ -37,8 +36,7 @@ def save_session(session: Session) -> Path:
 
 
 def restore_session(session: Session, checkpoint: Checkpoint) -> None:
-    if session.state.origin is None:
-        note_start(session)
+    assert session.state.origin, "note_start comes first"
     with session.ranks.together():
         restore_snapshot(checkpoint, session.runner, session.state.origin, session.ranks.rank, session.fitter)
     session.state.load(checkpoint.run["state"])

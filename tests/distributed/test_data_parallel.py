@@ -87,6 +87,7 @@ def test_too_little_data_for_the_processes_is_named(tmp_path):
     assert "nproc" in result_of(tmp_path)["error"]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_run_one_job(tmp_path):
     """Each agent stands for a machine, with a folder of its own."""
     script = tmp_path / "job.py"
