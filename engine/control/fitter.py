@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from ..planning.timeline import live_bytes
 from ..profiling.hardware import machine_costs
 from ..profiling.profiler import Forward, Profiler, initialize_lazy_modules
 from ..profiling.units import find_regions, find_units
+from ..profiling.unsplit import recorder_for
 from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.trace import Trace
 from ..runtime.depth import DepthGuard
@@ -30,9 +32,10 @@ from ..spec.options import MemoryOptions
 from ..strategies.offload import check_slices
 from ..strategies.problem import Problem
 from . import plan_report
-from .decision import Decision, decide
+from .decision import Decision
 from .enforcer import BudgetEnforcer
 from .plan_report import Usage
+from .splitting import Splitting, plain_traces
 
 __all__ = ["COUNTED_STEPS", "Fitter", "StepShape", "Timings", "Usage"]
 
@@ -143,18 +146,22 @@ class Fitter:
         profiler = Profiler(
             runtime, self._model, units, self._gradients, self.costs, self._options.hardware.tflops is not None
         )
-        with self.enforcer.profiling():
-            traces = profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
-        if self.reducer:
-            traces = self.reducer.adapt(traces, runtime, self._gradients)
-        may_be_early = strategy.step_in_backward and self._gradients.is_streamable and not self._shape.whole_gradients
-        early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
-        early &= self._gradients.may_update_early
         self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
-        largest = max(traces + self._traces, key=lambda trace: live_bytes(trace, workspace=True).max())
-        problem = Problem(largest, self._shape, early, self.costs, strategy, name)
-        self._traces = [largest]
-        self._install(problem, traces)
+
+        def profile(forwards: Sequence[Forward]) -> list[Trace]:
+            profiler.recorder_type = recorder_for(runtime)
+            with self.enforcer.profiling():
+                return profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
+
+        splitting = Splitting(
+            runtime.interceptor.rows, self.enforcer, self._options, partial(self._pose, name), profile
+        )
+        try:
+            decision = splitting.decide(forwards)
+        except BudgetTooSmall as refusal:
+            self._minimum = refusal.minimum_bytes
+            raise
+        self._install(decision)
 
     def backward(self, forward: Forward, *, last: bool) -> Tensor:
         """One forward and backward pass. Gradients add up in ``.grad``, which the caller may change between passes.
@@ -279,17 +286,27 @@ class Fitter:
         tensors = [t for t in (*model.parameters(), *model.buffers(), *more) if not nn.parameter.is_lazy(t)]
         self.runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self.enforcer.is_shape_only)
 
-    def _install(self, problem: Problem, traces: list[Trace]) -> None:
+    def _pose(self, name: str, traces: list[Trace]) -> Problem:
+        """The problem of the largest pass so far. It also settles what a share comes to."""
         assert self._gradients
-        runtime, enforcer, budget = self.runtime, self.enforcer, self._options.budget
-        if budget.share is not None and self._steps < COUNTED_STEPS:
-            earlier = enforcer.share_bytes if self._decision else 0
-            enforcer.share_bytes = max(earlier, budget.share * (self._whole_peak or ordinary_peak(traces, self._shape)))
-        try:
-            decision = decide(problem, budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached())
-        except BudgetTooSmall as refusal:
-            self._minimum = refusal.minimum_bytes
-            raise
+        strategy, share, gradients = self._options.strategy, self._options.budget.share, self._gradients
+        plain = plain_traces(traces)
+        if self.reducer:
+            traces, plain = (self.reducer.adapt(each, self.runtime, gradients) for each in (traces, plain))
+        if share is not None and self._steps < COUNTED_STEPS:
+            earlier = self.enforcer.share_bytes if self._decision else 0
+            self.enforcer.share_bytes = max(earlier, share * (self._whole_peak or ordinary_peak(plain, self._shape)))
+        may_be_early = strategy.step_in_backward and gradients.is_streamable and not self._shape.whole_gradients
+        early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
+        alike = [trace for trace in traces + self._traces if bool(trace.whole) == bool(traces[0].whole)]
+        largest = max(alike, key=lambda trace: live_bytes(trace, workspace=True).max())
+        shape = replace(self._shape, update_bytes=self._update_bytes())
+        return Problem(largest, shape, early & gradients.may_update_early, self.costs, strategy, name)
+
+    def _install(self, decision: Decision) -> None:
+        assert self._gradients
+        runtime, enforcer, problem = self.runtime, self.enforcer, decision.problem
+        self._traces = [problem.one_pass]
         runtime.ledger.forced_bytes = 0
         is_first, self._decision, self._minimum = self._decision is None, decision, decision.minimum_bytes
         enforcer.follow(decision, self._gradients)

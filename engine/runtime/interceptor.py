@@ -20,6 +20,7 @@ from ..compat.dispatch import (
 from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo, describe
+from .rows.splitter import RowSplitter
 from .storages import Storages
 
 _NO_KWARGS: dict[str, Any] = {}
@@ -38,6 +39,7 @@ class Interceptor(DispatchMode):
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
         self.executor = Executor(storages, kernels)
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
+        self.rows = RowSplitter(storages, self)
         self.busy = False
         self.looks_away = False
         storages.on_death = lambda value: self.executor.on_death(value)
@@ -52,6 +54,8 @@ class Interceptor(DispatchMode):
         if self.looks_away:
             return call_unseen(func, args, kwargs)
         info = describe(func)
+        if self.rows.is_on and (result := self.rows.intercept(info, args, kwargs)) is not NotImplemented:
+            return result
         if splitter := self.splitters.get(info.name):
             with self:
                 if (result := splitter(info, args, kwargs)) is not NotImplemented:

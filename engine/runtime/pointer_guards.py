@@ -114,6 +114,8 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
     @functools.wraps(method)
     def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if _is_watched(interceptor) and (value := _find(interceptor, holder)):
+            if guard in (_address, _share) and isinstance(holder, Tensor):
+                interceptor.rows.before_write(holder)
             with interceptor.paused():
                 guard(interceptor, value)
             interceptor.executor.on_read()

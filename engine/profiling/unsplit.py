@@ -1,0 +1,113 @@
+"""Trace a pass that runs in pieces, and beside it the pass that plain training would have run.
+
+A share and a slowdown are measured against plain training, whose operators may be too large to run even once.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
+
+from torch import Tensor
+
+from ..compat.dispatch import without_modes
+from ..compat.tensors import storage_of
+from ..residency.graph import Recipe, Value
+from ..residency.trace import Trace
+from ..runtime.events import Event
+from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
+from ..runtime.rows.deferred import Contents, Deferred
+from ..runtime.rows.rule import Rule
+from ..runtime.runtime import Runtime
+from ..runtime.storages import Holding
+from .recorder import Recorder
+
+
+def recorder_for(runtime: Runtime) -> Callable[..., Recorder]:
+    return partial(PiecesRecorder, runtime) if isinstance(runtime.interceptor.rows.rule, Rule) else Recorder
+
+
+class PiecesRecorder(Recorder):
+    """Its trace has the other as ``whole``. There, each deferred result has a value that stands for its storage."""
+
+    def __init__(self, runtime: Runtime, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._runtime, self._rows = runtime, runtime.interceptor.rows
+        self._whole = Recorder(*args, **kwargs)
+        self._deferred: WeakKeyDictionary[Contents, Value] = WeakKeyDictionary()
+        self._filled: dict[Value, Value] = {}  # for a real storage, the deferred result that it has come to hold
+        self._dying: list[Value] = []
+        self._dead: set[Value] = set()
+        self._rows.witness = self
+
+    def operator(self, event: Event) -> None:
+        if self._rows.is_in_pieces:
+            # Or a plan would send the logits away and back between two pieces.
+            event.reads = list(dict.fromkeys((*event.reads, *self._rows.held)))
+        else:
+            self._catch_up()
+            reads, written, made = map(self._in_whole, (event.reads, event.written, event.made))
+            recipe = event.recipe and Recipe(self._in_whole(event.recipe.inputs))
+            self._whole.operator(replace(event, reads=reads, written=written, made=made, recipe=recipe))
+        super().operator(event)
+
+    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None:
+        self._catch_up()
+        self._whole.delivery(parameter, self._in_whole(gradient))
+        super().delivery(parameter, gradient)
+
+    def death(self, value: Value) -> None:
+        self._dying += self._in_whole([value])
+        super().death(value)
+
+    def trace(self, abandoned: Collection[Value | None]) -> Trace:
+        self._catch_up()
+        self._rows.witness = None
+        return replace(super().trace(abandoned), whole=self._whole.trace(abandoned))
+
+    def unsplit(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        with self._runtime.interceptor.paused():
+            self._catch_up()
+            if isinstance(result, Deferred) and result.contents not in self._deferred:
+                value = self._deferred[result.contents] = Value(result.contents.nbytes, Holding())
+                finalize(result.contents, self._on_collected, value)
+            reads, results = self._values_of((*args, *kwargs.values())), self._values_of(result)
+            with without_modes():
+                args, kwargs, result = map_tensors((args, kwargs, result), Deferred.meta, Deferred)
+            event = Event(info, args, kwargs, reads, result, recipe=None if self.in_backward else Recipe(reads))
+            event.written, event.made = (results, ()) if info.writes else ((), results)
+            event.estimate = self._runtime.kernels.estimates.before(info, args, kwargs)
+            self._whole.operator(event)
+
+    def filled(self, contents: Contents) -> None:
+        assert contents.elements is not None
+        if contents in self._deferred and (real := self._runtime.storages.find(storage_of(contents.elements))):
+            self._dying += self._in_whole([real])  # whatever it was written over
+            self._filled[real] = self._deferred[contents]
+
+    def _on_collected(self, value: Value) -> None:
+        if value not in self._filled.values():
+            self._dying.append(value)
+
+    def _in_whole(self, values: Sequence[Value]) -> list[Value]:
+        return [self._filled.get(value, value) for value in values]
+
+    def _values_of(self, item: Any) -> list[Value]:
+        return self._in_whole(list(dict.fromkeys(filter(None, map(self._value_of, tensors_in(item))))))
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        if isinstance(tensor, Deferred):
+            return self._deferred.get(tensor.contents)
+        return self._runtime.storages.find(storage_of(tensor))
+
+    def _catch_up(self) -> None:
+        """In plain training, a storage that only chains hold would have died."""
+        self._whole.in_backward = self.in_backward
+        for source in self._rows.sources:
+            if not source.is_shared and (value := self._runtime.storages.find(source.storage)):
+                self._dying += self._in_whole([value])
+        while self._dying:
+            if (value := self._dying.pop()) not in self._dead:
+                self._dead.add(value)
+                self._whole.death(value)

@@ -1,0 +1,113 @@
+"""When a job's row-wise chains run in pieces, and what a share and a refusal then mean."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from harness import assert_identical, train_fitted, train_plain
+from torch import nn
+from torch.nn import functional as F
+
+from tightfit.engine.control import splitting
+from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.planning.baseline import ordinary_peak
+from tightfit.engine.runtime.rows import rule
+from tightfit.engine.spec.budget import parse_budget
+from tightfit.engine.spec.errors import BudgetTooSmall
+from tightfit.engine.spec.options import MemoryOptions, Strategy
+
+CLASSES, ROWS = 1501, 256
+LOGITS = 4 * CLASSES * ROWS
+
+
+@pytest.fixture(autouse=True)
+def small_results_count(monkeypatch):
+    monkeypatch.setattr(rule, "SMALLEST", 2**17)
+    monkeypatch.setattr(rule, "_SMALLEST_PIECE", LOGITS // 16)
+
+
+class Language(nn.Module):
+    """Its hidden layer is large enough to be taken for logits at first."""
+
+    def __init__(self, keeps=False):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)
+        self.block = nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Dropout(0.1), nn.Linear(128, 8))
+        self.keeps = keeps
+
+    def forward(self, tokens):
+        logits = 5 * torch.tanh(self.head(self.block(self.embedding(tokens))) / 5)
+        if self.keeps:
+            self.logits = logits.detach()
+        return F.cross_entropy(logits[:, :-1].float().flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def batches(lengths=(64, 64, 64, 41)):
+    generator = torch.Generator().manual_seed(1)
+    return [{"tokens": torch.randint(CLASSES, (4, length), generator=generator)} for length in lengths]
+
+
+def plan_of(trained):
+    return trained.fitter._decision.plan
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
+    none = train_fitted(Language, batches(), "none", autocast=autocast)
+    ours = train_fitted(Language, batches(), "auto", "40%", autocast=autocast)
+    assert_identical(ours, none)
+    assert ours.tensor_peak <= 0.4 * none.tensor_peak < 3 * LOGITS
+    assert plan_of(ours).by_rows
+    assert not plan_of(none).by_rows
+    assert f"rows of {CLASSES:,} values run in" in ours.fitter.describe()
+
+
+@pytest.mark.parametrize("products", [False, True])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_pass_that_plain_training_would_run_is_known_without_running_it(autocast, products):
+    data = batches((64,))
+    ours = train_fitted(Language, data, "auto", "40%", autocast=autocast, split_products=products)
+    derived = splitting.plain_traces([ours.fitter._decision.problem.one_pass])
+    real = train_fitted(Language, data, "none", autocast=autocast).fitter._decision.problem.one_pass
+    assert ordinary_peak(derived, StepShape()) == pytest.approx(ordinary_peak([real], StepShape()), rel=0.001)
+
+
+def test_nothing_is_split_where_everything_fits():
+    ours = train_fitted(Language, batches(), "auto", split_products=True)
+    assert plan_of(ours).is_empty
+    assert_identical(ours, train_plain(Language, batches()))
+
+
+def test_split_products_go_below_one_copy_of_the_logits():
+    ours = train_fitted(Language, batches(), "auto", "14%", split_products=True)
+    assert ours.tensor_peak < LOGITS
+    torch.testing.assert_close(ours.state, train_plain(Language, batches()).state)
+
+
+def test_kept_logits_are_those_of_the_weights_before_their_update():
+    models = []
+
+    def build():
+        models.append(Language(keeps=True))
+        return models[-1]
+
+    train_fitted(build, batches(), "auto", "20%", split_products=True)
+    train_plain(build, batches())
+    torch.testing.assert_close(models[0].logits + 0, models[1].logits)
+
+
+def refusal(**strategy):
+    with closing(Fitter(MemoryOptions(Strategy(**strategy), parse_budget("1%")))) as fitter:
+        model = fitter.build(Language)
+        fitter.attach(model, torch.optim.SGD(model.parameters()), StepShape())
+        with pytest.raises(BudgetTooSmall) as raised:
+            fitter.plan([lambda: model(**batches()[0])])
+        assert fitter.runtime.interceptor.rows.rule is None
+    return str(raised.value)
+
+
+def test_a_refusal_names_split_products_only_where_they_are_off_and_would_help(monkeypatch):
+    assert "split_products" not in refusal()  # These logits are nothing beside Python and PyTorch.
+    monkeypatch.setattr(splitting, "_WORTH_NAMING", 2)
+    assert "With strategy.split_products=true" in refusal()
+    assert "split_products" not in refusal(split_products=True)
