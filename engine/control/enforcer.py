@@ -24,6 +24,8 @@ _UNSEEN_FLOOR = 64 * MIB
 _GPU_FIRST_CALLS = 1024 * MIB
 # What a GPU's floor does not show after profiling: the optimizer's kernels, and the allocator's partly used pages.
 _GPU_UNSEEN_FLOOR = 96 * MIB
+# Of a GPU that is only described: its size unless the budget says, and a usual context with its libraries.
+_ANY_GPU, _GPU_CONTEXT = 2**40, 700 * MIB
 _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
@@ -42,7 +44,7 @@ class BudgetEnforcer:
         self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
         sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
         self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
-        self.process_budget = ProcessBudget(options.budget.size or self._free)
+        self.process_budget = ProcessBudget(options.budget.size or (_ANY_GPU if shape_only else self._free))
         self.share_bytes = self._comfort = math.inf
         self.predicted_peak: int | None = None
         self._decision: Decision | None = None
@@ -63,7 +65,7 @@ class BudgetEnforcer:
     def budget_bytes(self) -> int | None:
         """A share has a figure for the whole process once the model is profiled."""
         if self._options.budget.share is None:
-            return self.process_budget.size
+            return None if self.process_budget.size == _ANY_GPU else self.process_budget.size
         if self.share_bytes == math.inf:
             return None
         if self._decision is None:
@@ -168,6 +170,9 @@ class BudgetEnforcer:
             self._runtime.ledger.make_room(0, nbytes)
 
     def measure_floor(self) -> None:
+        if self._is_other_machine:
+            self.process_budget.floor = _GPU_CONTEXT + _GPU_UNSEEN_FLOOR
+            return
         with self._runtime.interceptor.paused():
             self._device.trim()
             values = self._runtime.storages.values()
@@ -188,6 +193,8 @@ class BudgetEnforcer:
         return self._options.budget.share is None and self.process_budget.is_ample(tensor_peak)
 
     def _peak(self) -> int:
+        if self._is_other_machine:
+            return 0
         peak = self._device.peak_bytes()
         return peak if peak > self._earlier_peak else self._device.used_bytes()
 
@@ -217,7 +224,7 @@ class BudgetEnforcer:
         elif self._is_other_machine or self._device.used_bytes() + nbytes > self._limit:
             self._is_over = not self._is_other_machine
             if self._runtime.kernels.are_real:
-                self._runtime.kernels.replace_by(ShapeOnly(self._runtime.ledger))
+                self._runtime.kernels.replace_by(ShapeOnly(self._runtime.ledger, as_on_gpu=self._is_other_machine))
             self._runtime.ledger.limit = _LEAN_SET_UP
             self._device.confine(0, math.inf)
 

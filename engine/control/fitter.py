@@ -69,13 +69,13 @@ class Fitter:
         """
         warn_if_untested()
         self._options, self._measure = options, measure
-        self._device = device or select_device(options.device)
+        is_shape_only = plan_only and options.hardware.is_other_gpu
+        self._device = device or select_device("cpu" if is_shape_only else options.device)
         self.device = self._device.torch_device
         if not in_own_process:  # Or the first allocation would add to what was only left over, and set a new peak.
             self._device.trim(thorough=True)
         self.costs = machine_costs(self._device, options)
         self.runtime = Runtime(self._device, self._device.open_tier(options))
-        is_shape_only = plan_only and options.hardware.tflops is not None and not self._device.asynchronous
         self.enforcer = BudgetEnforcer(self.runtime, options, is_shape_only, in_own_process)
         self.reducer: Reducer | None = None  # set before the first plan
         self._gradients: Gradients | None = None
@@ -144,7 +144,7 @@ class Fitter:
         self._adopt(self._model, self._gradients.weights)
         units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
         profiler = Profiler(
-            runtime, self._model, units, self._gradients, self.costs, self._options.hardware.tflops is not None
+            runtime, self._model, units, self._gradients, self.costs, self._options.hardware.is_other_gpu
         )
         self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
 
@@ -173,9 +173,8 @@ class Fitter:
         if not (self._is_mid_step or self.runtime.is_idle):
             self.runtime.arrange(self._gradients)
         self._is_mid_step = not last
-        early = self._decision.problem.early if last and self._decision.plan.step_in_backward else ()
         with self._counting_depth():
-            loss = self.runtime.run_pass(forward, self._gradients, early)
+            loss = self.runtime.run_pass(forward, self._gradients, last)
         self.enforcer.after_pass()
         return loss
 

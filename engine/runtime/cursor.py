@@ -7,7 +7,7 @@ from ..compat.dispatch import is_in_backward
 from ..residency.graph import Value
 from ..residency.ledger import Ledger
 from ..residency.plan import Plan
-from ..residency.trace import UPDATE, Trace
+from ..residency.trace import UPDATE, Kind, Trace
 
 
 class Cursor:
@@ -25,7 +25,14 @@ class Cursor:
             position: [(getattr(ledger, action), index) for action, index in actions]
             for position, actions in plan.actions.items()
         }
-        named = {index for actions in plan.actions.values() for _, index in actions}
+        named = plan.named
+        # By parameter, its optimizer state's storages if the plan names any, and the position of a late update.
+        self._states: dict[int, list[int]] = {}
+        for index, storage in enumerate(trace.storages):
+            if storage.kind is Kind.STATE and storage.owner is not None:
+                self._states.setdefault(storage.owner, []).append(index)
+        self._states = {owner: states for owner, states in self._states.items() if not named.isdisjoint(states)}
+        self._updates = {op.parameter: p for p, op in enumerate(trace.operators) if op.name == UPDATE}
         # By position, the storages that an operator makes, if the plan names any of them.
         self.makes = {p: op.makes for p, op in enumerate(trace.operators) if not named.isdisjoint(op.makes)}
         # By position, the operator's name if nothing is planned before it. One more, for a pass that runs on.
@@ -43,8 +50,11 @@ class Cursor:
     def is_at_end(self) -> bool:
         return not self.is_lost and all(name == UPDATE for name in self._names[self.position :])
 
-    def begin(self) -> None:
+    def begin(self, states_of: Callable[[int], Sequence[Value]] | None) -> None:
+        """``states_of`` gives a parameter's optimizer state, in a pass that ends a step."""
         self._values = dict(enumerate(self._weights))
+        for owner, indices in self._states.items():
+            self._values.update(zip(indices, states_of(owner) if states_of else (), strict=False))
         self.position, self.is_lost = 0, False
 
     def advance(self, name: str, reads: Sequence[Value]) -> bool:
@@ -65,7 +75,19 @@ class Cursor:
     def end(self) -> None:
         if not self.is_lost:
             self._act(self.position)
-        self._values = {}
+            self.position += 1
+
+    def reach_update(self, parameter: int | None, first: Callable[[], None]) -> None:
+        """After backward, do what is planned up to a parameter's update, or with None to the end of the step.
+
+        ``first`` is called before any action, to finish the updates that wait in a batch.
+        """
+        stop = len(self._names) if parameter is None else self._updates.get(parameter, -1)
+        while not self.is_lost and self.position <= stop:
+            if self.position in self._actions:
+                first()
+                self._act(self.position)
+            self.position += 1
 
     def _find_place(self, name: str, reads: Sequence[Value]) -> bool:
         for value in reads:

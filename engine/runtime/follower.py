@@ -4,7 +4,7 @@ An operator takes the short way if nothing is planned before it, its inputs are 
 allocates fits. Its outputs are then only counted. Anything else goes the executor's whole way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +40,11 @@ class Follower(Executor):
         """After a pass, whether it ended where the plan's pass does."""
         return self._cursor.is_at_end
 
-    def begin_pass(self) -> None:
-        self._cursor.begin()
+    def begin_pass(self, states_of: Callable[[int], Sequence[Value]] | None = None) -> None:
+        self._cursor.begin(states_of)
+
+    def reach_update(self, parameter: int | None, first: Callable[[], None]) -> None:
+        self._cursor.reach_update(parameter, first)
 
     def end_pass(self) -> None:
         self._cursor.end()

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ..compat.autograd import run_after_other_hooks
 from ..compat.optimizers import note_step
 from ..compat.tensors import is_wrapper
+from ..residency.graph import Value
 from ..residency.trace import DELIVER
 from ..spec.errors import Unsupported
 from .batched_updates import UpdateBatch
@@ -24,7 +25,7 @@ from .operators import is_plain
 from .pieces import in_pieces
 from .reducer import Reducer
 from .storages import Storages
-from .updates import is_streamable, prepare_update, state_names
+from .updates import existing_state, is_streamable, prepare_update, state_names
 
 
 class Gradients:
@@ -49,6 +50,8 @@ class Gradients:
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
         self.absent_states: Counter[int] = Counter()
         self.absent_sums: Collection[int] = ()
+        # The plan's actions between the updates that follow backward.
+        self.reach_update: Callable[[int | None, Callable[[], None]], None] = lambda parameter, first: None
         self._updated: list[Tensor] = []
         self._early: Collection[int] = ()
         self._done: set[int] = set()
@@ -77,6 +80,9 @@ class Gradients:
 
     def states(self, weight: Tensor) -> list[Tensor]:
         return [item for item in self._optimizer.state.get(weight, {}).values() if _is_like(item, weight)]
+
+    def state_values(self, index: int) -> list[Value]:
+        return [self._interceptor.storages.value_of(state) for state in self.states(self.weights[index])]
 
     @contextmanager
     def collecting(self, early: Collection[int] = (), is_trial: bool = True) -> Iterator[None]:
@@ -165,7 +171,7 @@ class Gradients:
             return gradient + total
         if gradient.is_sparse:
             return total.add_(gradient)
-        in_pieces(self._storages, [total], [gradient], lambda pieces, last: _add_pieces(*pieces))
+        in_pieces(self._storages, [total], [gradient], lambda pieces, last: _add_pieces(*pieces), is_fused=True)
         return total
 
     def _update_all(self) -> None:
@@ -174,6 +180,7 @@ class Gradients:
         for index, weight in enumerate(self.weights):
             if weight.grad is None or (number := self._groups.get(weight)) is None:
                 continue
+            self.reach_update(index, batch.run)
             if not self._on_host and batch.add(groups[number], weight):
                 self._updated.append(weight)
                 continue
@@ -182,6 +189,7 @@ class Gradients:
             weight.grad = None
             storages.bury()
         batch.run()
+        self.reach_update(None, batch.run)
 
     def _update_early(self, index: int, gradient: Tensor) -> None:
         if index in self._done:
@@ -198,9 +206,10 @@ class Gradients:
         weight = self.weights[index]
         self._updated.append(weight)
         group = self._optimizer.param_groups[self._groups[weight]]
+        is_fused = bool(group["fused"]) and existing_state(self._optimizer, group, weight) is not None
         states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
         # Through .data, so that a stale read gets the runtime's message and not autograd's.
-        in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host)
+        in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host, is_fused)
 
     def _zeros(self, index: int, number: int) -> Tensor:
         weight, storages = self.weights[index], self._storages

@@ -1,7 +1,7 @@
 """The residency runtime as a whole: switch it on, give it a plan, and run passes under that plan."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 
@@ -122,6 +122,7 @@ class Runtime:
         """Put every persistent tensor where the plan wants it."""
         self._plan = plan
         self._follower = Follower(self.storages, self.kernels, plan, trace, self.weights)
+        gradients.reach_update = self._follower.reach_update
         absent = [trace.storages[index] for index in plan.absent]
         gradients.absent_states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
         gradients.absent_sums = {s.owner for s in absent if s.kind is Kind.GRADIENT and s.owner is not None}
@@ -142,25 +143,29 @@ class Runtime:
         """Put each value on the slow tier, where it maps to True, or else on the device."""
         storages, ledger = self.storages, self.ledger
         with self.interceptor.paused():
+            # The slow tier's copy of a weight that the plan moves stays, so a frozen one is written only once.
+            moved = {self.weights[index] for index in self._plan.named if index < len(self.weights)} if reclaim else ()
             for value, is_absent in sorted(homes.items(), key=lambda home: not home[1]):
                 queue = ledger.streamed if is_absent else ledger.persistent
                 if value.queue is not queue:
                     storages.settle(value, queue)
                 if is_absent:
                     ledger.spill(value)
-                elif not value.resident or (reclaim and value.payload.slot):
+                elif not value.resident or (reclaim and value.payload.slot and value not in moved):
                     ledger.acquire([value])
                     try:
-                        storages.reclaim(value)
+                        if reclaim and value not in moved:
+                            storages.reclaim(value)
                     finally:
                         ledger.unlock([value])
 
-    def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, early: Collection[int]) -> Tensor:
-        """One forward and backward pass. However it ends, every live tensor can be read afterwards."""
+    def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, last: bool) -> Tensor:
+        """One forward and backward pass, perhaps a step's last. However it ends, every live tensor can be read."""
         self.ledger.replay_seconds = 0.0
+        early = self._plan.early if last else ()
         with self.on(), gradients.collecting(early, is_trial=False), self.naming_unseen_reads():
             try:
-                with self._following():
+                with self._following(gradients.state_values if last else None):
                     loss = forward()
                     loss.backward()
                 loss = loss.detach()
@@ -190,11 +195,11 @@ class Runtime:
         self.storages.tier.close()
 
     @contextmanager
-    def _following(self) -> Iterator[None]:
+    def _following(self, states_of: Callable[[int], Sequence[Value]] | None) -> Iterator[None]:
         if self.is_idle or self._follower is None:
             yield
             return
-        self._follower.begin_pass()
+        self._follower.begin_pass(states_of)
         with self.interceptor.using(self._follower):
             yield
             with self.interceptor.paused():
