@@ -72,7 +72,7 @@ def passes(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     begin = Follower.begin_pass
-    monkeypatch.setattr(Follower, "begin_pass", lambda self: (counts.append(Counter()), begin(self)))
+    monkeypatch.setattr(Follower, "begin_pass", lambda *args: (counts.append(Counter()), begin(*args)))
     count(Follower, "run", "whole")
     count(Cursor, "advance", "lost", lambda cursor, *_: cursor.is_lost)
     count(estimates, "infer_outputs", "inferred")
