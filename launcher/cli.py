@@ -55,7 +55,7 @@ def _dispatch(arguments: Arguments) -> int:
         _record_refusal(arguments, catalog, error)
         raise
     if arguments.info:
-        show_info(catalog, request, arguments.info)
+        say(show_info(catalog, request, arguments.info))
     elif arguments.cfg:
         say(show_config(request, arguments.cfg, arguments.package))
     else:

@@ -1,5 +1,7 @@
 """What ``launch`` prints when it runs nothing: the help, the options on offer and the config."""
 
+import contextlib
+import io
 from typing import Any
 
 from hydra._internal.hydra import Hydra
@@ -90,6 +92,8 @@ def _shown_node(node: Config, request: Request) -> Config:
     return node | {key: node[key] | {"dir": str(request.folder)}}
 
 
-def show_info(catalog: Catalog, request: Request, topic: str) -> None:
+def show_info(catalog: Catalog, request: Request, topic: str) -> str:
     overrides = request.hydra.hydra.overrides
-    Hydra("launch", catalog.loader).show_info(topic, ROOT, [*overrides.hydra, *overrides.task])
+    with contextlib.redirect_stdout(io.StringIO()) as page:  # Hydra logs it, with a traceback a line to a closed pipe
+        Hydra("launch", catalog.loader).show_info(topic, ROOT, [*overrides.hydra, *overrides.task])
+    return page.getvalue().rstrip()

@@ -36,10 +36,12 @@ def with_saved_job(arguments: Arguments, catalog: Catalog) -> Arguments:
     resume = typed_path(arguments, catalog, "hydra.run.dir" if _resumes_itself(arguments) else "resume")
     if resume is None or _names_job(arguments, catalog):
         return arguments
-    # It is a run's folder, its `checkpoints`, or one of those.
-    folders = [resume] if _resumes_itself(arguments) else [resume, *resume.parents[:2]]
-    saved = next((_job_file(folder) for folder in folders if (folder / ".hydra" / "job.json").is_file()), None)
-    return _on_top_of(saved, arguments) if saved and saved.is_file() else arguments
+    if _resumes_itself(arguments):
+        folders = [resume] if (resume / ".hydra" / "job.json").is_file() else []  # not another Hydra program's
+    else:
+        folders = [resume, *resume.parents[:2]]  # it is a run's folder, its `checkpoints`, or one of those
+    saved = next((file for file in map(_job_file, folders) if file.is_file()), None)
+    return _on_top_of(saved, arguments) if saved else arguments
 
 
 def typed_path(arguments: Arguments, catalog: Catalog, key: str) -> Path | None:

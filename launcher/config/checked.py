@@ -14,7 +14,7 @@ def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> Conf
     flat = flatten(config)
     if missing := next((key for key, value in flat.items() if value == "???"), None):
         raise _last(applied, missing).error(f"{missing} has no default. Set {missing}=...")
-    if "${" not in str(config):
+    if not any(mark in str(config) for mark in ("${", "???")):
         return config
     try:
         return resolve({**config, "hydra": with_pending_folder(hydra_node)}, *config)

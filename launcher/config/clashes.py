@@ -81,6 +81,8 @@ def _fit_to_command(job: Composed, command: str) -> None:
 def _fit_to_eval(config: Config, typed: set[str]) -> None:
     if ignored := next((key for key in sorted(typed) if is_under(key, _NOT_OF_EVAL)), None):
         raise ConfigError(f"launch eval trains nothing, and ignores {ignored}. Remove it.")
+    if "objective" not in typed:
+        config["objective"] = []
     data = config["data"]
     if "data.path" in typed and "val_path" in data and not typed & {"data.val_path", "data.val_fraction"}:
         data.update(val_path=data["path"], val_fraction=None)  # all of the file that was named is scored

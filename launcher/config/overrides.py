@@ -77,7 +77,8 @@ def _read(argument: str, parser: OverridesParser) -> Axis:
     try:
         override = parser.parse_overrides([f"{key}={text}"])[0]
         if isinstance(interval := override.value(), IntervalSweep):
-            middle = type(interval.start)((interval.start + interval.end) / 2)  # type: ignore[misc, operator]
+            ends: list[Any] = [interval.start, interval.end]
+            middle = sum(ends) // 2 if isinstance(interval.start, int) else sum(ends) / 2
             return Axis(argument, [Setting(key, middle, prefix)], is_interval=True)
         values = _values(override)
     except HydraException as error:

@@ -87,7 +87,8 @@ class Order:
         for key, unchanged in _NEWER_KEYS.items():
             parent, _, name = key.rpartition(".")
             node = kept.get(parent, {}) if parent else kept
-            if name in node and node[name] == unchanged:
+            is_ours = node.get("_target_", "tightfit.").startswith("tightfit.")  # a user's model always took any key
+            if is_ours and name in node and node[name] == unchanged:
                 del node[name]
         if kept.get("resume") == AUTO:
             kept["resume"] = None

@@ -17,6 +17,8 @@ from .signals import Stop
 from .supervisor import supervise
 from .verify import compare, verdict
 
+_UNCHECKED = "The run has not been compared with plain training: that is still going, or its launcher was killed."
+
 
 def run_order(order: Order, stop: Stop, hooks: Hooks | None) -> Result:
     """``hooks`` is None in the launchers of torchrun's later ranks, which only run their process."""
@@ -38,6 +40,8 @@ def _run(order: Order, stop: Stop) -> Result:
         say(f"Training under strategy={order.strategy}, then under strategy=none.", order.folder)
     result = supervise(order, stop, quiet=order.command == "verify")
     if result.status == "ok":
+        if order.command == "verify" or _needs_baseline(order):  # a kill in the second run must not leave it `ok`
+            save_result(order.folder, replace(result, status="interrupted", exit_code=1, error=_UNCHECKED))
         result = _judge(order, result, stop)
     save_result(order.folder, result)
     return result

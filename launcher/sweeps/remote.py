@@ -14,7 +14,7 @@ from tightfit.engine.spec.result import Result
 
 from ..jobs.folder import save_result
 from ..jobs.signals import Stop, catching_signals
-from .task import Task, trips_fail_fast
+from .task import Task, is_finished, trips_fail_fast
 
 POLL_SECONDS = 0.5
 
@@ -33,10 +33,12 @@ class RemoteTasks:
         while not self._must_stop():
             with catching_signals() as stop, self._watching(index, stop):
                 result = task.run(stop)
-            if not task.baseline and trips_fail_fast(task.order, result):
+            if stop.received and not is_finished(result):  # also a job that crashed because a helper was signalled
+                if not self._must_stop() and self._goes_on(index, stop, result):
+                    continue
+            elif not task.baseline and trips_fail_fast(task.order, result):
                 self.cancel()
-            if result.status != "interrupted" or self._must_stop() or not self._goes_on(index, stop, result):
-                break
+            break
         self.mark(index, "ended").touch()
 
     def _goes_on(self, index: int, stop: Stop, result: Result) -> bool:
@@ -45,11 +47,9 @@ class RemoteTasks:
         Submitit requeues the job on its warning signal, and exits. It passes over SIGTERM, which Slurm also sends
         some time ahead of a pre-emption: the job then continues from its checkpoint for as long as it is allowed to.
         """
-        handlers = {number: signal.getsignal(number) for number in stop.received}
-        if not handlers or not all(callable(each) and each != signal.default_int_handler for each in handlers.values()):
-            return False
+        answered = [number for number in stop.received if _has_handler(number)]
         try:
-            for number in handlers:
+            for number in answered:
                 signal.raise_signal(number)
         except SystemExit:
             self.mark(index, "started").unlink()  # it is back in the queue
@@ -58,7 +58,7 @@ class RemoteTasks:
             if not self.tasks[index].baseline:
                 save_result(self.tasks[index].order.folder, replace(result, error=f"{refusal} {result.error}"))
             return False
-        return True
+        return answered == stop.received
 
     def mark(self, index: int, event: str) -> Path:
         return self.mailbox / f"{index}.{event}"
@@ -91,3 +91,8 @@ class RemoteTasks:
         finally:
             ended.set()
             watcher.join()
+
+
+def _has_handler(number: int) -> bool:
+    handler = signal.getsignal(number)
+    return callable(handler) and handler is not signal.default_int_handler

@@ -64,7 +64,8 @@ class Sweep:
         self.orders |= distinct
         tasks = [Task(order, self.hooks) for order in distinct.values() if not is_finished(result_of(order))]
         done = len(distinct) - len(tasks)
-        say(f"Sweeping {len(distinct)} jobs into {self.folder}" + (f"; {done} finished earlier." if done else ""))
+        jobs = f"{len(distinct)} {'job' if len(distinct) == 1 else 'jobs'}"
+        say(f"Sweeping {jobs} into {self.folder}" + (f"; {done} finished earlier." if done else ""))
         if is_plugin(placed[0].hydra["launcher"]):
             tasks += [Task(order, None) for order in _lacking_baselines(placed, started=False)]
             self._run_on_plugin(tasks, placed[0].hydra["sweeper"].get("max_batch_size") or len(tasks) or 1)

@@ -28,9 +28,11 @@ def test_verify_passes_offload_on_a_users_own_model(job):
     assert ran.code == 0 and "ok   weights and buffers: 6 tensors compared bit for bit" in ran.output
 
 
-def test_nproc_starts_the_ranks(job):
-    ran = job("strategy=none", "nproc=2", "optimizer=adascale_sgd", "hydra.run.dir=run")
+def test_nproc_starts_the_ranks_with_hydras_directory_and_logging(job):
+    hydra = ("hydra.run.dir=run", "hydra.job.chdir=true", "hydra.verbose=own_code")
+    ran = job("strategy=none", "nproc=2", "optimizer=adascale_sgd", *hydra)
     assert ran.code == 0, ran.output
+    assert Path("run/launch.log").read_text().count(f"[own_code][DEBUG] - built in {Path('run').absolute()}") == 2
     assert json.loads(Path("run/result.json").read_text())["hardware"]["processes"] == 2
     assert "gain" in Path("run/metrics.jsonl").read_text()
 

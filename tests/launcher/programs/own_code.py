@@ -1,10 +1,14 @@
 """A user's own model and data."""
 
+import logging
+import os
+
 import torch
 from torch import nn
 
 
 def model(width=8):
+    logging.getLogger(__name__).debug("built in %s", os.getcwd())
     return nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
 
 
