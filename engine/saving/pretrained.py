@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ..compat.tensors import is_wrapper
 from ..data.info import DataInfo
 from ..models.origin import origin_of
 
@@ -39,7 +40,10 @@ def saved_config(model: Any, info: DataInfo) -> Any:
 
 
 def write_config(folder: Path, model: Any, info: DataInfo) -> None:
-    saved_config(model, info).to_json_file(folder / "config.json")
+    config = saved_config(model, info)
+    if any(map(is_wrapper, model.parameters())):  # They are saved unpacked.
+        vars(config).pop("quantization_config", None)
+    config.to_json_file(folder / "config.json")
     if model.can_generate() and model.generation_config is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 

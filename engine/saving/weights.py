@@ -25,6 +25,7 @@ from .pretrained import write_config, write_tokenizer
 from .replacing import replace_folder
 from .staging import staged, writing
 from .tensor_file import Stored, stored_tensors, write_tensors
+from .values import plain_parts
 
 SHARD_BYTES = 2 * 10**9
 
@@ -58,7 +59,7 @@ def _write_model(partial: Path, folder: Path, part: ModelPart, fitter: Fitter, r
     model = part.model
     with ranks.together(), fitter.managed():
         state = _distinct_state(model, part.owns) if part.shard.replica == 0 else {}
-        shards = _shards(_as_pretrained(model, state) if is_transformers_model(model) else state)
+        shards = _shards(_as_pretrained(model, state) if is_transformers_model(model) else _plain(state))
     sizes = ranks.gather([{name: byte_size(tensor) for name, tensor in shard.items()} for shard in shards])
     count, before = sum(map(len, sizes)), sum(map(len, sizes[: ranks.rank]))
     files = (
@@ -109,6 +110,11 @@ def _distinct_state(model: nn.Module, owns: Callable[[str], bool]) -> dict[str, 
     return _distinct({name: tensor for name, tensor in _first_names(model).items() if owns(name)}, _identity)
 
 
+def _plain(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A file holds a quantized weight, or another wrapper, as the tensors inside it."""
+    return {key: part for name, tensor in state.items() for key, part in plain_parts(name, tensor).items()}
+
+
 def _distinct(tensors: dict[str, Tensor], identity: Callable[[Tensor], object]) -> dict[str, Tensor]:
     first: dict[object, str] = {}
     for name, tensor in tensors.items():
@@ -128,7 +134,14 @@ def _as_pretrained(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     everything, tied = model.state_dict(keep_vars=True), getattr(model, "all_tied_weights_keys", {})
     names = {name: tied[name] for name, tensor in state.items() if everything.get(tied.get(name)) is tensor}
     with torch.no_grad():
-        return as_saved(model, {names.get(name, name): tensor for name, tensor in state.items()})
+        return as_saved(model, {names.get(name, name): _dense(tensor) for name, tensor in state.items()})
+
+
+def _dense(weight: Tensor) -> Tensor:
+    """``from_pretrained`` knows no wrapper's parts. A product is the one thing that every quantized weight can do."""
+    if not is_wrapper(weight) or weight.dim() != 2:
+        return weight
+    return nn.functional.linear(torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device), weight).t()
 
 
 def _shards(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -165,7 +178,7 @@ def load_weights(folder: Path, model: Any) -> None:
         for name, tensor in state.items():
             if nn.parameter.is_lazy(tensor) and name in stored:
                 tensor.materialize(stored[name].shape)  # type: ignore[attr-defined]
-        _check_fit(folder, stored, state)
+        _check_fit(folder, stored, state := _plain(state))
         for name, tensor in state.items():
             if tensor.dtype == stored[name].dtype and tensor.layout == torch.strided:
                 stored[name].read_into(tensor)
