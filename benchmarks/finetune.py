@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = ROOT / "examples" / "chat_lora.yaml"
 MIB = 2**20
 WARM_UP = 3
-RATES = {"lora": 5e-4, "full": 2e-5}
+RATES = {"lora": 5e-4, "full": 5e-5}
 
 
 def train_with_trainer(args: argparse.Namespace) -> None:
@@ -142,9 +142,10 @@ def compare(args: argparse.Namespace) -> None:
         print("|---|---|---|---|---|---|---|")
         for name, side in sides.items():
             side.finish()
+            seconds = statistics.median(side.seconds)
             ratio = statistics.median(ours / theirs for ours, theirs in zip(side.seconds, plain.seconds, strict=True))
             print(
-                f"| {name} | {side.peak / MIB:,.0f} | {side.peak / plain.peak:.0%} | {statistics.median(side.seconds):.2f} "
+                f"| {name} | {side.peak / MIB:,.0f} | {side.peak / plain.peak:.0%} | {seconds:.2f} "
                 f"| {ratio:.2f}x | {side.losses()[0]:.4f} | {side.losses()[-1]:.4f} |"
             )
 

@@ -1,6 +1,6 @@
 # Teach a small chat model a way of answering, with LoRA, in 1 GiB. Needs the finetune extra.
 #   launch examples/chat_lora.yaml data.path=YOUR_FILE
-# For a full fine-tune, add adapter=none optimizer.lr=2e-5. The rows of chats.jsonl were written by a language model.
+# For a full fine-tune, add adapter=none. The rows of chats.jsonl were written by a language model.
 model: hf
 model.name: HuggingFaceTB/SmolLM2-135M-Instruct
 data: chat
@@ -10,5 +10,4 @@ adapter: lora
 budget: 1GiB
 batch_size: 2
 epochs: 3
-optimizer.lr: 5.0e-4
 scheduler: cosine

@@ -1,5 +1,6 @@
 """How transformers lays out a model's weights in files, which only ``save_pretrained`` itself applies."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,15 @@ def loading_on_this_thread() -> Iterator[None]:
             del os.environ[_SERIAL_LOADING]
         else:
             os.environ[_SERIAL_LOADING] = before
+
+
+def hide_torchao_warnings() -> None:
+    """transformers imports torchao where it is installed, and torch warns of that, though no user can mend it."""
+    logging.getLogger("torch.utils._pytree").addFilter(_is_worth_showing)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    return "is an Enum subclass" not in record.getMessage()
 
 
 def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

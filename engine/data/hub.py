@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from ..compat.pretrained import hide_torchao_warnings
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError, TightfitError
 from ..spec.paths import user_path
@@ -13,6 +14,7 @@ from .checks import import_extra
 
 
 def import_transformers() -> ModuleType:
+    hide_torchao_warnings()
     transformers = import_extra("transformers", "hf", "A Hugging Face model or tokenizer")
     transformers.utils.logging.disable_progress_bar()
     shed_library_pages()

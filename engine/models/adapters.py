@@ -28,7 +28,8 @@ _HEADED_TASKS = {
 _HEADS = ("classifier", "score", "qa_outputs")
 
 
-def lora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None) -> Adapt:
+def lora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, suits: object = None) -> Adapt:
+    """``suits`` has defaults for other keys: the model options read it."""
     require_counts("adapter", r=r)
     require_fractions("adapter", dropout=dropout)
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < float("inf"):
@@ -36,7 +37,7 @@ def lora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets =
     return partial(_with_lora, _checked(targets), {"r": r, "lora_alpha": alpha, "lora_dropout": dropout})
 
 
-def qlora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None) -> Adapt:
+def qlora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, suits: object = None) -> Adapt:
     return partial(_quantized, lora(r, alpha, dropout, targets))
 
 
