@@ -77,6 +77,7 @@ class Fitter:
         self.costs = machine_costs(self._device, options)
         self.runtime = Runtime(self._device, self._device.open_tier(options))
         self.enforcer = BudgetEnforcer(self.runtime, options, is_shape_only, in_own_process)
+        self.splitting = Splitting(self.runtime, self.enforcer, options)
         self.reducer: Reducer | None = None  # set before the first plan
         self._gradients: Gradients | None = None
         self._decision: Decision | None = None
@@ -153,11 +154,8 @@ class Fitter:
             with self.enforcer.profiling():
                 return profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
 
-        splitting = Splitting(
-            runtime.interceptor.rows, self.enforcer, self._options, partial(self._pose, name), profile
-        )
         try:
-            decision = splitting.decide(forwards)
+            decision = self.splitting.plan(forwards, profile, partial(self._pose, name))
         except BudgetTooSmall as refusal:
             self._minimum = refusal.minimum_bytes
             raise
@@ -209,7 +207,7 @@ class Fitter:
         """Like ``managed``, for work of any size, such as validation. It may come before ``plan``, or without one."""
         if self._decision is None:
             self.enforcer.go_without_plan()
-        with self.runtime.on(watching=True):
+        with self.runtime.on(watching=True), self.splitting.unplanned():
             yield
 
     def covers(self, growth: float) -> bool:

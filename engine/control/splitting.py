@@ -1,19 +1,19 @@
-"""Profile a job and decide on its plan, with its row-wise chains in pieces or whole.
+"""Decide whether a job's row-wise chains run in pieces or whole.
 
 The pieces are profiled first. The whole operators would set the process's peak, so they run only once they are chosen.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from ..profiling.profiler import Forward
 from ..residency.trace import Trace
-from ..runtime.rows.rule import Rule, Survey
-from ..runtime.rows.splitter import RowSplitter
+from ..runtime.rows.rule import ChainFinder, Rule
+from ..runtime.runtime import Runtime
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
@@ -22,13 +22,16 @@ from ..strategies.problem import Problem
 from .decision import Decision, decide
 from .enforcer import BudgetEnforcer
 
+Profile = Callable[[Sequence[Forward]], list[Trace]]
+Pose = Callable[[list[Trace]], Problem]
+
 # The whole operators have not been measured when they are chosen, and their trial must not pass the budget.
 _UNMEASURED = 1.1
 _WORTH_NAMING = 0.95
 
 
-class _Surveyed(Exception):
-    """Ends a survey's pass after its forward."""
+class _Found(Exception):
+    """Ends a pass after its forward, which has shown its chains."""
 
 
 def plain_traces(traces: Sequence[Trace]) -> list[Trace]:
@@ -36,94 +39,112 @@ def plain_traces(traces: Sequence[Trace]) -> list[Trace]:
     return [replace(trace.whole, number=trace.number) if trace.whole else trace for trace in traces]
 
 
-@dataclass
 class Splitting:
-    rows: RowSplitter
-    enforcer: BudgetEnforcer
-    options: MemoryOptions
-    pose: Callable[[list[Trace]], Problem]
-    profile: Callable[[Sequence[Forward]], list[Trace]]
+    def __init__(self, runtime: Runtime, enforcer: BudgetEnforcer, options: MemoryOptions) -> None:
+        self._runtime, self._enforcer, self._options = runtime, enforcer, options
+        self._rows = runtime.interceptor.rows
 
-    def decide(self, forwards: Sequence[Forward]) -> Decision:
-        """Or raise BudgetTooSmall. The splitter is left as the decision needs it."""
-        if self.options.strategy.name != "auto" or self.rows.rule:  # A run that has needed pieces keeps them.
-            return self.decide_on(self.profile(forwards))
+    def finder(self) -> ChainFinder | None:
+        """For work whose chains are not known yet; None under a strategy that splits nothing."""
+        strategy = self._options.strategy
+        return self._finder(strategy.split_products) if strategy.name == "auto" else None
+
+    @contextmanager
+    def unplanned(self) -> Iterator[None]:
+        """Around work such as validation, which may need pieces where training does not. Call with the runtime on."""
+        before = self._rows.rule
+        self._rows.follow(before or self.finder())
         try:
-            return self._choose(forwards)
-        except BaseException:
-            self.rows.follow(None)
-            raise
+            yield
+        finally:
+            self._rows.let_go()
+            self._rows.follow(before)
 
-    def decide_on(self, traces: list[Trace]) -> Decision:
-        problem, enforcer = self.pose(traces), self.enforcer
-        decision = decide(
-            problem, self.options.budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached()
-        )
-        if problem.one_pass.whole and isinstance(rule := self.rows.rule, Rule):
+    def decide(self, problem: Problem, rule: Rule | ChainFinder | None) -> Decision:
+        """For a pass that was traced under ``rule``; or raise BudgetTooSmall."""
+        budget, enforcer = self._options.budget, self._enforcer
+        decision = decide(problem, budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached())
+        if isinstance(rule, Rule):
             plan = decision.plan
             plan.lines = [rule.describe(), *([] if plan.is_empty and not plan.step_in_backward else plan.lines)]
             plan.by_rows = True
         return decision
 
-    def is_whole_better(self, traces: list[Trace], in_pieces: Decision) -> bool:
-        wholes = plain_traces(traces)
-        if self._minimum(wholes, 0) * _UNMEASURED > self.enforcer.process_budget.size:
+    def is_whole_better(self, whole: Problem, in_pieces: Decision) -> bool:
+        if self._minimum(whole, 0) * _UNMEASURED > self._enforcer.process_budget.size:
             return False
         try:
-            whole = self.decide_on(wholes)
+            decision = self.decide(whole, None)
         except BudgetTooSmall:
             return False
-        return whole.plan.is_empty or whole.step_seconds <= in_pieces.step_seconds
+        return decision.plan.is_empty or decision.step_seconds <= in_pieces.step_seconds
 
-    def _choose(self, forwards: Sequence[Forward]) -> Decision:
-        reached = self.enforcer.reached()
-        traces = self._survey_and_profile(forwards, self.options.strategy.split_products)
-        if (rule := self.rows.rule) is None:
-            return self.decide_on(traces)
+    def plan(self, forwards: Sequence[Forward], profile: Profile, pose: Pose) -> Decision:
+        """For passes that can be tried and undone. The splitter is left as the decision needs it."""
+        before = self._rows.rule
+        if isinstance(before, Rule) or self._options.strategy.name != "auto":  # A run that needed pieces keeps them.
+            return self.decide(pose(profile(forwards)), before)
         try:
-            in_pieces = self.decide_on(traces)
+            return self._choose(forwards, profile, pose)
+        except BaseException:
+            self._rows.follow(before)
+            raise
+
+    def _choose(self, forwards: Sequence[Forward], profile: Profile, pose: Pose) -> Decision:
+        reached = self._enforcer.reached()
+        traces = self._find_and_profile(forwards, profile, self._options.strategy.split_products)
+        if (rule := self._rows.rule) is None:
+            return self.decide(pose(traces), None)
+        try:
+            in_pieces = self.decide(pose(traces), rule)
         except BudgetTooSmall as refusal:
-            if rule.splits_products or not (advice := self._on_products(forwards, refusal, reached)):
+            if rule.splits_products:
                 raise
-            raise BudgetTooSmall(f"{refusal} {advice}", refusal.minimum_bytes) from None
-        if not self.is_whole_better(traces, in_pieces):
+            lower = self._minimum(pose(self._find_and_profile(forwards, profile, splits_products=True)), reached)
+            raise _with_advice(refusal, lower) from None
+        if not self.is_whole_better(pose(plain_traces(traces)), in_pieces):
             return in_pieces
-        self.rows.follow(None)
+        self._rows.follow(None)
         try:
-            whole = self.decide_on(self.profile(forwards))
+            whole = self.decide(pose(profile(forwards)), None)
         except BudgetTooSmall:
-            self.rows.follow(rule)
-            return self.decide_on(traces)
+            self._rows.follow(rule)
+            return self.decide(pose(traces), rule)
         return replace(whole, minimum_bytes=min(whole.minimum_bytes, in_pieces.minimum_bytes))
 
-    def _survey_and_profile(self, forwards: Sequence[Forward], splits_products: bool) -> list[Trace]:
-        """A model with no large result is not disturbed by the survey, which is then its profile too."""
-        self.rows.follow(survey := Survey(splits_products))
-        with suppress(_Surveyed):
-            traces = self.profile([partial(_surveyed, forward, survey) for forward in forwards])
-            self.rows.follow(None)
+    def _find_and_profile(self, forwards: Sequence[Forward], profile: Profile, splits_products: bool) -> list[Trace]:
+        """A model with no large result runs as ever under the finder, so that it is profiled only once."""
+        self._rows.follow(finder := self._finder(splits_products))
+        with suppress(_Found):
+            traces = profile([partial(_until_found, forward, finder) for forward in forwards])
+            self._rows.follow(None)
             return traces
-        self.rows.follow(survey.rule())
-        return self.profile(forwards)
+        self._rows.follow(finder.found)
+        return profile(forwards)
 
-    def _on_products(self, forwards: Sequence[Forward], refusal: BudgetTooSmall, reached: int) -> str:
-        """``reached`` is the process's peak before any logits were made."""
-        minimum = self._minimum(self._survey_and_profile(forwards, splits_products=True), reached)
-        if minimum > _WORTH_NAMING * (refusal.minimum_bytes or 0):
-            return ""
-        return (
-            "With strategy.split_products=true the logits never exist, and the minimum is about "
-            f"{format_bytes(minimum, round_up=True)}; the result then agrees to rounding."
-        )
+    def _finder(self, splits_products: bool) -> ChainFinder:
+        floor = self._runtime.device.used_bytes() - self._runtime.ledger.resident_bytes
+        # What a share comes to is not known yet.
+        room = 0 if self._options.budget.share else self._enforcer.process_budget.size - max(floor, 0)
+        return ChainFinder(splits_products, room)
 
-    def _minimum(self, traces: list[Trace], reached: int) -> int:
-        problem = self.pose(traces)
+    def _minimum(self, problem: Problem, reached: int) -> int:
         least = problem.simulate(auto.leanest(problem)).peak_with_workspace
-        return self.enforcer.process_budget.budget_for(least, reached)
+        return self._enforcer.process_budget.budget_for(least, reached)
 
 
-def _surveyed(forward: Forward, survey: Survey) -> Tensor:
+def _until_found(forward: Forward, finder: ChainFinder) -> Tensor:
     loss = forward()
-    if survey.has_deferred:
-        raise _Surveyed
+    if finder.has_deferred:
+        raise _Found
     return loss
+
+
+def _with_advice(refusal: BudgetTooSmall, with_products: int) -> BudgetTooSmall:
+    if with_products > _WORTH_NAMING * (refusal.minimum_bytes or 0):
+        return refusal
+    return BudgetTooSmall(
+        f"{refusal} With strategy.split_products=true the logits never exist, and the minimum is about "
+        f"{format_bytes(with_products, round_up=True)}; the result then agrees to rounding.",
+        refusal.minimum_bytes,
+    )

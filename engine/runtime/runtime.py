@@ -83,7 +83,7 @@ class Runtime:
             else:
                 stack.enter_context(guarded(self.interceptor))
                 stack.enter_context(self.interceptor)
-                stack.callback(self.interceptor.rows.let_go)
+            stack.callback(self.interceptor.rows.let_go)
             self._session = stack
             try:
                 yield

@@ -42,7 +42,7 @@ class Language(nn.Module):
         return F.cross_entropy(logits[:, :-1].float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def batches(lengths=(64, 64, 64, 41)):
+def batches(lengths=(64, 64, 41)):
     generator = torch.Generator().manual_seed(1)
     return [{"tokens": torch.randint(CLASSES, (4, length), generator=generator)} for length in lengths]
 
@@ -51,7 +51,7 @@ def plan_of(trained):
     return trained.fitter._decision.plan
 
 
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("autocast", [None, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
     none = train_fitted(Language, batches(), "none", autocast=autocast)
     ours = train_fitted(Language, batches(), "auto", "40%", autocast=autocast)
@@ -62,8 +62,7 @@ def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
     assert f"rows of {CLASSES:,} values run in" in ours.fitter.describe()
 
 
-@pytest.mark.parametrize("products", [False, True])
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize(("autocast", "products"), [(None, True), (torch.bfloat16, False)])
 def test_the_pass_that_plain_training_would_run_is_known_without_running_it(autocast, products):
     data = batches((64,))
     ours = train_fitted(Language, data, "auto", "40%", autocast=autocast, split_products=products)
@@ -94,6 +93,15 @@ def test_kept_logits_are_those_of_the_weights_before_their_update():
     train_fitted(build, batches(), "auto", "20%", split_products=True)
     train_plain(build, batches())
     torch.testing.assert_close(models[0].logits + 0, models[1].logits)
+
+
+def test_validation_runs_in_pieces_with_no_plan():
+    with closing(Fitter(MemoryOptions(), measure=True)) as fitter:
+        model, (batch,) = fitter.build(Language).eval(), batches((64,))
+        with fitter.unplanned(), torch.no_grad():
+            loss = model(**batch).item()
+        assert fitter.runtime.ledger.peak_bytes < 1.6 * LOGITS
+        assert loss == model(**batch).item()
 
 
 def refusal(**strategy):

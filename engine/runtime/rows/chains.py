@@ -97,6 +97,10 @@ class Rows:
             return None
         return cls(base, tuple(outer), run, row_stride, width, column_stride, offset)
 
+    @classmethod
+    def all_of(cls, node: "Node") -> "Rows":
+        return cls(node, (), node.height, node.width, node.width, 1, 0)
+
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """The offset in the base, in elements, and the number of rows of each run in a range."""
         while start < stop:

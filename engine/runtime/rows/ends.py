@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat.row_operators import reshaped
 from ..operators import tensors_in
 from .chains import Rows, evaluate, ranges
 from .deferred import node_of
@@ -39,7 +40,7 @@ def _reduce(call: Call, pieces: int) -> Any:
     rows, _, compute = call.by_rows(operand.shape[:-1], **changed)
     parts = _each(call, rows, prod(operand.shape[:-1]), pieces, compute)
     columns = zip(*parts, strict=True) if isinstance(call.result, tuple) else [parts]
-    joined = [aten._unsafe_view(torch.cat(part), like.shape) for part, like in zip(columns, results, strict=True)]
+    joined = [reshaped(torch.cat(part), like.shape) for part, like in zip(columns, results, strict=True)]
     return tuple(joined) if isinstance(call.result, tuple) else joined[0]
 
 
@@ -66,6 +67,7 @@ def _nll(call: Call, pieces: int) -> tuple[Tensor, Tensor]:
     """Pick each row's score, and let the kernel add those up: its order depends on the number of rows alone."""
     scores, labels, weight, reduction, ignored = call.args
     require(node_of(scores) and scores.dim() == 2 and labels.dim() == 1 and call.result)
+    require(not (node_of(labels) or node_of(weight)))
     height = len(scores)
     is_fused = weight is not None and reduction != _NONE and not weighs_before_adding(scores.dtype, call.device)
     require(not is_fused or height < scores.shape[1])

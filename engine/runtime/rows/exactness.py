@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import without_modes
+from ...compat.row_operators import CAST
 from ..operators import OperatorInfo, map_tensors
 
 aten = torch.ops.aten
 
 # Each rounds once or not at all, so every correct kernel gives the same bits.
 _ROUNDED_ONCE = {
-    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "relu", "threshold_backward", "clone", "_to_copy"),
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "relu", "threshold_backward", "clone", CAST),
     *("clamp", "clamp_min", "clamp_max", "hardtanh", "hardtanh_backward", "where", "masked_fill"),
     *("eq", "ne", "ge", "gt", "le", "lt", "logical_and", "logical_or", "logical_not"),
 }

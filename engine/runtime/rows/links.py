@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import is_in_backward, without_modes
+from ...compat.row_operators import CAST, SOFTMAX_GRADIENTS, SOFTMAXES
+from ...compat.tensors import storage_of
 from ..estimates import infer_outputs
-from ..operators import OperatorInfo
+from ..operators import OperatorInfo, is_plain
 from .chains import Node, Padding, Rows, Source, Whole
 from .deferred import node_of
 from .exactness import ELEMENTWISE, is_elementwise_exact
 
-SOFTMAXES = {"_log_softmax", "_softmax", "logsumexp"}
+# A view this small is copied out of a larger storage, which may be a whole dataset's.
+_COPIED = 2**20
 # With fewer rows for its inner width, a product's time goes into reading its weight once more.
 _INNER_PER_ROW = 4
 
@@ -51,12 +54,15 @@ class Call:
 
     def rows(self, tensor: Tensor, leading: Sequence[int], as_column: bool = False) -> Rows:
         require(tensor.device == self.device)
+        tensor = _apart(tensor)
         rows = Rows.of(node_of(tensor) or self.source_of(tensor), tensor, leading, as_column)
         if rows is None:
             raise NotByRows
         return rows
 
     def whole(self, tensor: Tensor) -> Whole:
+        require(not node_of(tensor))  # Computing it could write over what another operand reads.
+        tensor = _apart(tensor)
         return Whole(self.source_of(tensor), tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def along_last(self, tensor: Tensor) -> dict[str, Any]:
@@ -92,10 +98,15 @@ def require(condition: object) -> None:
         raise NotByRows
 
 
+def _apart(tensor: Tensor) -> Tensor:
+    is_part = is_plain(tensor) and tensor.nbytes < _COPIED < storage_of(tensor).nbytes() // 4
+    return tensor.clone() if is_part else tensor
+
+
 def _elementwise(call: Call) -> Node:
     require(is_elementwise_exact(call.info, call.args, call.kwargs))
     node = call.node(**{"memory_format": None} if call.kwargs.get("memory_format") else {})
-    node.is_copy = call.info.base in ("clone", "_to_copy")
+    node.is_copy = call.info.base in ("clone", CAST)
     return node
 
 
@@ -162,7 +173,7 @@ def _product(call: Call) -> Node:
 
 LINKS: dict[str, Callable[[Call], Node]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data"), _softmax),
+    **dict.fromkeys(SOFTMAXES | SOFTMAX_GRADIENTS, _softmax),
     "scatter_add": _scatter,
     "new_zeros": _zeros,
     "nll_loss_backward": _nll_gradient,

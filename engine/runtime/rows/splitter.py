@@ -11,23 +11,30 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import is_any_mode_on, without_modes
+from ...compat.dispatch import is_in_backward, without_modes
+from ...compat.row_operators import OWNING_VIEW, SOFTMAX_GRADIENTS, SOFTMAXES
 from ...compat.tensors import storage_of
-from ...compat.wrappers import as_kernel, call_composite, is_composite, is_storing_gradient
+from ...compat.wrappers import as_kernel, call_composite, is_composite, is_mode_on, is_storing_gradient
 from ...residency.graph import Value
 from ...spec.errors import Unsupported
 from ..operators import OperatorInfo, describe, is_plain, map_tensors, tensors_in
 from ..storages import Storages
-from .chains import Node, Rows, Source, evaluate, grain, ranges, reads_only_from
+from .chains import Node, Source, grain, ranges
 from .deferred import Contents, Deferred, deferred_in, node_of
 from .ends import ENDS
-from .links import LINKS, SOFTMAXES, Call, NotByRows, require
-from .rule import Rule, Survey, pieces_for
+from .filling import fill, put_together, spent_source, take_apart
+from .links import LINKS, Call, NotByRows, require
+from .rule import ChainFinder, Rule, Start, pieces_for
 
 # A chain that grows from layer to layer would be computed again and again, with all of its sources resident.
 _DEEPEST, _MOST_SOURCES = 32, 3
-_COMPOSITES = {"linear", "matmul", "to", "contiguous", "log_softmax", "softmax", "cross_entropy_loss"}
-_STARTS = {*LINKS, "logsumexp", *_COMPOSITES}
+# Room for the logits, their gradient, and whatever else their operators need.
+_COPIES_WITH_EASE = 3
+# In inference mode these arrive before they have called the operators that they consist of.
+_COMPOSITES = {"linear", "matmul", "to", "contiguous", "reshape", "flatten"}
+_NORMALIZING = {*SOFTMAXES, "logsumexp"}
+_SOFTMAX_LIKE = {*_NORMALIZING, *SOFTMAX_GRADIENTS, "log_softmax", "softmax", "cross_entropy_loss"}
+_STARTS = {*LINKS, *_SOFTMAX_LIKE, *_COMPOSITES}
 
 
 class Witness(Protocol):
@@ -42,7 +49,7 @@ class RowSplitter:
     def __init__(self, storages: Storages, mode: AbstractContextManager[Any]) -> None:
         """``mode`` is the interceptor."""
         self._storages, self._mode, self._device = storages, mode, storages.device.torch_device
-        self.rule: Rule | Survey | None = None
+        self.rule: Rule | ChainFinder | None = None
         self.is_on = False  # whether operators on real tensors have to be shown to it
         self.witness: Witness | None = None
         self.sources: WeakSet[Source] = WeakSet()
@@ -53,7 +60,7 @@ class RowSplitter:
 
     # What the runtime calls
 
-    def follow(self, rule: Rule | Survey | None) -> None:
+    def follow(self, rule: Rule | ChainFinder | None) -> None:
         """Start chains by this rule from now on. Those that were kept from before are still watched."""
         self.rule, self.witness = rule, None
         self.is_on = rule is not None or bool(self.sources)
@@ -117,23 +124,23 @@ class RowSplitter:
         return self._whole(info, args, kwargs) if result is NotImplemented else result
 
     def fill(self, contents: Contents) -> None:
-        node = contents.node
+        node, device, rule = contents.node, contents.device, self.rule
         assert node is not None
-        if isinstance(self.rule, Survey) and not node.has_softmax:
-            self.rule.note_barren(node.height, node.width)
-        spans = ranges(node.height, self._pieces_of(node.height * node.width, node), contents.device)
-        with self._in_pieces():
-            if spent := self._spent_source(contents, node, spans):
-                elements = spent.elements.view(node.dtype)
-            else:
-                elements = torch.empty(node.height * node.width, dtype=node.dtype, device=contents.device)
-            self._hold([elements, *(source.elements for source in node.sources)])
-            # copy_ casts too, but it refuses a source that overlaps its target.
-            is_cast = node.is_copy and node.operands[0].base is not spent
-            rows = node.operands[0] if is_cast else Rows(node, (), node.height, node.width, node.width, 1, 0)
-            for start, stop in spans:
-                target = elements.as_strided((stop - start, node.width), (node.width, 1), start * node.width)
-                target.copy_(evaluate([(rows, start, stop)], contents.device)[0])
+        if isinstance(rule, ChainFinder) and not node.has_softmax:
+            rule.note_needed_whole(node.height, node.width)
+        spans = ranges(node.height, self._pieces_of(node.height * node.width, node), device)
+        needed = {s for other in self._contents if other is not contents and other.node for s in other.node.sources}
+        spent = spent_source(node, spans, needed, device)
+        # Logits that the script keeps cannot be written over, but they can leave before their gradient is whole.
+        is_beside = not spent and 2 * sum(source.elements.nbytes for source in node.sources) >= node.nbytes
+        if is_beside and is_in_backward() and rule and _COPIES_WITH_EASE * node.nbytes > rule.room:
+            with self._in_pieces():
+                pieces = take_apart(node, spans, device, self._hold)
+            with self._in_pieces():
+                elements = put_together(node, spans, pieces, device, self._hold)
+        else:
+            with self._in_pieces():
+                elements = fill(node, spans, spent, device, self._hold)
         contents.node, contents.elements = None, elements
         if self.witness:
             self.witness.filled(contents)
@@ -141,15 +148,24 @@ class RowSplitter:
     # Starting and extending a chain
 
     def _may_defer(self) -> bool:
-        return self.rule is not None and not self._is_suspended and is_any_mode_on() and not is_storing_gradient()
+        return self.rule is not None and not self._is_suspended and is_mode_on(self._mode) and not is_storing_gradient()
 
     def _starts(self, info: OperatorInfo, args: tuple[Any, ...]) -> bool:
         rule = self.rule
         if rule is None or self._is_suspended:
             return False
-        shape = _shape_of_result(info, args)
-        is_softmax = info.base in SOFTMAXES or "softmax" in info.base
-        return len(shape) > 1 and rule.starts(shape, is_softmax) and not is_storing_gradient()
+        tensors = [item for item in args if isinstance(item, Tensor) and is_plain(item) and item.dim()]
+        shape, kind = _outline(info, args, tensors)
+        if len(shape) < 2 or not rule.starts(shape, kind) or is_storing_gradient():
+            return False
+        if kind is Start.PRODUCT:
+            return rule.splits_products
+        return kind is Start.SOFTMAX or not any(self._lasts(tensor) for tensor in tensors if tensor.shape == shape)
+
+    def _lasts(self, tensor: Tensor) -> bool:
+        """Whether it is a weight, optimizer state or data. What is made of those is as likely to last."""
+        value, ledger = self._storages.find(storage_of(tensor)), self._storages.ledger
+        return value is None or not value.nbytes or value.queue is ledger.persistent or value.queue is ledger.streamed
 
     def _by_rows(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -158,11 +174,8 @@ class RowSplitter:
                 result = self._end(call) if info.base in ENDS and _ends_chain(call) else self._defer(call)
         except NotByRows:
             return NotImplemented
-        if isinstance(self.rule, Survey):
-            self.rule.has_deferred = True
-            if info.base in SOFTMAXES:
-                widths = frozenset({args[0].shape[-1], *_widths(node_of(args[0]))})
-                self.rule.note_softmax(widths, args[0].numel())
+        if isinstance(self.rule, ChainFinder) and info.base in _NORMALIZING:
+            self.rule.note_softmax(frozenset({args[0].shape[-1], *_widths(node_of(args[0]))}), args[0].numel())
         if self.witness:
             self.witness.unsplit(info, args, kwargs, result)
         return result
@@ -190,7 +203,7 @@ class RowSplitter:
         require(info.name.startswith("aten.") and (info.base in LINKS or info.base in ENDS))
         tensors = list(tensors_in((*args, *kwargs.values())))
         for tensor in tensors:
-            require(isinstance(tensor, Deferred) or is_plain(tensor))
+            require(tensor.contents.owner is self if isinstance(tensor, Deferred) else is_plain(tensor))
             require(tensor.numel() and not (tensor.is_complex() or tensor.is_neg()))
         require(any(tensor.device == self._device for tensor in tensors))
         require(kwargs.get("device") in (None, self._device) and not kwargs.get("pin_memory"))
@@ -226,6 +239,8 @@ class RowSplitter:
         return pieces
 
     def _source_of(self, tensor: Tensor) -> Source:
+        if isinstance(self.rule, ChainFinder):
+            self.rule.has_deferred = True
         if isinstance(tensor, Deferred):
             tensor = tensor.filled()
         storage = storage_of(tensor)
@@ -261,7 +276,7 @@ class RowSplitter:
     def _whole(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         filled: dict[int, tuple[Tensor, Deferred]] = {}
 
-        def fill(tensor: Deferred) -> Tensor:
+        def real_of(tensor: Deferred) -> Tensor:
             with torch.inference_mode(tensor.is_inference()) if torch.is_inference_mode_enabled() else as_kernel():
                 real = tensor.filled()
             filled[id(real)] = real, tensor
@@ -281,18 +296,9 @@ class RowSplitter:
             wrapper.restride(tensor)
             return wrapper
 
-        real_args, real_kwargs = map_tensors((args, kwargs), fill, Deferred)
+        real_args, real_kwargs = map_tensors((args, kwargs), real_of, Deferred)
         result = info.func(*real_args, **real_kwargs)
         return map_tensors(result, given_back) if info.writes or torch.Tag.inplace_view in info.func.tags else result
-
-    def _spent_source(self, contents: Contents, node: Node, spans: list[tuple[int, int]]) -> Source | None:
-        """A source that nothing will read again, and whose rows can each be replaced as soon as they are read."""
-        needed = {s for other in self._contents if other is not contents and other.node for s in other.node.sources}
-        for source in node.sources - needed:
-            is_free = source.elements.nbytes == node.nbytes and source.elements.device == contents.device
-            if is_free and not source.is_shared and all(reads_only_from(node, source, *span) for span in spans):
-                return source
-        return None
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
         """Once an operator has loaded them. Deferred ones stand for their sources."""
@@ -323,23 +329,23 @@ class RowSplitter:
 
 def _is_view(info: OperatorInfo) -> bool:
     aliases = info.func.is_view or torch.Tag.inplace_view in info.func.tags
-    return (info.is_lone_view and aliases) or info.base == "_unsafe_view"
+    return (info.is_lone_view and aliases) or info.base == OWNING_VIEW
 
 
 def _ends_chain(call: Call) -> bool:
     return call.info.base not in LINKS or any(map(node_of, call.args))
 
 
-def _shape_of_result(info: OperatorInfo, args: tuple[Any, ...]) -> tuple[int, ...]:
-    """Near enough to tell whether it matters, and much faster than the shape function."""
-    tensors = [item for item in args if isinstance(item, Tensor) and is_plain(item) and item.dim()]
+def _outline(info: OperatorInfo, args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[int, ...], Start]:
+    """The result's shape, near enough to tell whether it matters and much faster than by the shape function."""
     if info.base in ("new_zeros", "slice_backward"):
-        return tuple(args[1])
+        return tuple(args[1]), Start.OTHER
     if info.base in ("mm", "addmm", "matmul") and len(tensors) > 1:
-        return (*tensors[-2].shape[:-1], tensors[-1].shape[-1])
+        return (*tensors[-2].shape[:-1], tensors[-1].shape[-1]), Start.PRODUCT
     if info.base == "linear" and len(tensors) > 1:
-        return (*tensors[0].shape[:-1], len(tensors[1]))
-    return tuple(max(tensors, key=Tensor.numel).shape) if tensors else ()
+        return (*tensors[0].shape[:-1], len(tensors[1])), Start.PRODUCT
+    shape = tuple(max(tensors, key=Tensor.numel).shape) if tensors else ()
+    return shape, Start.SOFTMAX if info.base in _SOFTMAX_LIKE else Start.OTHER
 
 
 def _widths(last: Node | None) -> set[int]:

@@ -72,6 +72,8 @@ USES = {
     "every_second": lambda _, s: s[:, ::2].amax(-1),
     "split": lambda _, s: torch.cat(s.unbind(0)[::-1]),
     "indexed": lambda _, s: s[s > -3],
+    "by_own_element": lambda z, s: (lambda t: t / t[0, 0, 0])(z.cumsum(-1) * 2),
+    "changed_by_own_element": lambda z, s: (lambda t: t.mul_(t[0, 0, 0] + 0))(z.cumsum(-1) * 2),
     "as_out": lambda z, s: torch.add(z, 1, out=s),
     "part_changed": change_part,
     "all_changed": change_all,
@@ -173,8 +175,8 @@ def test_any_backward_has_the_same_bits(loss):
 
 def test_a_leaf_gets_an_ordinary_gradient():
     labels = head()[2]
-    leaves = [torch.randn(3, 61, 1003, generator=torch.Generator().manual_seed(0)).requires_grad_() for _ in range(2)]
     with runtime_on(pieces=4):
+        leaves = [torch.randn(3, 61, 1003, generator=torch.manual_seed(0)).requires_grad_() for _ in range(2)]
         plain(leaves[0], labels).backward()
     plain(leaves[1], labels).backward()
     assert_same_bits([leaves[0].grad, leaves[0].detach()], [leaves[1].grad, leaves[1].detach()])
@@ -191,5 +193,36 @@ def test_giving_it_other_memory_is_refused(misuse):
 def test_a_read_that_no_operator_shows_raises():
     other = torch.ones(64, 1003)
     with runtime_on(pieces=4), pytest.raises(RuntimeError, match=r"computed in pieces|incompatible tensor type"):
-        other.data = other * 2
+        other.data = torch.ones(64, 1003) * 2
         other.sum()
+
+
+def test_kept_logits_leave_before_their_gradient_is_whole():
+    layer, inputs, labels = head()
+    one_copy = 4 * labels.numel() * layer.out_features
+    with runtime_on() as runtime:
+        runtime.interceptor.rows.rule.room = runtime.ledger.limit = 1.4 * one_copy
+        with runtime.building():
+            logits = layer(inputs)
+            plain(logits, labels).backward()
+            assert runtime.ledger.peak_bytes <= 1.4 * one_copy
+            assert torch.equal(logits, layer(inputs))
+    assert_same_bits([inputs.grad, layer.weight.grad], run(plain, False).tensors[1:3])
+
+
+def test_labels_are_taken_out_of_a_dataset_that_another_library_holds():
+    dataset = torch.from_numpy(numpy.zeros(2**20, numpy.int64))
+    logits = torch.randn(64, 1003, requires_grad=True)
+    with runtime_on(pieces=4) as runtime:
+        torch.nn.functional.cross_entropy(logits, dataset[:64]).backward()
+    assert runtime.ledger.peak_bytes < dataset.nbytes / 4
+
+
+def test_a_chain_is_not_extended_under_another_runtime():
+    with runtime_on(pieces=4):
+        scores = torch.ones(64, 1003) * 2
+    with runtime_on(None):
+        offset = torch.ones(64, 1003)
+        total = scores + offset
+        offset.zero_()
+    assert torch.equal(total, torch.full((64, 1003), 3.0))
