@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adascale.optimizer import AdaScale, AdaScaleWrapper
-    from .api.block import Fitted, fit
+    from .api.block import fit
+    from .api.fitted import Fitted
     from .pipeline.balance import balance_by_size, balance_by_time
     from .spec.errors import BudgetTooSmall, ConfigError, TightfitError, Unsupported
 
@@ -30,7 +31,7 @@ _HOMES = {
     "AdaScaleWrapper": ".adascale.optimizer",
     "BudgetTooSmall": ".spec.errors",
     "ConfigError": ".spec.errors",
-    "Fitted": ".api.block",
+    "Fitted": ".api.fitted",
     "TightfitError": ".spec.errors",
     "Unsupported": ".spec.errors",
     "balance_by_size": ".pipeline.balance",

@@ -19,7 +19,9 @@ _OWN_OPTIONS = {
     "region": {"step_in_backward", "step_on_host", "solver"},
     "dtr": {"step_in_backward", "heuristic", "max_recompute"},
 }
+_OF_THE_STEP = ("step_in_backward", "step_on_host")
 _DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
+NEEDS_BLOCK = "fit works only inside its block: write `with fit(model, optimizer) as fitted:`, and train in there."
 
 
 def with_unit(size: object) -> object:
@@ -57,10 +59,40 @@ def check_given(model: object, optimizer: object) -> None:
         raise ConfigError("fit takes the model first and its optimizer second, as in fit(model, optimizer).")
     if not callable(model):
         raise ConfigError(f"model is {kind_of(model)}. Pass an nn.Module, or a function that builds one.")
-    if not (isinstance(optimizer, Optimizer) or callable(optimizer)):
-        raise ConfigError(f"optimizer is {kind_of(optimizer)}. Pass an optimizer, or a function that makes one.")
+    if isinstance(optimizer, str | Real):
+        raise ConfigError(f"fit's second argument is the optimizer. Write fit(model, budget={optimizer!r}).")
+    if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
+        raise ConfigError(
+            f"optimizer is {kind_of(optimizer)}. Pass one optimizer or a function that makes it, or pass none and "
+            "keep your own backward() and step()."
+        )
     if isinstance(optimizer, Optimizer) and not isinstance(model, nn.Module):
         raise ConfigError("model is a function, so optimizer must be one too, as in lambda weights: AdamW(weights).")
+
+
+def check_left_to_script(accumulate: int, clip_norm: float | None, options: dict[str, Any]) -> None:
+    """With no optimizer, the script takes the steps, so ``fit`` could not do as these say."""
+    given = ["accumulate"] * (accumulate != 1) + ["clip_norm"] * (clip_norm is not None)
+    for key in given + [key for key in _OF_THE_STEP if options.get(key)]:
+        raise ConfigError(
+            f"{key} is about the optimizer's step, which the script takes itself when fit is given no optimizer. "
+            "Leave it out, or write fit(model, optimizer) and use fitted.step."
+        )
+
+
+def check_not_parallel(*modules: nn.Module) -> None:
+    """They read and write weights and gradients on threads of their own, which the runtime does not see."""
+    for kind in {kind for module in modules for kind in type(module).__mro__}:
+        if kind.__name__ == "DataParallel" and kind.__module__.startswith("torch."):
+            raise Unsupported(
+                "fit cannot take a model in DataParallel. Choose one GPU with CUDA_VISIBLE_DEVICES, or use the "
+                "launch command with nproc=N."
+            )
+        if kind.__name__.startswith(_DISTRIBUTED):
+            raise Unsupported(
+                "fit cannot take a model in DDP or FSDP. Run the script as one process and accumulate gradients, or "
+                "use the launch command with nproc=N."
+            )
 
 
 def checked_model(model: object) -> nn.Module:
@@ -73,8 +105,7 @@ def check_pair(model: nn.Module, optimizer: object) -> None:
     # Their hooks read ``.grad`` during backward, where it has been taken, and would count the profiled passes.
     if isinstance(optimizer, AdaScale):
         raise Unsupported("fit cannot take an AdaScale optimizer. Use the launch command with optimizer=adascale_sgd.")
-    if any(type(module).__name__.startswith(_DISTRIBUTED) for module in model.modules()):
-        raise Unsupported("fit cannot take a model in DDP or FSDP. Use the launch command with nproc=N.")
+    check_not_parallel(*model.modules())
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"The function given as optimizer returned {kind_of(optimizer)}. It must return one.")
     if set(model.parameters()).isdisjoint(weight for group in optimizer.param_groups for weight in group["params"]):

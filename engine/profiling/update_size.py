@@ -6,40 +6,44 @@ Everything else can leave the device meanwhile, so this is what the step adds to
 import copy
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ..compat.dispatch import DispatchMode
 from ..compat.optimizer_steps import attributes_without_hooks, without_global_hooks
 from ..compat.tensors import storage_of
 from ..runtime.estimates import Estimate, Estimates
-from ..runtime.operators import describe, is_plain, tensors_in
+from ..runtime.operators import describe, is_plain, tensor_bytes, tensors_in
 
 # An elementwise operator has up to three inputs and an output.
 _OPERANDS = 4
-_READS_A_NUMBER = "aten._local_scalar_dense.default"
 
 
 def update_bytes(optimizer: Optimizer, may_try_any: bool) -> int:
-    """Call with no dispatch mode on.
+    """A copy of the optimizer takes a step on the meta device. Call with the runtime paused.
 
-    A copy of the optimizer takes a step on the meta device. Unless ``may_try_any``, only one of PyTorch's own does,
-    since another's ``step`` may count or log. Without that trial the step is taken to be elementwise.
+    Unless ``may_try_any``, only one of PyTorch's own does, since another's ``step`` may count or log. Without that
+    trial the step is taken to be elementwise.
     """
     groups = optimizer.param_groups
+    weights = [weight for group in groups for weight in group["params"]]
+    if isinstance(optimizer, LBFGS):  # It works on all the weights as one vector.
+        return _OPERANDS * tensor_bytes(weights)
     is_stock = type(optimizer).__module__.startswith("torch.optim.")
     if is_stock and all(group.get("fused") for group in groups):
         return 0  # It runs in pieces.
     if is_stock or may_try_any:
-        try:
-            return _tried(optimizer)
-        except Exception:  # It needs a closure, real values, or a kernel that has no shape function.
-            pass
-    return elementwise_bytes([weight for group in groups for weight in group["params"]])
+        # It may need a closure, real values, or a kernel that has no shape function. A thread of its own has none of
+        # this one's modes, and can have others though the runtime is paused.
+        with suppress(Exception), ThreadPoolExecutor(1) as thread:
+            return thread.submit(_tried, optimizer).result()
+    return elementwise_bytes(weights)
 
 
 def elementwise_bytes(weights: list[Tensor]) -> int:
@@ -94,8 +98,8 @@ class _Sizing(DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         info, kwargs = describe(func), kwargs or {}
-        if info.name == _READS_A_NUMBER and args[0].is_meta:
-            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        if info.reads_data and info.is_lone_view and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()  # for `item`, which has nothing to read
         # The runtime cuts a list of tensors into single ones if it has to.
         is_list = "foreach" in info.base and isinstance(args[0], list)
         single = tuple([max(item, key=_numel)] if is_list and isinstance(item, list) else item for item in args)

@@ -143,7 +143,7 @@ def sgd_of(model):
     [
         (lambda model: (sgd_of(model), model), "model first"),
         (lambda model: (torch.optim.AdamW, build), "model first"),
-        (lambda model: (model, None), "optimizer is None"),
+        (lambda model: (model, [sgd_of(model)]), "optimizer is of type list"),
         (lambda model: (None, sgd_of(model)), "model is None"),
         (lambda model: (lambda: None, torch.optim.AdamW), "model returned None"),
         (lambda model: (model, lambda weights: None), "optimizer returned None"),

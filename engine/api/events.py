@@ -1,0 +1,141 @@
+"""Hear where a script calls a module, runs backward and steps an optimizer, without changing any of its objects."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..compat.patching import replaced
+from ..spec.errors import Unsupported
+
+
+class Listener(Protocol):
+    def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a module, as ``run(module, *args, **kwargs)``."""
+
+    def backward(self, run: Callable[[], None]) -> None: ...
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+
+    def after_step(self, optimizer: Optimizer) -> None: ...
+
+    def before_move(self, module: nn.Module, device: torch.device) -> None: ...
+
+    def before_inference_mode(self) -> None: ...
+
+    def before_wrapping(self, wrapper: nn.Module, module: nn.Module) -> None:
+        """A module is about to become another's child."""
+
+
+class Events:
+    """Only the thread that opened the block is heard: a data loader's threads and processes are not the script."""
+
+    _open: "Events | None" = None
+
+    def __init__(self) -> None:
+        self._listener: Listener | None = None
+        self._thread: int | None = threading.get_ident()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if Events._open is not None:
+            raise Unsupported(
+                "Another fit block is open, and a budget bounds the whole process, so there can be only one. Put the "
+                "models in one nn.ModuleList, and train them in your own loop inside `with fit(models, budget=...):`."
+            )
+        with ExitStack() as patches:
+            Events._open = self
+            patches.callback(setattr, Events, "_open", None)
+            moves = {name: self._moving(getattr(nn.Module, name), name) for name in ("to", "cuda")}
+            patches.enter_context(replaced(nn.Module, {"__call__": self._calling(nn.Module.__call__), **moves}))
+            patches.enter_context(replaced(torch.autograd, {"backward": self._backward(torch.autograd.backward)}))
+            inference = self._entering(torch.inference_mode.__enter__)
+            patches.enter_context(replaced(torch.inference_mode, {"__enter__": inference}))
+            patches.enter_context(register_module_module_registration_hook(self._on_registration))
+            yield
+
+    @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        """The optimizer's hooks last only this long, since they would keep ``fitted.step`` from updating in pieces."""
+        self._listener = listener
+        try:
+            with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
+                yield
+        finally:
+            self._listener = None
+
+    @property
+    def listener(self) -> Listener | None:
+        return self._listener if threading.get_ident() == self._thread else None
+
+    @classmethod
+    def leave_to_parent(cls) -> None:
+        if cls._open is not None:
+            cls._open._thread = None
+
+    def _calling(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def heard(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self._listener is None or threading.get_ident() != self._thread:
+                return call(module, *args, **kwargs)
+            return self._listener.call(call, module, args, kwargs)
+
+        return heard
+
+    def _backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(backward)
+        def heard(*args: Any, **kwargs: Any) -> None:
+            run = functools.partial(backward, *args, **kwargs)
+            return listener.backward(run) if (listener := self.listener) else run()
+
+        return heard
+
+    def _moving(self, move: Callable[..., nn.Module], name: str) -> Callable[..., nn.Module]:
+        @functools.wraps(move)
+        def heard(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
+            if (listener := self.listener) and (device := _destination(name, kwargs.get("device", *args[:1]))):
+                listener.before_move(module, device)
+            return move(module, *args, **kwargs)
+
+        return heard
+
+    def _entering(self, enter: Callable[..., None]) -> Callable[..., None]:
+        def heard(mode: torch.inference_mode) -> None:
+            if listener := self.listener:
+                listener.before_inference_mode()
+            return enter(mode)
+
+        return heard
+
+    def _on_registration(self, wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+        if module is not None and (listener := self.listener):
+            listener.before_wrapping(wrapper, module)
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if listener := self.listener:
+            listener.before_step(optimizer, any(map(callable, (*args[1:], kwargs.get("closure")))))
+
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        if listener := self.listener:
+            listener.after_step(optimizer)
+
+
+def _destination(method: str, target: object) -> torch.device | None:
+    """Where ``to`` or ``cuda`` sends a module. ``to`` may only change its type or its memory format."""
+    if isinstance(target, torch.Tensor):
+        return target.device
+    device = torch.device(target) if isinstance(target, str | int | torch.device) else None
+    if (device is None and method == "cuda") or device == torch.device("cuda"):
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+os.register_at_fork(after_in_child=Events.leave_to_parent)

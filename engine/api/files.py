@@ -1,0 +1,112 @@
+"""Keep a script's own saving and loading within the budget. Left alone, these libraries hold all tensors at once."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from ..compat.patching import replaced
+from ..compat.tensors import storage_of
+from ..memory.tier import as_bytes
+from ..runtime.loader import Loader
+from ..runtime.operators import is_plain
+from ..runtime.runtime import Runtime
+from ..saving.tensor_file import can_hold, write_tensors
+
+_SAVE_FILE = ("save_file", "safe_save_file")  # the names under which libraries import it
+
+
+@contextmanager
+def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bool]) -> Iterator[None]:
+    """``watch`` switches the runtime on, or says that the call is not the script's."""
+    with ExitStack() as patches:
+        patches.enter_context(replaced(torch, {"load": _loading(torch.load, runtime, loader, watch)}))
+        save_file = safetensors.torch.save_file
+        in_pieces = _saving(save_file, runtime, watch)
+        for module in list(sys.modules.values()):
+            names = [name for name in _SAVE_FILE if _names_of(module).get(name) is save_file]
+            if names:
+                patches.enter_context(replaced(module, dict.fromkeys(names, in_pieces)))
+        if runtime.device.asynchronous and (modeling := sys.modules.get("transformers.modeling_utils")):
+            pretrained = modeling.PreTrainedModel
+            patches.enter_context(replaced(pretrained, {"save_pretrained": _from_host(pretrained.save_pretrained)}))
+        yield
+
+
+def _names_of(module: object) -> dict[str, Any]:
+    """Without a module's own ``__getattribute__``, which may import or warn."""
+    try:
+        return object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _loading(load: Callable[..., Any], runtime: Runtime, loader: Loader, watch: Callable[[], bool]) -> Any:
+    @functools.wraps(load)
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("mmap") or not watch():
+            return load(*args, **kwargs)
+        with loader.reading(max((value.nbytes for value in runtime.weights), default=0)):
+            with runtime.interceptor.paused():
+                loader.make_room_to_read()
+            return load(*args, **kwargs)
+
+    return loading
+
+
+def _saving(save_file: Callable[..., None], runtime: Runtime, watch: Callable[[], bool]) -> Any:
+    @functools.wraps(save_file)
+    def saving(tensors: dict[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
+        if not (_are_regular(tensors) and watch()) or runtime.is_all_resident():
+            return save_file(tensors, filename, metadata)
+        # The new file takes the name once it is whole, since the old one may be mapped.
+        unfinished = Path(f"{filename}.unfinished")
+        try:
+            write_tensors(unfinished, dict(sorted(tensors.items())), nullcontext, metadata)
+            unfinished.replace(filename)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    return saving
+
+
+def _are_regular(tensors: object) -> bool:
+    """Anything else is left to safetensors, which has its own messages for it."""
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        return False
+    if not all(is_plain(tensor) and tensor.is_contiguous() and can_hold(tensor.dtype) for tensor in tensors.values()):
+        return False
+    starts = [(storage_of(tensor), tensor.storage_offset()) for tensor in tensors.values() if tensor.numel()]
+    return len(set(starts)) == len(starts)
+
+
+def _from_host(save_pretrained: Callable[..., Any]) -> Any:
+    """It finds tied weights by their addresses, which the weights have on a GPU only while they are all there."""
+
+    @functools.wraps(save_pretrained)
+    def saving(model: nn.Module, /, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        state_dict = _on_host(model.state_dict() if state_dict is None else state_dict)
+        return save_pretrained(model, *args, state_dict=state_dict, **kwargs)
+
+    return saving
+
+
+def _on_host(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which the same tensors share memory."""
+    copies: dict[UntypedStorage, Tensor] = {}
+
+    def copy(tensor: Any) -> Any:
+        if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_cuda):
+            return tensor
+        if (storage := storage_of(tensor)) not in copies:
+            copies[storage] = as_bytes(storage).cpu()
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return view.set_(storage_of(copies[storage]), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return {name: copy(tensor) for name, tensor in state.items()}

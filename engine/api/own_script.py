@@ -1,0 +1,253 @@
+"""``fit`` with no optimizer: the script keeps its own backward and its own optimizers, and the block learns its passes.
+
+A pass begins at a call of one of the model's modules with gradients on, and ends with backward.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..batches.containers import tensors_in
+from ..compat.dispatch import count_modes, is_inside_backward
+from ..control.fitter import Fitter
+from ..control.learner import Learner
+from ..control.overrun import Way
+from ..profiling.units import find_units
+from ..spec.errors import ConfigError
+from ..spec.options import MemoryOptions
+from ..strategies.offload import check_slices
+from .arguments import check_not_parallel, checked_model
+from .events import Events
+from .supervisor import Supervisor
+
+# The runtime looks away only if twice the tensors' peak fits.
+_DEEPER = 1.5
+# Calls of modules, past which a pass that starts over is taken for validation that has left gradients on.
+_MOST_CALLS = 20_000
+
+
+class OwnScript:
+    """What ``with fit(model)`` gives."""
+
+    model: nn.Module
+
+    def __init__(self, options: MemoryOptions, events: Events) -> None:
+        self._options, self._events = options, events
+        self._supervisor: _LearningSupervisor | None = None
+        self._session = ExitStack()
+
+    def describe(self) -> str:
+        """The plan, with its predicted peak and slowdown, and the minimum budget."""
+        return self._supervisor.learner.describe() if self._supervisor else "The model has not been used yet."
+
+    def step(self, *_: object) -> NoReturn:
+        raise ConfigError(
+            "fit was given no optimizer, so the script calls backward() and optimizer.step() itself. "
+            "To have fitted.step do that, write fit(model, optimizer)."
+        )
+
+    @contextmanager
+    def _open(self, model: nn.Module | Callable[[], nn.Module], may_move: bool) -> Iterator[None]:
+        """With ``may_move``, the budget is for the GPU if the script sends the model there before it uses it."""
+        with self._session:
+            if may_move and isinstance(model, nn.Module):
+                self.model = model
+                check_not_parallel(*model.modules())
+                self._session.enter_context(self._events.heard_by(_Waiting(model, self._start_on)))
+            else:
+                self._start(lambda: model if isinstance(model, nn.Module) else checked_model(model()))
+            yield
+
+    def _start_on(self, device: torch.device) -> "_LearningSupervisor":
+        self._session.close()
+        self._options = replace(self._options, device=str(device))
+        return self._start(None)
+
+    def _start(self, build: Callable[[], nn.Module] | None) -> "_LearningSupervisor":
+        options, session = self._options, self._session
+        fitter = Fitter(options, in_own_process=False)
+        session.callback(fitter.close, keep_tensors=True)
+        if build is not None:
+            self.model = fitter.build(build)
+        check_not_parallel(*self.model.modules())
+        if options.strategy.name == "offload":
+            check_slices(options.strategy.slices, len(find_units(self.model)))
+        self._supervisor = supervisor = _LearningSupervisor(fitter, self.model, options, self._events)
+        session.enter_context(supervisor.installed())
+        session.enter_context(supervisor.in_charge())
+        return supervisor
+
+
+class _LearningSupervisor(Supervisor):
+    def __init__(self, fitter: Fitter, model: nn.Module, options: MemoryOptions, events: Events) -> None:
+        super().__init__(fitter, model, options, events)
+        self.learner = Learner(fitter, self._roster, options)
+        self._awake: ExitStack | None = None
+        self._entry: tuple[nn.Module, bool] | None = None  # of the pass under way, and whether it was training
+        self._calls, self._most_calls = 0, float("inf")
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        self._runtime.keeps_fast_paths = True
+        with ExitStack() as stack:
+            # Also while the runtime looks away, or the result would depend on the budget.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(self.learner.close)
+            stack.callback(self._sleep)
+            self._wake()
+            with super().in_charge():
+                yield
+
+    def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._entry is None or (module is self._entry[0] and self._starts_over(module)):
+            self._outside_a_pass(module, args, kwargs)
+        self._calls += 1
+        if self._calls > self._most_calls:
+            self._watch()
+        return run(module, *args, **kwargs) if self._depth else super().call(run, module, args, kwargs)
+
+    def backward(self, run: Callable[[], None]) -> None:
+        if self._depth:
+            return run()
+        self.learner.note_backward()
+        self._most_calls = float("inf")  # Backward puts back the dispatcher's settings when it ends.
+        super().backward(run)
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if not (self._depth or self._overrun.has_pretended):
+            self._end_pass(is_whole=False)
+        super().before_step(optimizer, has_closure)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if not self._depth:
+            self._end_pass(is_whole=False)
+        self.learner.note_step(optimizer)
+        super().after_step(optimizer)
+
+    # Passes
+
+    def _starts_over(self, module: nn.Module) -> bool:
+        assert self._entry
+        if self._depth or self._overrun.is_under_way:
+            return False
+        if module.training == self._entry[1] and self._calls < _MOST_CALLS:
+            return False
+        self._end_pass(is_whole=False)
+        return True
+
+    def _outside_a_pass(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_training = torch.is_grad_enabled()
+        if (self._depth and not is_training) or (weight := next(module.parameters(), None)) is None:
+            return
+        if not (is_training and weight in self._roster) or is_inside_backward():
+            self._watch()
+            return
+        if not self._overrun.is_under_way and self._is_past_budget():
+            self._watch()
+            self._overrun.begin(0)
+        size = sum(
+            tensor.numel() * tensor.element_size() for tensor in tensors_in((args, kwargs)) if not tensor.is_nested
+        )
+        with self._explaining_errors():
+            may_look_away = self.learner.prepare((id(module), module.training), size, not self._must_finish)
+            self._entry, self._calls = (module, module.training), 0
+            if may_look_away and (self._awake is None or (self._may_switch() and self.learner.look_away())):
+                self._sleep()
+                self._most_calls = _DEEPER * self.learner.calls
+            elif self._watch():
+                self.learner.begin()
+
+    def _end_pass(self, is_whole: bool) -> None:
+        if self._entry is not None:
+            self._entry, self._most_calls = None, float("inf")
+            self.learner.end(self._calls, is_whole)
+
+    def _before_weights(self) -> None:
+        if self._entry is None:
+            super()._before_weights()
+
+    def _after_overrun_call(self) -> None:
+        if self._entry is None and not self._must_finish:
+            self._refuse(before_backward=not self.learner.has_seen_a_pass)
+
+    def _after_backward(self) -> None:
+        self._end_pass(is_whole=True)
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._end_pass(is_whole=False)
+
+    def _finish(self) -> None:
+        if self._overrun.is_under_way:
+            self._refuse(before_backward=self._entry is not None or not self.learner.has_seen_a_pass)
+        self._end_pass(is_whole=False)
+
+    def _way(self) -> Way:
+        way = super()._way()
+        if way is not Way.STOP:
+            return way
+        if self._entry is not None:
+            return Way.BY_SHAPES
+        # Only a pass can tell what budget would work, and what comes before it may be part of the model.
+        return Way.STOP if self.learner.has_seen_a_pass else Way.FOR_REAL
+
+    def _least(self) -> int:
+        return self.learner.minimum()
+
+    # Where everything fits, the runtime is off from one pass to the next, until the script does something new.
+
+    def _is_watching(self) -> bool:
+        return self._awake is not None and super()._is_watching()
+
+    def _watch(self) -> bool:
+        if self._awake is None and self._events.listener is not None and self._may_switch():
+            self._wake()
+            with self._runtime.interceptor.paused():
+                self._roster.adopt()
+        return self._is_watching()
+
+    def _may_switch(self) -> bool:
+        """Dispatch modes leave in the order in which they came, and these two restore the dispatcher's settings."""
+        is_alone = count_modes() == (self._awake is not None)
+        return is_alone and not (torch.is_inference_mode_enabled() or is_inside_backward())
+
+    def _wake(self) -> None:
+        self._awake, self._most_calls = ExitStack(), float("inf")
+        self._awake.enter_context(self._runtime.on())
+
+    def _sleep(self) -> None:
+        if self._awake is not None:
+            awake, self._awake = self._awake, None
+            awake.close()
+
+
+class _Waiting:
+    """Listens for the first sign of the device that the script trains on."""
+
+    def __init__(self, model: nn.Module, start: Callable[[torch.device], Supervisor]) -> None:
+        self._weights, self._start = set(map(id, model.parameters())), start
+
+    def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (weight := self._first_weight(module)) is None or torch.is_inference_mode_enabled():
+            return run(module, *args, **kwargs)
+        return self._start(weight.device).call(run, module, args, kwargs)
+
+    def before_move(self, module: nn.Module, device: torch.device) -> None:
+        if device.type in ("cpu", "cuda") and self._first_weight(module) is not None:
+            self._start(device)
+
+    def backward(self, run: Callable[[], None]) -> None:
+        run()
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    before_step = after_step = before_inference_mode = before_wrapping = _ignore
+
+    def _first_weight(self, module: nn.Module) -> nn.Parameter | None:
+        return next((weight for weight in module.parameters() if id(weight) in self._weights), None)

@@ -1,0 +1,102 @@
+"""The tensors of a script that outlive a pass: weights, their gradients, and the state of its optimizers."""
+
+import gc
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..compat.tensors import inner_tensors
+from ..profiling.update_size import elementwise_bytes, update_bytes
+from ..residency.graph import Value
+from ..residency.trace import SMALLEST_MOVED
+from ..runtime.operators import is_plain, tensors_in
+from ..runtime.runtime import Runtime
+
+
+class Roster:
+    """Use it with the runtime paused."""
+
+    def __init__(self, runtime: Runtime, model: nn.Module) -> None:
+        self._runtime, self.model = runtime, model
+        self._optimizers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # with how many weights have state
+        self.parameters: list[Tensor] = []  # the model's, then those that only an optimizer has
+        self.states: list[list[Value]] = []  # for each parameter, those that can leave
+        self.sizes: list[int] = []  # of ``runtime.weights``
+        self._identities: set[int] = set()
+        self._is_stale = False
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers)
+
+    @property
+    def trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self.parameters]
+
+    def __contains__(self, weight: object) -> bool:
+        return id(weight) in self._identities
+
+    def find_optimizers(self) -> None:
+        """Those that have a weight of the model. One that was resumed has its state before it takes a step."""
+        weights = set(map(id, self.model.parameters()))
+        kinds = set(map(id, _subclasses(Optimizer)))
+        for found in [item for item in gc.get_objects() if id(type(item)) in kinds]:
+            # A trainer's wrapper only hands on the groups of the real one.
+            if "param_groups" in vars(found) and not weights.isdisjoint(map(id, _weights_of(found))):
+                self._optimizers.setdefault(found, -1)
+
+    def note_step(self, optimizer: Optimizer) -> bool:
+        """After a step. Says whether the optimizer is new, or has state for more weights than it had."""
+        if self._optimizers.get(optimizer) == len(optimizer.state):
+            return False
+        self._optimizers[optimizer], self._is_stale = len(optimizer.state), True
+        return True
+
+    def adopt(self) -> None:
+        """Have them all count, and able to leave, wherever they were made."""
+        runtime, optimizers = self._runtime, self.optimizers
+        weights = (*self.model.parameters(), *(weight for optimizer in optimizers for weight in _weights_of(optimizer)))
+        self._identities, self._is_stale = set(map(id, weights)), False
+        self.parameters = [weight for weight in dict.fromkeys(weights) if not nn.parameter.is_lazy(weight)]
+        states = [_state_of(weight, optimizers) for weight in self.parameters]
+        gradients = [weight.grad for weight in self.parameters if weight.grad is not None]
+        runtime.adopt([*gradients, *(tensor for state in states for tensor in state)])
+        buffers = (buffer for buffer in self.model.buffers() if not nn.parameter.is_lazy(buffer))
+        runtime.adopt([*self.parameters, *buffers])
+        self.sizes = [value.nbytes for value in runtime.weights]
+        self.states = [list(dict.fromkeys(map(runtime.storages.value_of, state))) for state in states]
+        for value in (value for state in self.states for value in state):
+            runtime.storages.settle(value, runtime.ledger.streamed)  # The next pass needs the weights sooner.
+
+    def refresh(self) -> None:
+        """Take in new state, and follow tensors that were replaced, as by ``to`` and ``load_state_dict``."""
+        if self._is_stale or not all(
+            value.live for values in (self._runtime.weights, *self.states) for value in values
+        ):
+            self.adopt()
+
+    def gradient(self, index: int) -> Value | None:
+        gradient = self.parameters[index].grad
+        return self._runtime.storages.value_of(gradient) if gradient is not None and is_plain(gradient) else None
+
+    def update_bytes(self) -> int:
+        """For the figure in a refusal. The script may still make an optimizer, clip, or add up gradients."""
+        self.find_optimizers()
+        needs = (update_bytes(optimizer, may_try_any=True) for optimizer in self.optimizers)
+        return max(elementwise_bytes(self.parameters), *needs, 0)
+
+
+def _subclasses(kind: type) -> list[type]:
+    return [kind, *(below for child in kind.__subclasses__() for below in _subclasses(child))]
+
+
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _state_of(weight: Tensor, optimizers: list[Optimizer]) -> list[Tensor]:
+    states = (optimizer.state.get(weight) for optimizer in optimizers)
+    tensors = tensors_in([list(state.values()) for state in states if isinstance(state, dict)])
+    parts = (part for tensor in tensors for part in inner_tensors(tensor))
+    return [part for part in parts if is_plain(part) and part.nbytes >= SMALLEST_MOVED]

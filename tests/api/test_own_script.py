@@ -1,0 +1,262 @@
+"""`with fit(model, budget=...)` around a script that keeps its own backward and its own optimizers."""
+
+import contextlib
+import functools
+
+import own_scripts
+import pytest
+import torch
+from late_device import LateDevice
+from own_scripts import batches, net
+from torch import nn
+from torch.nn import functional as F
+
+from tightfit.engine import BudgetTooSmall, ConfigError, Unsupported, fit
+from tightfit.engine.api.spelling import in_python
+from tightfit.engine.compat.dispatch import count_modes
+from tightfit.engine.control import fitter
+from tightfit.engine.residency.ledger import Ledger
+from tightfit.engine.runtime.follower import Follower
+
+SCRIPTS = [
+    own_scripts.scaled_and_clipped,
+    own_scripts.accumulated,
+    own_scripts.cleared_before_backward,
+    own_scripts.gan,
+    own_scripts.muon_beside_adamw,
+    own_scripts.with_closure,
+    own_scripts.validated_and_averaged,
+    own_scripts.changing_its_course,
+    own_scripts.updated_in_backward,
+    own_scripts.updated_by_hand,
+]
+
+
+@pytest.fixture
+def late_device(monkeypatch):
+    """Its tensors have no memory while they are away, and its copies come as late as they may."""
+    monkeypatch.setattr(fitter, "select_device", lambda name: LateDevice())
+
+
+@pytest.fixture
+def followed(monkeypatch):
+    """For each pass that ran under a plan, whether it kept to it."""
+    kept, end_pass = [], Follower.end_pass
+    monkeypatch.setattr(Follower, "end_pass", lambda self: (end_pass(self), kept.append(self.has_kept_to_plan)))
+    return kept
+
+
+def assert_keeps_its_result(script, **how):
+    torch.manual_seed(0)
+    expected = script(lambda model: contextlib.nullcontext())
+    torch.manual_seed(0)
+    torch.testing.assert_close(script(functools.partial(fit, **how)), expected, rtol=0, atol=0)
+
+
+def train(model, optimizer, count, rows=64):
+    for x, y in batches(count, rows):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_keeps_its_result_under_a_plan(script, late_device, followed):
+    assert_keeps_its_result(script, budget="50%")
+    assert any(followed)
+
+
+@pytest.mark.parametrize("script", [own_scripts.gan, own_scripts.validated_and_averaged])
+def test_a_script_keeps_its_result_where_everything_fits(script):
+    assert_keeps_its_result(script)
+
+
+@pytest.mark.parametrize("strategy", ["offload", "region", "dtr", "checkpoint", "none"])
+def test_every_strategy_plans_for_a_script(strategy, followed):
+    how = {"budget": "85%"} if strategy in ("region", "dtr") else {}
+    assert_keeps_its_result(own_scripts.accumulated, strategy=strategy, **how)
+    assert all(followed) and (followed or strategy == "none")
+
+
+def test_lbfgs_runs_its_closure_many_times_in_a_step(late_device):
+    lbfgs = functools.partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
+    assert_keeps_its_result(functools.partial(own_scripts.with_closure, kind=lbfgs), strategy="offload")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_script_saves_and_resumes_by_its_own_means(tmp_path, request, is_late):
+    if is_late:
+        request.getfixturevalue("late_device")
+    assert_keeps_its_result(functools.partial(own_scripts.saved_and_resumed, folder=tmp_path), budget="40%")
+
+
+def test_a_transformer_is_validated_by_its_own_fast_path():
+    def script(block):
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+        with block(model), torch.no_grad():
+            return model(torch.randn(4, 16, 32), src_key_padding_mask=torch.arange(64).view(4, 16) % 16 > 12)
+
+    assert_keeps_its_result(script, budget="50%")
+
+
+def test_nothing_is_run_twice_and_later_steps_fetch_ahead(late_device, followed, monkeypatch):
+    fetched, fetch = [], Ledger.fetch
+    monkeypatch.setattr(Ledger, "fetch", lambda self, value: (fetch(self, value), fetched.append(value.pending)))
+    model, calls = net(), []
+    model.register_forward_hook(lambda *_: calls.append("forward"))
+
+    class Counting(torch.optim.Adam):
+        def zero_grad(self):
+            calls.append("step")
+            super().zero_grad()
+
+    with fit(model, strategy="offload") as block:
+        assert "no plan yet" in block.describe()
+        train(model, Counting(model.parameters()), 6)
+        assert "predicted peak" in block.describe()
+    assert calls == ["forward", "step"] * 6
+    assert followed == [True] * 4 and any(fetched)
+
+
+def test_state_that_was_made_before_the_block_counts_and_leaves(late_device):
+    model = net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer, 1)
+    means = [state["exp_avg"].untyped_storage() for state in optimizer.state.values()]
+    with fit(model, strategy="offload"):
+        train(model, optimizer, 3)
+        model(torch.randn(64, 64))
+        assert all(storage.nbytes() < 4096 for storage in means)
+    assert max(storage.nbytes() for storage in means) == 64 * 64 * 4
+
+
+def test_where_everything_fits_no_operator_is_seen_after_the_first_steps():
+    model = net()
+    optimizer, modes = torch.optim.AdamW(model.parameters()), []
+    model[3].register_forward_hook(lambda *_: modes.append(count_modes()))
+    with fit(model):
+        train(model, optimizer, 4)
+        assert count_modes() == 0
+        with torch.no_grad():
+            model(torch.randn(8, 64))
+        train(model, optimizer, 1)
+        for _ in range(2):  # A pass that goes deeper is watched from some point on.
+            loss = model(torch.randn(64, 64)).sum()
+        loss.backward()
+    assert modes[:-2] == [1, 1, 0, 0, 1, 0] and modes[-2:] == [0, 0]
+    assert count_modes() == 0
+
+
+def torchs_state():
+    owners = (torch, torch.Tensor, nn.Module, torch.autograd, torch.inference_mode, torch.serialization)
+    modules = (torch.optim.Adam.step.__wrapped__.__globals__, *map(vars, owners))
+    settings = torch.autograd.is_multithreading_enabled(), torch.backends.mha.get_fastpath_enabled(), count_modes()
+    return [{name: item for name, item in names.items() if callable(item)} for names in modules], settings
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "step"])
+def test_after_an_exception_everything_is_ordinary(late_device, where):
+    def script(block):
+        model = net()
+        optimizer = torch.optim.AdamW(model.parameters())
+        before = torchs_state()
+        with pytest.raises(ZeroDivisionError), block(model):
+            train(model, optimizer, 4)
+            hook = {
+                "forward": model[5].register_forward_hook,
+                "backward": model[5][0].weight.register_hook,
+                "step": optimizer.register_step_pre_hook,
+            }[where](lambda *_: 1 / 0)
+            train(model, optimizer, 1)
+        hook.remove()
+        assert torchs_state() == before
+        assert not any(weight._post_accumulate_grad_hooks for weight in model.parameters())
+        train(model, optimizer, 1)
+        return own_scripts.everything(model, optimizer)
+
+    assert_keeps_its_result(script, budget="50%")
+
+
+@pytest.mark.parametrize("first_call", ["training", "validation"])
+def test_a_refusal_leaves_the_model_as_it_was(first_call):
+    torch.manual_seed(0)
+    model, seen = net(), []
+    optimizer, expected = torch.optim.AdamW(model.parameters()), {k: v.clone() for k, v in model.state_dict().items()}
+    with pytest.raises(BudgetTooSmall, match=r'budget="\d+MiB", or use smaller') as refusal, fit(model, budget="2MiB"):
+        with torch.set_grad_enabled(first_call == "training"):
+            seen.append(model(torch.randn(8192, 64)).sum().item())
+        train(model, optimizer, 1)
+    assert refusal.value.minimum_bytes > 2**26 and not seen and not optimizer.state
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_ddp_is_refused_with_what_to_use(tmp_path):
+    model = net()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for given, use in [
+            (wrapped, lambda: None),
+            (model, lambda: wrapped(torch.randn(8, 64))),
+            (model, lambda: nn.parallel.DistributedDataParallel(model)),
+        ]:
+            with pytest.raises(Unsupported, match="launch command with nproc=N"), fit(given):
+                use()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_second_block_is_refused_and_the_first_goes_on():
+    model = net()
+    with fit(model):
+        with pytest.raises(Unsupported, match="Another fit block"), fit(net()):
+            pass
+        train(model, torch.optim.SGD(model.parameters()), 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda model: fit(model, "8GiB"), "budget='8GiB'"),
+        (lambda model: fit(model, accumulate=2), "accumulate is about the optimizer's step"),
+        (lambda model: fit(model, clip_norm=1.0), "clip_norm is about"),
+        (lambda model: fit(model, step_on_host=True), "step_on_host is about"),
+        (lambda model: fit(model, strategy="offload", slices=99), "10 units"),
+        (lambda model: fit(model, budget="8 gigs"), "unclear unit"),
+        (lambda model: fit(model), "fit was given no optimizer"),
+    ],
+)
+def test_a_mistake_is_named(call, words):
+    with pytest.raises(ConfigError, match=words), call(net()) as block:
+        block.step(lambda: None)
+
+
+def test_the_budget_is_for_the_device_that_the_script_chooses(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(fitter, "select_device", lambda name: chosen.append(name) or LateDevice())
+    model = net()
+    with fit(model):
+        model.to(torch.float32)
+        assert not chosen
+        model.to("cpu")
+        with pytest.raises(ConfigError, match='device="cuda:0"'):
+            model.to("cuda:0")
+    assert chosen == ["cpu"]
+
+
+@pytest.mark.parametrize(
+    ("message", "python"),
+    [
+        ("Rerun with strategy.step_in_backward=false.", "Rerun with step_in_backward=False."),
+        (
+            "budget=50% fails for strategy=dtr. Use budget=1.5GB,",
+            'budget="50%" fails for strategy="dtr". Use budget="1.5GB",',
+        ),
+        ("budget=4000 needs a unit; slices=3", "budget=4000 needs a unit; slices=3"),
+        ("Use the launch command with strategy=gpipe.", "Use the launch command with strategy=gpipe."),
+    ],
+)
+def test_a_message_is_spelled_for_python(message, python):
+    assert in_python(message) == python == in_python(python)
