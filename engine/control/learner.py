@@ -69,6 +69,7 @@ class Learner:
         self._patterns: dict[Hashable, _Pattern] = {}
         self._stepped: set[int] = set()  # the optimizers, since the last pass
         self._passes = self._steps = 0
+        self._stepped_at = self._passes_per_step = 0  # in passes: when the last step came, and after how many
         self._followed: Decision | None = None
         self._hooks, self._executor = ExitStack(), ExitStack()
         self._hooked: list[int] | None = None
@@ -129,7 +130,9 @@ class Learner:
             elif pattern.follower is not None and runtime.kernels.are_real:
                 self._hook(pattern.trained)
                 self._arrange(pattern)
-                pattern.follower.begin_pass()
+                is_last = self._passes - self._stepped_at + 1 >= self._passes_per_step
+                states = self._roster.states
+                pattern.follower.begin_pass((lambda number: states[pattern.trained[number]]) if is_last else None)
                 self._executor.enter_context(runtime.interceptor.using(pattern.follower))
                 self._executor.callback(self._stop_following, pattern)
 
@@ -150,7 +153,9 @@ class Learner:
         self._passes += is_whole
 
     def note_step(self, optimizer: Optimizer) -> None:
-        self._steps += not self._stepped
+        if not self._stepped:
+            self._steps += 1
+            self._stepped_at, self._passes_per_step = self._passes, self._passes - self._stepped_at
         self._stepped.add(id(optimizer))
         if self._roster.note_step(optimizer):
             for pattern in self._patterns.values():

@@ -124,6 +124,6 @@ class _ListSplitter:
             held = [storages.value_of(tensor) for tensor in small]
             storages.ledger.acquire(held)
             try:
-                in_pieces(storages, [args[p][0] for p in written], [args[p][0] for p in read], compute)
+                in_pieces(storages, [args[p][0] for p in written], [args[p][0] for p in read], compute, is_fused=True)
             finally:
                 storages.ledger.unlock(held)
