@@ -3,7 +3,7 @@
     python benchmarks/own_script.py [--pairs 15] [--rows gpt wide] [--device cuda]
 
 Under a share it is set against `fitted.step` with `step_in_backward=False`, on the same work and budget. Where
-everything fits it is set against the same script with no block. Each figure is the median ratio of steps taken in turns.
+everything fits it is set against the same script with no block. A figure is the median ratio of steps taken in turns.
 """
 
 import argparse

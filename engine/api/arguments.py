@@ -12,14 +12,14 @@ from ..spec.errors import ConfigError, Unsupported
 from ..spec.options import HEURISTICS, SOLVERS, STRATEGIES, Strategy
 
 _OWN_OPTIONS = {
-    "auto": {"step_in_backward", "step_on_host"},
+    "auto": {"step_in_backward", "step_on_host", "split_products"},
     "none": set(),
     "checkpoint": {"step_in_backward"},
     "offload": {"step_in_backward", "step_on_host", "slices", "checkpoint_activation", "prefetch"},
     "region": {"step_in_backward", "step_on_host", "solver"},
     "dtr": {"step_in_backward", "heuristic", "max_recompute"},
 }
-_OF_THE_STEP = ("step_in_backward", "step_on_host")
+_OF_THE_STEP = ("step_in_backward", "step_on_host", "split_products")
 _DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
 NEEDS_BLOCK = "fit works only inside its block: write `with fit(model, optimizer) as fitted:`, and train in there."
 
@@ -75,7 +75,7 @@ def check_left_to_script(accumulate: int, clip_norm: float | None, options: dict
     given = ["accumulate"] * (accumulate != 1) + ["clip_norm"] * (clip_norm is not None)
     for key in given + [key for key in _OF_THE_STEP if options.get(key)]:
         raise ConfigError(
-            f"{key} is about the optimizer's step, which the script takes itself when fit is given no optimizer. "
+            f"{key} changes how a step is taken, and with no optimizer given the script takes the steps itself. "
             "Leave it out, or write fit(model, optimizer) and use fitted.step."
         )
 
@@ -135,6 +135,7 @@ _WANTED: dict[str, tuple[Any, str]] = {
     "spill_cache": _FLAG,
     "step_in_backward": _FLAG,
     "step_on_host": _FLAG,
+    "split_products": _FLAG,
     "checkpoint_activation": _FLAG,
     "slices": (lambda value: value is None or _is_count(value, 1), "a whole number from 1"),
     "prefetch": (lambda value: _is_count(value, 0), "a whole number from 0"),

@@ -219,9 +219,9 @@ def test_a_second_block_is_refused_and_the_first_goes_on():
     ("call", "words"),
     [
         (lambda model: fit(model, "8GiB"), "budget='8GiB'"),
-        (lambda model: fit(model, accumulate=2), "accumulate is about the optimizer's step"),
-        (lambda model: fit(model, clip_norm=1.0), "clip_norm is about"),
-        (lambda model: fit(model, step_on_host=True), "step_on_host is about"),
+        (lambda model: fit(model, accumulate=2), "accumulate changes how a step is taken"),
+        (lambda model: fit(model, clip_norm=1.0), "clip_norm changes"),
+        (lambda model: fit(model, step_on_host=True), "step_on_host changes"),
         (lambda model: fit(model, strategy="offload", slices=99), "10 units"),
         (lambda model: fit(model, budget="8 gigs"), "unclear unit"),
         (lambda model: fit(model), "fit was given no optimizer"),
