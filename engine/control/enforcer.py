@@ -234,7 +234,7 @@ class BudgetEnforcer:
         if must_finish and self._device.asynchronous:
             self._is_unconfined = True
             self._device.confine(math.inf, math.inf)  # Or the allocator's cap would end the update halfway.
-        elif self._device.used_bytes() + nbytes > self.process_budget.size and not must_finish:
+        elif self._device.used_bytes() + nbytes > self.process_budget.ceiling and not must_finish:
             self._phase = _Phase.ENDING
             self._refuse("one operator needs more than the profiled ones", self._runtime.ledger.resident_bytes + nbytes)
 
