@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from tightfit.engine.saving.replacing import MANIFEST as WRITTEN
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import MANIFEST, checkpoints_of, replace_text
 from tightfit.engine.spec.result import FORMAT, Result
@@ -25,21 +26,12 @@ from .console import LOG, say
 from .order import Order
 
 _LOCK = ".lock"
-_SAVED_MODEL = ("safetensors", "json", "txt", "model", "jinja", "md")  # weights, their config and a tokenizer
-# What a run writes whole, and so would overwrite.
+# What a run writes whole, and so would overwrite, besides its weights.
 _RUN_FILES = (
-    *(
-        "result.json",
-        "metrics.jsonl",
-        "best.json",
-        "plan.json",
-        "plan.png",
-        "bench.csv",
-        ".hydra",
-        "checkpoints/step-*",
-    ),
-    *(f"{folder}/*.{suffix}" for folder in ("weights", "best") for suffix in _SAVED_MODEL),
+    *("result.json", "metrics.jsonl", "best.json", "plan.json", "plan.png", "bench.csv", ".hydra"),
+    "checkpoints/step-*",
 )
+_SAVED_MODEL = ("*.safetensors", "*config.json", "*.index.json")  # in a folder of weights with no list of its files
 _ADDED_TO = ("tensorboard", "baseline", LOG)
 _UNFINISHED = "The run has not finished: it is still going, or its launcher was killed."
 
@@ -135,11 +127,21 @@ def refuse_foreign_files(folder: Path) -> None:
         or "minimum_budget_bytes" in _read_json(folder / "result.json")
         or any((checkpoint / MANIFEST).exists() for checkpoint in checkpoints_of(folder))
     )
-    if not is_ours and (taken := _matching(folder, _RUN_FILES)):
+    if not is_ours and (taken := _run_files(folder)):
         raise ConfigError(
             f"{taken[0]} is not from an earlier launch, and this run could overwrite it. "
             "Name another folder with hydra.run.dir."
         )
+
+
+def _run_files(folder: Path) -> list[Path]:
+    found = _matching(folder, _RUN_FILES)
+    for weights in (folder / "weights", folder / "best"):
+        written = _read_json(weights / WRITTEN)
+        if written:
+            found += [path for path in sorted(weights.rglob("*")) if str(path.relative_to(weights)) in written]
+        found += _matching(weights, (WRITTEN,) if written else _SAVED_MODEL)
+    return found
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -148,17 +150,17 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 def _set_aside(folder: Path) -> None:
     """Files that a user has put beside a run's own stay where they are."""
-    names = {path.name for path in _matching(folder, _RUN_FILES)}
+    files = _run_files(folder)
+    names = {path.name for path in files}
     if names <= {"result.json"} or names == {".hydra"}:  # a refused config, or a sweep's job that has not started
         return
     earlier = _create(folder / "earlier", named=False)
-    for path in _matching(folder, _RUN_FILES + _ADDED_TO):
+    for path in files + _matching(folder, _ADDED_TO):
         moved = earlier / path.relative_to(folder)
-        moved.parent.mkdir(exist_ok=True)
+        moved.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(path, moved)  # `checkpoints` may be a link to another disk
-        if path.parent != folder:
-            with contextlib.suppress(OSError):  # not empty yet
-                path.parent.rmdir()
+        with contextlib.suppress(OSError):  # up to the first that is not empty, at the latest the run's own
+            os.removedirs(path.parent)
     say(f"{folder} held an earlier run, which is now in {earlier.name}/.")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tightfit.engine.saving.replacing import replace_folder
 from tightfit.engine.spec.paths import replace_text
 from tightfit.launcher.jobs.folder import claimed
 
@@ -55,9 +56,12 @@ def test_a_file_of_the_users_with_one_of_a_runs_names_is_refused(stubbed, name):
 def test_a_users_other_files_stay_where_they_are(stubbed):
     files = [write("run/weights/pretrained.pt"), write("run/checkpoints/notes.txt")]
     assert stubbed(RUN).code == 0
-    write("run/weights/model.safetensors", "trained")
+    write("new/second/adapter_model.safetensors")
+    replace_folder(Path("new"), Path("run/weights"))
+    files.append(write("run/weights/my_config.json"))
     assert stubbed(RUN).code == 0
-    assert all(file.exists() for file in files) and Path("run/earlier/weights/model.safetensors").exists()
+    assert all(file.exists() for file in files) and not Path("run/weights/second").exists()
+    assert Path("run/earlier/weights/second/adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("name", ["summary.csv", "report.html", "sweep.json"])
