@@ -184,6 +184,18 @@ def updated_by_hand(block):
     return everything(model)
 
 
+def differentiated_by_hand(block):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with block(model):
+        for x, y in batches():
+            loss = F.cross_entropy(checkpoint(model, x, use_reentrant=False), y)
+            for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss, model.parameters()), strict=True):
+                weight.grad = gradient
+            optimizer.step()
+    return everything(model)
+
+
 def saved_and_resumed(block, folder):
     model = net()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -16,12 +16,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..compat.patching import replaced
 from ..spec.errors import Unsupported
 
+_KEEPING = ("retain_graph", "create_graph")  # the fourth and fifth arguments of torch.autograd.grad
+
 
 class Listener(Protocol):
     def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a module, as ``run(module, *args, **kwargs)``."""
 
-    def backward(self, run: Callable[[], None]) -> None: ...
+    def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
+        """Compute gradients. Those of a gradient penalty are part of a forward, and do not end its pass."""
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
 
@@ -56,7 +59,8 @@ class Events:
             patches.callback(setattr, Events, "_open", None)
             moves = {name: self._moving(getattr(nn.Module, name), name) for name in ("to", "cuda")}
             patches.enter_context(replaced(nn.Module, {"__call__": self._calling(nn.Module.__call__), **moves}))
-            patches.enter_context(replaced(torch.autograd, {"backward": self._backward(torch.autograd.backward)}))
+            gradients = {name: self._backward(getattr(torch.autograd, name)) for name in ("backward", "grad")}
+            patches.enter_context(replaced(torch.autograd, gradients))
             inference = self._entering(torch.inference_mode.__enter__)
             patches.enter_context(replaced(torch.inference_mode, {"__enter__": inference}))
             patches.enter_context(register_module_module_registration_hook(self._on_registration))
@@ -90,11 +94,12 @@ class Events:
 
         return heard
 
-    def _backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+    def _backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
-        def heard(*args: Any, **kwargs: Any) -> None:
+        def heard(*args: Any, **kwargs: Any) -> Any:
             run = functools.partial(backward, *args, **kwargs)
-            return listener.backward(run) if (listener := self.listener) else run()
+            keeps_graph = backward.__name__ == "grad" and any((*args[3:5], *map(kwargs.get, _KEEPING)))
+            return listener.backward(run, not keeps_graph) if (listener := self.listener) else run()
 
         return heard
 

@@ -20,6 +20,7 @@ from ..runtime.runtime import Runtime
 from ..saving.tensor_file import can_hold, write_tensors
 
 _SAVE_FILE = ("save_file", "safe_save_file")  # the names under which libraries import it
+_LIGHTNINGS = ("lightning.fabric", "lightning_fabric")
 
 
 @contextmanager
@@ -33,6 +34,10 @@ def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bo
             names = [name for name in _SAVE_FILE if _names_of(module).get(name) is save_file]
             if names:
                 patches.enter_context(replaced(module, dict.fromkeys(names, in_pieces)))
+        for name in _LIGHTNINGS:
+            if writers := sys.modules.get(f"{name}.plugins.io.torch_io"):
+                writer = writers.TorchCheckpointIO
+                patches.enter_context(replaced(writer, {"save_checkpoint": _to_disk(writer.save_checkpoint, runtime)}))
         if runtime.device.asynchronous and (modeling := sys.modules.get("transformers.modeling_utils")):
             pretrained = modeling.PreTrainedModel
             patches.enter_context(replaced(pretrained, {"save_pretrained": _from_host(pretrained.save_pretrained)}))
@@ -65,15 +70,35 @@ def _saving(save_file: Callable[..., None], runtime: Runtime, watch: Callable[[]
     def saving(tensors: dict[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
         if not (_are_regular(tensors) and watch()) or runtime.is_all_resident():
             return save_file(tensors, filename, metadata)
-        # The new file takes the name once it is whole, since the old one may be mapped.
-        unfinished = Path(f"{filename}.unfinished")
-        try:
+        with _named_when_whole(Path(filename)) as unfinished:
             write_tensors(unfinished, dict(sorted(tensors.items())), nullcontext, metadata)
-            unfinished.replace(filename)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
     return saving
+
+
+def _to_disk(save_checkpoint: Callable[..., None], runtime: Runtime) -> Any:
+    """Lightning makes the whole file in RAM first."""
+
+    @functools.wraps(save_checkpoint)
+    def saving(writer: object, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if runtime.device.asynchronous or storage_options is not None or "://" in str(path):
+            return save_checkpoint(writer, checkpoint, path, storage_options)
+        (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        with _named_when_whole(file) as unfinished, unfinished.open("wb") as stream:
+            torch.save(checkpoint, stream)
+
+    return saving
+
+
+@contextmanager
+def _named_when_whole(file: Path) -> Iterator[Path]:
+    """An error then leaves the old file, which may also be mapped."""
+    unfinished = file.with_name(f"{file.name}.unfinished")
+    try:
+        yield unfinished
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _are_regular(tensors: object) -> bool:

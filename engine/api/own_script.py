@@ -111,13 +111,6 @@ class _LearningSupervisor(Supervisor):
             self._watch()
         return run(module, *args, **kwargs) if self._depth else super().call(run, module, args, kwargs)
 
-    def backward(self, run: Callable[[], None]) -> None:
-        if self._depth:
-            return run()
-        self.learner.note_backward()
-        self._most_calls = float("inf")  # Backward puts back the dispatcher's settings when it ends.
-        super().backward(run)
-
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not (self._depth or self._overrun.has_pretended):
             self._end_pass(is_whole=False)
@@ -174,6 +167,9 @@ class _LearningSupervisor(Supervisor):
     def _after_overrun_call(self) -> None:
         if self._entry is None and not self._must_finish:
             self._refuse(before_backward=not self.learner.has_seen_a_pass)
+
+    def _before_backward(self) -> None:
+        self.learner.note_backward()
 
     def _after_backward(self) -> None:
         self._end_pass(is_whole=True)
@@ -241,8 +237,8 @@ class _Waiting:
         if device.type in ("cpu", "cuda") and self._first_weight(module) is not None:
             self._start(device)
 
-    def backward(self, run: Callable[[], None]) -> None:
-        run()
+    def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
+        return run()
 
     def _ignore(self, *_: Any) -> None:
         pass

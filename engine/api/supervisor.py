@@ -4,32 +4,29 @@ A refusal waits for a moment at which the model is whole: the end of a module's 
 the end of an optimizer's step.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from ..batches.containers import map_tensors, tensors_in
+from ..batches.containers import tensors_in
 from ..control.fitter import Fitter
 from ..control.overrun import Overrun, Way
 from ..control.roster import Roster
 from ..profiling.update_size import update_bytes
 from ..runtime.grouped_updates import grouped_updates
 from ..runtime.loader import Loader
-from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError
 from ..spec.options import MemoryOptions
 from .arguments import check_not_parallel
 from .events import Events
 from .files import files_within_budget
+from .leaving import prepare_to_leave
 from .spelling import spelled_for_python
-
-log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -59,7 +56,7 @@ class Supervisor:
             stack.enter_context(runtime.interceptor.using(loader))
             stack.enter_context(grouped_updates(runtime.interceptor, self._is_watching))
             stack.enter_context(files_within_budget(runtime, loader, self._watch))
-            stack.callback(self._leave_what_does_not_fit)
+            stack.callback(prepare_to_leave, runtime, self._enforcer, self._roster)
             yield
 
     @contextmanager
@@ -87,15 +84,19 @@ class Supervisor:
             self._after_overrun_call()
         return result
 
-    def backward(self, run: Callable[[], None]) -> None:
+    def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
         if self._depth:
             return run()
-        self._inside(run, is_backward=True)
+        if not ends_pass:
+            return self._inside(run)
+        self._before_backward()
+        result = self._inside(run, is_backward=True)
         self._after_backward()
         if self._overrun.is_under_way and not (self._closures and self._must_finish):
             self._refuse(after_backward=True)
         # A closure may run again after its optimizer has moved the weights.
         self._must_finish = bool(self._closures)
+        return result
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not (self._must_finish or optimizer in self._sized):
@@ -155,6 +156,9 @@ class Supervisor:
     def _after_overrun_call(self) -> None:
         if not self._must_finish:
             self._refuse(before_backward=torch.is_grad_enabled())
+
+    def _before_backward(self) -> None:
+        pass
 
     def _after_backward(self) -> None:
         pass
@@ -234,19 +238,3 @@ class Supervisor:
                 weight.grad = None
         with spelled_for_python():
             raise refusal from None
-
-    def _leave_what_does_not_fit(self) -> None:
-        """After the block every tensor is whole, so a job that is larger than the GPU ends on the host."""
-        runtime, roster = self._runtime, self._roster
-        with runtime.interceptor.paused():
-            absent = sum(value.nbytes for value in runtime.storages.values() if value.live and not value.resident)
-        if not runtime.device.asynchronous or absent <= runtime.device.free_bytes():
-            return
-        log.warning(
-            "%s of tensors do not fit on the GPU, so the model and its optimizers go to the CPU.", format_bytes(absent)
-        )
-        with runtime.on(watching=True):
-            roster.find_optimizers()
-            roster.model.cpu()
-            for state in (state for optimizer in roster.optimizers for state in optimizer.state.values()):
-                state.update(map_tensors(state, Tensor.cpu))

@@ -67,6 +67,7 @@ class Learner:
         self._fitter, self._roster, self._options = fitter, roster, options
         self._runtime, self._enforcer = fitter.runtime, fitter.enforcer
         self._patterns: dict[Hashable, _Pattern] = {}
+        self._attempts: Counter[Hashable] = Counter()
         self._stepped: set[int] = set()  # the optimizers, since the last pass
         self._passes = self._steps = 0
         self._stepped_at = self._passes_per_step = 0  # in passes: when the last step came, and after how many
@@ -126,7 +127,8 @@ class Learner:
         runtime.ledger.replay_seconds = 0.0
         with runtime.interceptor.paused():
             if pattern is None:
-                self._start_tracing()
+                if self._is_worth_tracing():
+                    self._start_tracing()
             elif pattern.follower is not None and runtime.kernels.are_real:
                 self._hook(pattern.trained)
                 self._arrange(pattern)
@@ -136,9 +138,9 @@ class Learner:
                 self._executor.enter_context(runtime.interceptor.using(pattern.follower))
                 self._executor.callback(self._stop_following, pattern)
 
-    def note_backward(self, is_running: bool = True) -> None:
+    def note_backward(self) -> None:
         if self._recorder is not None:
-            self._recorder.in_backward = is_running
+            self._recorder.in_backward = True
 
     def end(self, calls: int, is_whole: bool) -> None:
         """However the pass ended, every live tensor can be read afterwards. Only a whole one is learnt from."""
@@ -198,6 +200,13 @@ class Learner:
         self._follow(pattern.decision)
         # Under attention, activations grow with the square of the length.
         return pattern if self._enforcer.covers((self._size / max(pattern.size, 1)) ** 2) else None
+
+    def _is_worth_tracing(self) -> bool:
+        """Passes that nothing is kept of, such as those with no backward, are traced ever more rarely."""
+        if self._key in self._patterns or not self._runtime.kernels.are_real:
+            return True
+        self._attempts[self._key] += 1
+        return self._attempts[self._key].bit_count() == 1
 
     def _start_tracing(self) -> None:
         runtime, roster, strategy = self._runtime, self._roster, self._options.strategy

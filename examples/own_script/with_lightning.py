@@ -11,7 +11,6 @@ from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -34,13 +33,6 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-class StraightToDisk(TorchCheckpointIO):
-    """Lightning's own writer makes the whole file in RAM first, which a budget on the CPU has no room for."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        torch.save(checkpoint, path)
-
-
 def main(budget: str, folder: str) -> dict[str, object]:
     lightning.seed_everything(0)
     model = Classifier()
@@ -48,7 +40,7 @@ def main(budget: str, folder: str) -> dict[str, object]:
     options: dict[str, Any] = {"devices": 1, "gradient_clip_val": 0.5, "logger": False, "enable_checkpointing": False}
 
     with fit(model, budget=budget):
-        trainer = lightning.Trainer(max_epochs=1, plugins=StraightToDisk(), **options)
+        trainer = lightning.Trainer(max_epochs=1, **options)
         trainer.fit(model, loader, loader)
         trainer.save_checkpoint(f"{folder}/epoch.ckpt")
         trainer = lightning.Trainer(max_epochs=2, **options)

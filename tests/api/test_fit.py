@@ -1,10 +1,12 @@
 """`fit`, inside a user's own loop."""
 
 import contextlib
+import io
 import re
-import subprocess
-import sys
+from collections import UserDict
+from dataclasses import make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -213,6 +215,40 @@ def test_an_unfinished_window_stays_in_the_gradients():
     assert_same(model, expected)
 
 
+@pytest.mark.parametrize("container", [UserDict, SimpleNamespace, make_dataclass("Rows", ["x"])])
+def test_a_larger_batch_in_any_container_gets_a_new_plan(container):
+    model = build()
+    model.register_forward_pre_hook(lambda _, inputs: print(len(inputs[0]), file=log))
+    with io.StringIO() as log, fit(model, sgd_of(model), strategy="offload") as fitted:
+        for rows in (8, 8, 32):
+            batch = container(x=torch.randn(rows, 64))
+            fitted.step(lambda batch: model(batch["x"] if container is UserDict else batch.x).sum(), batch)
+        calls = log.getvalue().split()
+    assert calls.count("32") > 1
+
+
+def test_lbfgs_is_sent_to_the_other_form():
+    with pytest.raises(Unsupported, match=r"LBFGS needs a closure.*fit\(model, budget"), fit(build, torch.optim.LBFGS):
+        pass
+
+
+def test_a_loops_own_fused_step_is_exact_on_weights_that_have_left():
+    def train(is_fitted):
+        model, (x, y) = build(), next(iter(loader()))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        with fit(model, optimizer, strategy="offload") if is_fitted else contextlib.nullcontext() as fitted:
+            for number in range(3):
+                if fitted and not number:
+                    fitted.step(lambda: F.cross_entropy(model(x), y))
+                    continue
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    assert_same(train(True), train(False))
+
+
 def test_a_large_whole_number_is_bytes():
     with fit(build, torch.optim.AdamW, 2**33, host_budget=2**30, spill_cache=False) as fitted:
         options = fitted._fitter._options
@@ -233,13 +269,14 @@ def test_adascale_is_sent_to_the_launcher():
         pass
 
 
-def test_the_manuals_example_runs(tmp_path):
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_manuals_examples_run(number, capsys):
     manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    output = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True, check=True)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output.stdout)]
+    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[number], {})
+    output = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0]
-    assert "predicted peak" in output.stdout
+    assert "predicted peak" in output
 
 
 def test_a_layer_that_is_unfrozen_later_is_trained():

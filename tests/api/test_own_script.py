@@ -29,6 +29,7 @@ SCRIPTS = [
     own_scripts.changing_its_course,
     own_scripts.updated_in_backward,
     own_scripts.updated_by_hand,
+    own_scripts.differentiated_by_hand,
 ]
 
 
