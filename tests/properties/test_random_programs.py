@@ -1,0 +1,102 @@
+"""Models, optimizers, batches and budgets, composed at random: every strategy trains to a plain loop's bits.
+
+By default each strategy gets the same few programs on every run. To search, give the programs per test, and a seed:
+
+    TIGHTFIT_EXAMPLES=100 pytest tests/properties --hypothesis-seed=1
+
+Hypothesis shrinks a failure and prints it. Paste its arguments into a call of ``check`` to keep it as a test.
+"""
+
+import os
+import re
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from properties.layers import LAYERS
+from properties.programs import CONTAINERS, OPTIMIZERS, Program, around_the_script, by_fitted_step, plainly, train
+
+from tightfit.engine import BudgetTooSmall, Unsupported
+from tightfit.engine.spec.options import HEURISTICS, SOLVERS
+
+EXAMPLES = os.environ.get("TIGHTFIT_EXAMPLES")
+FORMS = {"step": by_fitted_step, "script": around_the_script}
+# Those that keep the result exact.
+OPTIONS = {
+    "auto": {},
+    "none": {},
+    "checkpoint": {},
+    "offload": {"slices": st.integers(1, 3), "checkpoint_activation": st.booleans(), "prefetch": st.integers(0, 2)},
+    "region": {"solver": st.sampled_from(SOLVERS)},
+    "dtr": {"heuristic": st.sampled_from(HEURISTICS), "max_recompute": st.sampled_from([3.0, 0.1])},
+}
+
+shape = st.tuples(st.integers(4, 8), st.integers(8, 24))
+# The first steps are watched closely. Only later ones, of a shape that has come before, take the fast path.
+shapes = st.lists(shape, min_size=2, max_size=3, unique=True).flatmap(
+    lambda pool: st.lists(st.sampled_from(pool), min_size=7, max_size=11).filter(lambda run: len(set(run)) > 1)
+)
+programs = st.builds(
+    Program,
+    layers=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=4).map(tuple),
+    shapes=shapes.map(tuple),
+    width=st.sampled_from([32, 50, 64]),
+    is_tied=st.booleans(),
+    optimizer=st.sampled_from(list(OPTIMIZERS)),
+    has_groups=st.booleans(),
+    has_schedule=st.booleans(),
+    container=st.sampled_from(list(CONTAINERS)),
+    accumulate=st.sampled_from([1, 1, 2]),
+    clip_norm=st.sampled_from([None, None, 0.5]),
+    autocast=st.sampled_from([False, False, False, True]),
+    validates_every=st.sampled_from([None, None, 3]),
+)
+shares = st.sampled_from([60, 80, 45, 30, 100, None])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def train_within(program, form, share, **options):
+    """As a user would: after a refusal, again with the share that it names, which a later, larger batch may raise."""
+    while True:
+        try:
+            return train(program, form, budget="auto" if share is None else f"{share}%", **options)
+        except BudgetTooSmall as refusal:
+            if share is None:
+                raise
+            named = re.search(r"as a share, (\d+)%", str(refusal))
+            assert not named or int(named[1]) > share or share == 100, f"{share}% was refused for less: {refusal}"
+            share = int(named[1]) if named and share < 100 else None
+        except Unsupported as refusal:
+            if "step_in_backward" not in str(refusal) or "step_in_backward" in options:
+                raise
+            options["step_in_backward"] = False
+
+
+def check(program, form, strategy, share, options):
+    ours, plain = train_within(program, FORMS[form], share, strategy=strategy, **options), train(program, plainly)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("strategy", OPTIONS)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_random_program_trains_as_it_does_in_a_plain_loop(form, strategy):
+    @settings(
+        max_examples=int(EXAMPLES or 2),
+        derandomize=not EXAMPLES,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(program=programs, share=shares, options=st.fixed_dictionaries({}, optional=OPTIONS[strategy]))
+    def holds(program, share, options):
+        check(program, form, strategy, share, options)
+
+    holds()
