@@ -24,7 +24,7 @@ from ...runtime.operators import is_plain
 from ...spec.errors import ConfigError, TightfitError
 from ...spec.options import MemoryOptions
 from ..layout import Layout
-from ..partial.absent import refusal
+from ..partial.absent import refusal, stored_bytes
 from ..partial.counters import plain_values
 from ..partial.cut import Route
 from ..partial.module_hooks import ModuleHooks
@@ -243,7 +243,7 @@ class Cutter:
         """What the whole model's tensors take in one process, at the least: operators' workspace is left out."""
         model, activations = self._model, sum(self._analysis.activation_bytes.values())
         trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        persistent = sum(t.nbytes for t in (*model.parameters(), *model.buffers())) + trained * (param_scale - 2)
+        persistent = sum(map(stored_bytes, (*model.parameters(), *model.buffers()))) + trained * (param_scale - 2)
         return int(persistent + (trained + activations if accumulates else max(trained, activations)))
 
     def _sizes(self, param_scale: float, in_flight: int) -> list[float]:
@@ -254,7 +254,7 @@ class Cutter:
             places = self._places(weight, weight)
             # A weight that is used all along is held by every stage, wherever the cuts are.
             for position in places if len(places) <= 2 else ():
-                sizes[position] += weight.nbytes * (param_scale if weight.requires_grad else 1)
+                sizes[position] += stored_bytes(weight) * (param_scale if weight.requires_grad else 1)
         return sizes
 
     def _balanced(self, costs: list[float], stages: int) -> list[int]:

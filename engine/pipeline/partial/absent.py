@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.modes import without_subclass_functions
+from ...compat.tensors import inner_tensors
+from ...memory.slicing import byte_size
 from ...spec.errors import Unsupported
 
 _DESCRIBING_METHODS = {
@@ -57,9 +59,15 @@ def forbid(tensor: Tensor, cause: str) -> None:
 
 def release(tensor: Tensor, cause: str) -> None:
     """Free a weight's memory. It keeps its shape, type and device, which code on any stage may ask for."""
-    if tensor.layout == torch.strided:
-        tensor.data = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    for part in list(inner_tensors(tensor)):  # A quantized weight keeps its bytes in other tensors.
+        if part.layout == torch.strided:
+            part.data = torch.zeros((), dtype=part.dtype, device=part.device).expand(part.shape)
     forbid(tensor, cause)
+
+
+def stored_bytes(weight: Tensor) -> int:
+    """What releasing it frees. A quantized weight's own ``nbytes`` is that of the weight that it stands for."""
+    return sum(map(byte_size, inner_tensors(weight)))
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -26,6 +26,7 @@ from ...training.scoring import Score
 from ...training.whole_model import build_model
 from ..cutting.cutter import Cutter
 from ..layout import Layout
+from ..partial.absent import stored_bytes
 from ..partial.cut import Handover
 from ..partial.module_hooks import ModuleHooks
 from .dry_run import dry_run
@@ -166,7 +167,7 @@ class PipelineRunner:
             return self._objective.score(self._objective.output(self.model, data), data, factor)
 
     def _gather_plan(self) -> dict[str, Any]:
-        weight_bytes = sum(weight.nbytes for weight in self._held.parameters())
+        weight_bytes = sum(map(stored_bytes, self._held.parameters()))
         return gather_plan(self._job, self._layout, self._ranks, self._fitter.usage(), weight_bytes)
 
 
