@@ -1,4 +1,22 @@
-"""Replace attributes of a class or a module for the length of a block."""
+"""The one way to patch torch, transformers or a user's module: for the length of a block, however that ends.
+
+These are all the patches. None outlasts its job or its ``fit`` block.
+
+| made in | on | while | in order to |
+|---|---|---|---|
+| runtime/pointer_guards | Tensor | the runtime watches | load a storage that is read with no operator |
+| runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save one storage at a time |
+| runtime/grouped_updates | each optimizer's module | a script steps itself | update a few weights at a time |
+| compat/dispatch | TorchDispatchMode | the runtime idles | wake it when another mode is entered |
+| compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
+| compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
+| control/overrun | Tensor | a refused script runs by shapes | keep it from reading a made-up value |
+| pipeline/partial/counters | Module | a model is analysed for cuts | see which attributes a pass reads and writes |
+| pipeline/partial/module_hooks | a unit's ``forward`` | a stage runs a pass | stop at a cut, or answer from the tape |
+| pipeline/running/batch_norm | a norm's tracking flag | a stage runs a pass | update its statistics once per batch |
+
+A pipeline's stage also frees the weights of other stages for good, in a model that its own process has built.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

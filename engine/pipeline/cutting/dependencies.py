@@ -5,7 +5,7 @@ A unit's *segment* runs from its first call to the first call of another unit th
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ...batches.containers import tensors_in
 from ...compat.ownership import base_of
 from ...compat.tensors import storage_of, version_of
 from ...profiling.attributes import Attributes
-from ..partial.absent import forgetting_activations, reads_values, refusal, tensors_in
+from ..partial.absent import forgetting_activations, reads_values, refusal
 from ..partial.counters import Counters, CounterWatch
 from ..partial.live import Numbering
 from ..partial.module_hooks import ModuleHooks, Watcher
@@ -126,7 +127,7 @@ class _AnalysisPass(Watcher):
             if version_of(weight) != version:
                 raise refusal(f"its forward writes to the parameter {name}, which earlier micro-batches still need")
 
-    def _use(self, tensors: Sequence[Tensor]) -> None:
+    def _use(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             for key in [tensor] if tensor in self._weights else self._slots.get(tensor, ()):
                 self._analysis.users[key].add(self._segment)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...batches.containers import tensors_in
 from ...compat.modes import without_subclass_functions
 from ...compat.tensors import inner_tensors
 from ...memory.slicing import byte_size
@@ -68,15 +69,6 @@ def release(tensor: Tensor, cause: str) -> None:
 def stored_bytes(weight: Tensor) -> int:
     """What releasing it frees. A quantized weight's own ``nbytes`` is that of the weight that it stands for."""
     return sum(map(byte_size, inner_tensors(weight)))
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in a torch function's arguments."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def forgetting_activations(note: Callable[[Tensor], None] = lambda tensor: None) -> AbstractContextManager:

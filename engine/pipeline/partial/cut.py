@@ -20,12 +20,13 @@ import numpy.random
 import torch
 from torch import Tensor, nn
 
+from ...batches.containers import tensors_in
 from ...compat.graph import gradient_hooks, is_checkpoint_anchor
 from ...compat.ownership import storage_key
 from ...compat.tensors import version_of
 from ...spec.errors import TightfitError
 from . import tape
-from .absent import forbid, refusal, tensors_in
+from .absent import forbid, refusal
 from .live import Numbering
 from .module_hooks import ModuleHooks, Watcher
 

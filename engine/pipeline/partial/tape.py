@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .absent import refusal, tensors_in
+from ...batches.containers import tensors_in
+from .absent import refusal
 from .encoding import NotData, decode, encode
 from .live import Numbering
 
@@ -81,4 +82,4 @@ def _reference(tensor: Tensor, numbering: Numbering) -> tuple[int, bool]:
 
 def _is_local(name: str, result: Any, args: tuple) -> bool:
     """Each stage has its own device, and makes for itself a call that only switches a mode, such as `no_grad`."""
-    return isinstance(result, torch.device) or name == "get_device" or not (tensors_in(args) or tensors_in(result))
+    return isinstance(result, torch.device) or name == "get_device" or next(tensors_in((args, result)), None) is None
