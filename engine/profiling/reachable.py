@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from ..compat.graph import accumulation_hooks, gradient_hooks
 from ..compat.modules import MODULE_INTERNALS
+from .iterators import is_iterator
 
 ATOMS = (type(None), bool, int, float, str, bytes)
 # A model may hold a whole vocabulary or dataset. What is nearest to its modules comes first.
@@ -107,6 +108,8 @@ def _walk(roots: list[Any], known: list[Any], in_module: bool, through_code: boo
         elif _may_enter(item, in_module):
             yield item
             found += [(part, in_module) for part in _parts(item)]
+        elif is_iterator(item):
+            yield item
         for part, is_held in found:
             if not issubclass(type(part), ATOMS) and id(part) not in seen and len(seen) < most:
                 seen[id(part)] = part

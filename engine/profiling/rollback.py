@@ -26,6 +26,7 @@ from ..runtime.randomness import generator_state, generators_kept, restore_gener
 from ..runtime.replay import View
 from ..runtime.runtime import Runtime
 from .attributes import Attributes, has_storage
+from .iterators import warning_if_advanced
 from .reachable import reachable, reachable_outside
 
 
@@ -133,13 +134,14 @@ class Rollback:
             attributes, own = Attributes(objects), _storages([*self._model.parameters(), *self._model.buffers()])
             self._outside = {key: storage for key, storage in _storages(objects).items() if key not in own}
         self._first_node = next_node_number()
-        try:
-            yield
-        finally:
-            with paused():
-                attributes.restore()
-                self._restore_values(self._trial_copies)
-            self._outside = {}
+        with warning_if_advanced(objects):
+            try:
+                yield
+            finally:
+                with paused():
+                    attributes.restore()
+                    self._restore_values(self._trial_copies)
+                self._outside = {}
 
     def backward(self, loss: Tensor) -> None:
         """A trial's backward, after which every leaf has the gradient that it had before."""

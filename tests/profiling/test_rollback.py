@@ -1,8 +1,10 @@
 """Profiling leaves no mark: whatever a loss function changes, it changes once per step, as in a plain loop."""
 
 import contextlib
+import itertools
 import random
 import threading
+import warnings
 from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ from torch import nn
 
 from tightfit.engine import fit
 from tightfit.engine.profiling.reachable import reachable_outside
+from tightfit.engine.profiling.rollback import Rollback
 
 CALLS = 0
 
@@ -199,6 +202,27 @@ def test_a_graph_from_outside_the_loss_function_is_left_for_the_real_pass():
 
     made = []
     assert_as_plain(case, wrap=lambda x: SimpleNamespace(x=made[-1](x)))
+
+
+ITERATORS = {
+    "list": lambda: iter([0] * 20),
+    "generator": lambda: (number for number in range(20)),
+    "count": itertools.count,
+    "wrapped": lambda: enumerate(zip(range(20), itertools.repeat(0), strict=False)),
+    "loader": lambda: iter(torch.utils.data.DataLoader(range(20))),
+}
+
+
+@pytest.mark.parametrize("make", ITERATORS.values(), ids=ITERATORS)
+@pytest.mark.parametrize("takes", [True, False])
+def test_a_loss_that_takes_from_an_iterator_is_warned(make, takes):
+    model, iterator = nn.Linear(2, 2), make()
+    rollback = Rollback(SimpleNamespace(interceptor=SimpleNamespace(paused=torch.no_grad), ledger=None), model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with rollback.trial(forward := lambda: takes and next(iterator)):
+            forward()
+    assert ["Call next() outside" in str(warning.message) for warning in caught] == [True] * takes
 
 
 def test_state_that_is_shared_with_a_thread_or_a_loader_is_not_turned_back():
