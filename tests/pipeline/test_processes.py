@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import toy_text
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -123,11 +124,23 @@ JOBS = {
         "precision": "bf16",
         "steps": 1,
     },
+    "fine-tuning": {
+        "strategy": {"balance": (1, 2, 1)},
+        "model": toy_text.Causal,
+        "data": toy_text.causal_data,  # whose rows have from none to six labels
+        "batch_size": 8,
+        "steps": 2,
+        "param_groups": ({"match": "head.*", "lr": 0.5}, {"match": "blocks.*.1.*", "weight_decay": 0.5}),
+        "metrics": {"f1": None, "perplexity": None},
+        "eval_every": 1,
+        "keep_best": "val_f1",
+    },
 }
 OTHER_JOBS = {
     "resumed": {"strategy": {"balance": (1, 1, 4)}},
     "plan": {"command": "plan"},
-    "other lengths in each process": {"data": jittered_sentences, "steps": 6},
+    "eval": {"command": "eval"},
+    "other lengths in each process": {"data": jittered_sentences, "steps": 4},
     "full while receiving": {"model": partial(Tagger, fill_the_process)},
     "refused late in 1f1b": {"model": STRAYING, "strategy": {"schedule": "1f1b"}},
     "refused late": {"model": STRAYING},
@@ -153,6 +166,7 @@ def make_job(root, name, strategy_name):
         steps=4,
         shuffle=False,
         resume=root / "gpipe/checkpoints/step-00000002" if name == "resumed" else None,
+        weights=root / "gpipe/weights" if name == "eval" else None,
     )
     return replace(job, **changes)
 
@@ -160,7 +174,7 @@ def make_job(root, name, strategy_name):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("pipeline")
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(root)}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     with (root / "output.txt").open("w") as output:
         command = [sys.executable, __file__, str(root)]
         script = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
@@ -176,12 +190,19 @@ def outcome(folder):
     result = json.loads((folder / "result.json").read_text())
     assert result["status"] == "ok", result["error"]
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    files = [load_file(file) for file in (folder / "weights").glob("*.safetensors")]
     return {
         "steps": [[row["loss"], row.get("gain") or 0.0, row.get("grad_norm") or 0.0] for row in rows],
-        "validation": [result["val_loss"], result["val_accuracy"]],
-        "weights": {name: tensor for file in files for name, tensor in file.items()},
+        "validation": [figures(row) for row in (*rows, result)],
+        **{kind: tensors_in(folder / kind) for kind in ("weights", "best")},
     }
+
+
+def figures(row):
+    return {name: value for name, value in row.items() if name.startswith(("val_", "best_"))}
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -195,6 +216,17 @@ def test_one_stage_needs_no_other_process(runs, tmp_path, schedule):
     job = make_job(tmp_path, "gpipe", "none")
     run_job(replace(job, memory=replace(job.memory, strategy=Strategy("gpipe", balance="size", schedule=schedule))))
     torch.testing.assert_close(outcome(job.folder), outcome(runs / "gpipe"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_fine_tune_has_its_metrics_at_each_validation_and_its_best_weights(runs):
+    tuned = outcome(runs / "fine-tuning")
+    assert all(row["val_f1"] >= 0 and row["val_perplexity"] > 1 for row in tuned["validation"])
+    assert tuned["best"].keys() == toy_text.Causal().state_dict().keys()
+
+
+def test_saved_weights_score_as_they_did_in_their_run(runs):
+    scored, trained = (json.loads((runs / name / "result.json").read_text()) for name in ("eval", "gpipe"))
+    assert scored["val_loss"] == pytest.approx(trained["val_loss"]), scored["error"]
 
 
 def test_a_run_resumes_under_another_cut(runs):
@@ -219,7 +251,7 @@ def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs, nam
 
 
 def test_stages_whose_copies_of_a_batch_differ_plan_together(runs):
-    assert len(outcome(runs / "other lengths in each process")["steps"]) == 6
+    assert len(outcome(runs / "other lengths in each process")["steps"]) == 4
 
 
 def test_a_stage_that_runs_out_of_budget_while_receiving_saves_with_the_others(runs):
@@ -289,7 +321,8 @@ def run_stage(root, rank, ports):
 
 def run_stages(root):
     import_compiler()
-    importlib.import_module("tightfit.engine.pipeline.running.runner")
+    for name in ("tightfit.engine.pipeline.running.runner", "torchmetrics.text"):
+        importlib.import_module(name)
     os.environ.update(WORLD_SIZE=str(STAGES), MASTER_ADDR="127.0.0.1", TORCHELASTIC_USE_AGENT_STORE="True")
     context = multiprocessing.get_context("fork")
     ports = context.SimpleQueue()

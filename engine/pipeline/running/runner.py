@@ -104,7 +104,7 @@ class PipelineRunner:
             piece, factor = microbatches[index]
             return self._stage.infer(partial(self._score, factor), self._copier(piece), received)
 
-        with self._ranks.together(), as_fault(), self._fitter.managed():
+        with self._ranks.together(), as_fault(), self._fitter.unplanned():
             scores = self._schedule.run(len(microbatches), work, backward=False)
         return sum(scores, Score())
 
