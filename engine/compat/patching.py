@@ -10,12 +10,15 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | compat/dispatch | TorchDispatchMode | the runtime idles | wake it when another mode is entered |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
 | compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
+| api/events | Module, autograd, inference_mode | a ``fit`` block is open | hear of a script's passes and moves |
+| api/files | load, save_file, save_pretrained | a ``fit`` block is open | read and write a tensor at a time |
 | control/overrun | Tensor | a refused script runs by shapes | keep it from reading a made-up value |
 | pipeline/partial/counters | Module | a model is analysed for cuts | see which attributes a pass reads and writes |
 | pipeline/partial/module_hooks | a unit's ``forward`` | a stage runs a pass | stop at a cut, or answer from the tape |
 | pipeline/running/batch_norm | a norm's tracking flag | a stage runs a pass | update its statistics once per batch |
 
-A pipeline's stage also frees the weights of other stages for good, in a model that its own process has built.
+compat/pretrained also sets an environment variable of transformers' while a model is built.
+A pipeline's stage frees the weights of other stages for good, in a model that its own process has built.
 """
 
 from collections.abc import Iterator

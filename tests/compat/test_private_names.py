@@ -5,6 +5,7 @@ Run as a script, this prints the names that are out of place.
 
 import ast
 import re
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -41,16 +42,10 @@ def is_private_text(text):
 
 
 class Scan(ast.NodeVisitor):
-    def __init__(self, tree, is_engine):
-        """The engine may use no private attribute that it did not define. Others may use Hydra's, or the engine's."""
-        self.found, self._is_engine, self._imported, self._inherits = [], is_engine, set(), False
-        nodes = list(ast.walk(tree))
-        self._own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        self._own |= {
-            node.attr
-            for node in nodes
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and root_of(node) == "self"
-        }
+    def __init__(self, tree, is_engine, own):
+        """The engine may use no private attribute but its folder's ``own``. Others may use Hydra's, or the engine's."""
+        self.found, self._is_engine, self._own = [], is_engine, own
+        self._imported, self._inherits = set(), False
         self.visit(tree)
 
     def visit_Import(self, node, module=None):
@@ -108,13 +103,26 @@ def root_of(node):
     return getattr(node, "id", None)
 
 
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and root_of(node) == "self":
+            yield node.attr
+
+
 def out_of_place():
     files = (file.relative_to(ROOT) for folder in FOLDERS for file in sorted((ROOT / folder).rglob("*.py")))
+    trees = {file: ast.parse((ROOT / file).read_bytes()) for file in files if file.parts[:2] != ("engine", "compat")}
+    own = defaultdict(set)
+    for file, tree in trees.items():
+        own[file.parent].update(defined_in(tree))
     return [
         f"{file}:{line}: {name}"
-        for file in files
-        if file.parts[:2] != ("engine", "compat")
-        for line, name in Scan(ast.parse((ROOT / file).read_bytes()), file.parts[0] == "engine").found
+        for file, tree in trees.items()
+        for line, name in Scan(tree, file.parts[0] == "engine", own[file.parent]).found
     ]
 
 
@@ -137,7 +145,8 @@ def test_no_file_outside_compat_names_anything_private():
     ],
 )
 def test_the_scan_finds_each_way_to_name_one(source, names):
-    assert [name for _, name in Scan(ast.parse(source), is_engine=True).found] == names
+    tree = ast.parse(source)
+    assert [name for _, name in Scan(tree, True, set(defined_in(tree))).found] == names
 
 
 if __name__ == "__main__":

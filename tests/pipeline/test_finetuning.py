@@ -27,7 +27,7 @@ def test_two_stages_fine_tune_as_one_process_does(tmp_path, adapter):
         tmp_path / "whole",
         model=partial(hf.load, base),
         data=partial(chat.load, chats, base, val_path=chats),
-        adapter=getattr(adapters, adapter),
+        adapter=adapters.lora if adapter == "lora" else None,
         param_groups=({"match": "*layers.1.*", "lr": 0.01},),
         metrics={"perplexity": None},
         eval_every=1,

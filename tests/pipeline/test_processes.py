@@ -91,7 +91,7 @@ def fill_the_process(model, x):
     receive = links.Links.receive
 
     def receive_when_full(self, side, size):
-        links.Links.receive, enforcer = receive, self._fitter._enforcer
+        links.Links.receive, enforcer = receive, self._fitter.enforcer
         enforcer.process_budget.size = 1
         enforcer._device.confine(1, 1)
         return receive(self, side, size)
@@ -140,15 +140,17 @@ OTHER_JOBS = {
     "resumed": {"strategy": {"balance": (1, 1, 4)}},
     "plan": {"command": "plan"},
     "eval": {"command": "eval"},
-    "other lengths in each process": {"data": jittered_sentences, "steps": 4},
     "full while receiving": {"model": partial(Tagger, fill_the_process)},
     "refused late in 1f1b": {"model": STRAYING, "strategy": {"schedule": "1f1b"}},
+}
+SLOW_JOBS = {
+    "other lengths in each process": {"data": jittered_sentences, "steps": 6},
     "refused late": {"model": STRAYING},
 }
 
 
 def make_job(root, name, strategy_name):
-    changes = dict((JOBS | OTHER_JOBS)[name])
+    changes = dict((JOBS | OTHER_JOBS | SLOW_JOBS)[name])
     options = {"stages": STAGES, "balance": (2, 2, 2), **changes.pop("strategy", {})}
     strategy = Strategy("gpipe", **options) if strategy_name == "gpipe" else Strategy("none")
     job = Job(
@@ -173,13 +175,21 @@ def make_job(root, name, strategy_name):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipeline")
+    return on_stages(tmp_path_factory.mktemp("pipeline"), JOBS | OTHER_JOBS)
+
+
+@pytest.fixture(scope="module")
+def slow_runs(tmp_path_factory):
+    return on_stages(tmp_path_factory.mktemp("pipeline"), SLOW_JOBS)
+
+
+def on_stages(root, names):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     with (root / "output.txt").open("w") as output:
-        command = [sys.executable, __file__, str(root)]
+        command = [sys.executable, __file__, str(root), *names]
         script = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
         try:
-            assert script.wait(timeout=600) == 0, (root / "output.txt").read_text()
+            assert script.wait(timeout=300) == 0, (root / "output.txt").read_text()
         finally:
             if script.poll() is None:
                 os.killpg(script.pid, signal.SIGKILL)
@@ -211,7 +221,7 @@ def test_three_stages_train_validate_and_save_as_one_process_does(runs, tmp_path
     torch.testing.assert_close(outcome(runs / name), outcome(tmp_path / name), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize("schedule", ["gpipe", pytest.param("1f1b", marks=pytest.mark.slow)])
 def test_one_stage_needs_no_other_process(runs, tmp_path, schedule):
     job = make_job(tmp_path, "gpipe", "none")
     run_job(replace(job, memory=replace(job.memory, strategy=Strategy("gpipe", balance="size", schedule=schedule))))
@@ -243,15 +253,19 @@ def test_the_plan_shows_each_stage_and_the_idle_share(runs):
     assert "strategy.balance=[2,2,2], idle share 33%" in (runs / "output.txt").read_text()
 
 
-@pytest.mark.parametrize("name", ["refused late", "refused late in 1f1b"])
-def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(runs, name):
-    result = json.loads((runs / name / "result.json").read_text())
+@pytest.mark.parametrize(
+    ("where", "name"),
+    [("runs", "refused late in 1f1b"), pytest.param("slow_runs", "refused late", marks=pytest.mark.slow)],
+)
+def test_a_refusal_in_a_middle_stage_ends_the_whole_job_with_its_cause(request, where, name):
+    result = json.loads((request.getfixturevalue(where) / name / "result.json").read_text())
     assert (result["status"], result["exit_code"], result["steps"]) == ("unsupported", 3, 1)
     assert "embedding.weight in stage 1" in result["error"]
 
 
-def test_stages_whose_copies_of_a_batch_differ_plan_together(runs):
-    assert len(outcome(runs / "other lengths in each process")["steps"]) == 4
+@pytest.mark.slow
+def test_stages_whose_copies_of_a_batch_differ_plan_together(slow_runs):
+    assert len(outcome(slow_runs / "other lengths in each process")["steps"]) == 6
 
 
 def test_a_stage_that_runs_out_of_budget_while_receiving_saves_with_the_others(runs):
@@ -309,24 +323,24 @@ def record_unpickling(calls):
     dist.distributed_c10d._tensor_to_object = lambda *args: calls.append("an object") or read(*args)
 
 
-def run_stage(root, rank, ports):
+def run_stage(root, names, rank, ports):
     os.environ.update(RANK=str(rank), MASTER_PORT=str(ports.get()))
     record_batches(batches := [])
     record_unpickling(unpickled := [])
-    for name in JOBS | OTHER_JOBS:
+    for name in names:
         run_job(make_job(root, name, "gpipe"))
     (root / f"batches{rank}.json").write_text(json.dumps(batches))
     (root / f"unpickled{rank}.json").write_text(json.dumps(unpickled))
 
 
-def run_stages(root):
+def run_stages(root, names):
     import_compiler()
     for name in ("tightfit.engine.pipeline.running.runner", "torchmetrics.text"):
         importlib.import_module(name)
     os.environ.update(WORLD_SIZE=str(STAGES), MASTER_ADDR="127.0.0.1", TORCHELASTIC_USE_AGENT_STORE="True")
     context = multiprocessing.get_context("fork")
     ports = context.SimpleQueue()
-    stages = [context.Process(target=run_stage, args=(root, rank, ports)) for rank in range(STAGES)]
+    stages = [context.Process(target=run_stage, args=(root, names, rank, ports)) for rank in range(STAGES)]
     for stage in stages:
         stage.start()
     # Only now, since its thread would not survive a fork. The socket keeps it to this machine.
@@ -343,4 +357,4 @@ def run_stages(root):
 
 
 if __name__ == "__main__":
-    sys.exit(run_stages(Path(sys.argv[1])))
+    sys.exit(run_stages(Path(sys.argv[1]), sys.argv[2:]))

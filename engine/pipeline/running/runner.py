@@ -17,7 +17,6 @@ from ...distributed.ranks import Ranks
 from ...profiling.units import find_units
 from ...runtime.randomness import derive_seed, generators_kept, seed_all
 from ...runtime.updates import is_streamable
-from ...spec.errors import as_fault
 from ...spec.job import Job
 from ...training.gradients import WholeGradients
 from ...training.objective import Objective
@@ -80,7 +79,7 @@ class PipelineRunner:
             with stage.batch_norm.counting():
                 return stage.forward(index, loss, self._copier(piece), received, recompute=recompute)
 
-        with self._ranks.together(), as_fault(), self._fitter.managed():
+        with self._ranks.together(), self._fitter.managed():
             losses = self._schedule.run(len(microbatches), work, backward=True)
             stage.batch_norm.commit()
             if is_streamable(self.optimizer):  # these are given dense gradients under every strategy
@@ -104,7 +103,7 @@ class PipelineRunner:
             piece, factor = microbatches[index]
             return self._stage.infer(partial(self._score, factor), self._copier(piece), received)
 
-        with self._ranks.together(), as_fault(), self._fitter.unplanned():
+        with self._ranks.together(), self._fitter.unplanned():
             scores = self._schedule.run(len(microbatches), work, backward=False)
         return sum(scores, Score())
 

@@ -7,7 +7,8 @@ a message waiting on the Links, and the ticket's gradient is the ticket of the m
     stage 0   F0 F1 F2          B2 B1 B0        F: receive, forward, send
     stage 1      F0 F1 F2 B2 B1 B0              B: receive, backward, send
 
-A stage that fails sends tickets of zero from then on, so that its neighbours reach the end of the batch.
+A stage that fails sends tickets of zero from then on, so that its neighbours reach the end of the batch, where all
+agree on the error. A failed transfer is no such error: neighbours may be left waiting, and stop when this process does.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from ...compat.dispatch import without_modes
 from ...compat.modes import dispatching_as_now
 from ...distributed.ranks import PATIENCE
+from ...spec.errors import as_fault
 from ..partial.cut import Handover
 from .links import DOWN, UP, Links
 from .stage import Stage, Turn
@@ -52,7 +54,8 @@ class Schedule:
             self._tickets.batch = None
             self._stage.abandon()
         if batch.error is not None:
-            raise batch.error
+            with as_fault():
+                raise batch.error
         return batch.results
 
     def _new_schedule(self, count: int, backward: bool) -> Any:
@@ -89,11 +92,12 @@ class LoneSchedule:
     def run(self, count: int, work: Work, *, backward: bool) -> list[Any]:
         stage, results = self._stage, []
         try:
-            for turn in stage.turns(count, backward=backward):
-                if turn.is_forward:
-                    results.append(work(turn.piece, Handover()))
-                else:
-                    stage.backward(turn.piece, {})
+            with as_fault():
+                for turn in stage.turns(count, backward=backward):
+                    if turn.is_forward:
+                        results.append(work(turn.piece, Handover()))
+                    else:
+                        stage.backward(turn.piece, {})
         finally:
             stage.abandon()
         return results
