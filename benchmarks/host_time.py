@@ -1,20 +1,20 @@
 """What a step costs the host, as a ratio to a plain loop's.
 
-    python benchmarks/host_time.py [--pairs 30] [--rows half lengths]
+    python benchmarks/host_time.py [--pairs 60] [--rows half lengths]
 
 The model is a Llama of full depth and toy width, so a step is all Python and dispatch: the part that bounds a step on
 a fast GPU. Each row runs in a process of its own, in turns with a plain loop, and its figure is the median ratio.
 """
 
 import argparse
-import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import cycle
-from multiprocessing.connection import Connection
 from statistics import median, quantiles
-from time import perf_counter
 from typing import Any, NamedTuple
+
+from turns import in_turns
 
 WARM_UP = 8
 
@@ -65,20 +65,23 @@ def around(way: str) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def stepper(row: Row) -> Iterator[Callable[[Any], object]]:
+def stepper(row: Row) -> Iterator[Callable[[], object]]:
     import torch
 
     from tightfit.engine import fit
 
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    batches = cycle([torch.randint(256, (1, length)) for length in row.lengths])
     model = build(row.lora)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4, fused=True)
 
     def loss(tokens: torch.Tensor) -> torch.Tensor:
         return model(input_ids=tokens, labels=tokens).loss
 
-    def own_step(tokens: torch.Tensor) -> None:
+    def own_step() -> None:
         with around(row.way):
-            loss(tokens).backward()
+            loss(next(batches)).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -86,39 +89,7 @@ def stepper(row: Row) -> Iterator[Callable[[Any], object]]:
         yield own_step
         return
     with fit(model, optimizer, row.way) as fitted:
-        yield lambda tokens: fitted.step(loss, tokens)
-
-
-def take_turns(row: Row, turns: Connection) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    with stepper(row) as step:
-        for length in cycle(row.lengths):
-            tokens = torch.randint(256, (1, length))
-            if not turns.recv():
-                return
-            started = perf_counter()
-            step(tokens)
-            turns.send(perf_counter() - started)
-
-
-@contextmanager
-def side(row: Row) -> Iterator[Callable[[], float]]:
-    """A process that takes one step at each call, and says how long it took."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=take_turns, args=(row, theirs), daemon=True)
-    process.start()
-    theirs.close()
-
-    def step() -> float:
-        ours.send(True)
-        return ours.recv()
-
-    yield step
-    ours.send(False)
-    process.join()
+        yield lambda: fitted.step(loss, next(batches))
 
 
 def main() -> None:
@@ -128,8 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     print("| way | plain ms | step / plain | quartiles |\n| --- | --- | --- | --- |")
     for row in map(ROWS.__getitem__, args.rows):
-        with side(row._replace(way="plain")) as plain, side(row) as other:
-            pairs = [(plain(), other()) for _ in range(WARM_UP + args.pairs)][WARM_UP:]
+        pairs = in_turns(partial(stepper, row._replace(way="plain")), partial(stepper, row), args.pairs, WARM_UP)
         low, middle, high = quantiles([second / first for first, second in pairs], n=4)
         milliseconds = 1000 * median(first for first, _ in pairs)
         print(f"| {row.label} | {milliseconds:.0f} | {middle:.2f} | {low:.2f} to {high:.2f} |", flush=True)
