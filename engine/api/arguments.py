@@ -19,7 +19,7 @@ _OWN_OPTIONS = {
     "region": {"step_in_backward", "step_on_host", "solver"},
     "dtr": {"step_in_backward", "heuristic", "max_recompute"},
 }
-_OF_THE_STEP = ("step_in_backward", "step_on_host", "split_products")
+_OF_THE_STEP = ("step_in_backward", "step_on_host")
 _DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
 NEEDS_BLOCK = "fit works only inside its block: write `with fit(model, optimizer) as fitted:`, and train in there."
 

@@ -85,6 +85,7 @@ class Fitted:
         if not self._is_runtime_on:
             self._runtime_on.enter_context(self._fitter.runtime.on(watching=True))
             self._is_runtime_on = True
+        self._between_steps.enter_context(self._fitter.splitting.unplanned())
         self._between_steps.enter_context(self._supervisor.in_charge())
         self._sums = {}
         if self._passes % self._accumulate:

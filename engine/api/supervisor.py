@@ -80,7 +80,7 @@ class Supervisor:
         self._before_call(module)
         result = self._inside(lambda: run(module, *args, **kwargs))
         if self._overrun.is_under_way:
-            self._overrun.expect_loss(list(tensors_in(result)))
+            self._overrun.note_outputs(list(tensors_in(result)))
             self._after_overrun_call()
         return result
 
@@ -228,6 +228,8 @@ class Supervisor:
         overrun = self._overrun
         self._abandon()
         with self._runtime.interceptor.paused():
+            if before_backward or not after_backward:
+                overrun.expect_loss()
             if before_backward:
                 overrun.expect_backward()
             overrun.expect(self._roster.update_bytes())

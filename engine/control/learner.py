@@ -22,10 +22,12 @@ from ..planning.step import StepShape, deliveries
 from ..profiling.profiler import weight_storages
 from ..profiling.recorder import Recorder
 from ..profiling.units import find_regions, find_units
+from ..profiling.unsplit import recorder_for
 from ..residency.graph import Value
 from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Kind, Parameter, Storage, Trace
 from ..runtime.follower import Follower
+from ..runtime.rows.rule import ChainFinder, Rule
 from ..runtime.tracer import Tracer
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
@@ -34,6 +36,7 @@ from . import plan_report
 from .decision import Decision, decide
 from .fitter import COUNTED_STEPS, Fitter
 from .roster import Roster
+from .splitting import LearnedRules
 
 # Passes in a row that leave their plan before another is traced. It doubles, since a model may never repeat itself.
 _PATIENCE = 2
@@ -52,6 +55,7 @@ class _Pattern:
     trained: list[int]  # the roster's index of each parameter of the trace
     summed: list[int]  # the roster's index of each gradient that the trace has after its weights
     patience: int
+    rule: Rule | ChainFinder | None  # of the row-wise chains that run in pieces
     trace: Trace = field(init=False)
     calls: int = 0  # of modules
     misses: int = 0
@@ -66,6 +70,8 @@ class Learner:
     def __init__(self, fitter: Fitter, roster: Roster, options: MemoryOptions) -> None:
         self._fitter, self._roster, self._options = fitter, roster, options
         self._runtime, self._enforcer = fitter.runtime, fitter.enforcer
+        self._rows, self._rules = fitter.runtime.interceptor.rows, LearnedRules(fitter.splitting)
+        self._rows.follow(self._rules.between_passes())
         self._patterns: dict[Hashable, _Pattern] = {}
         self._attempts: Counter[Hashable] = Counter()
         self._stepped: set[int] = set()  # the optimizers, since the last pass
@@ -76,6 +82,7 @@ class Learner:
         self._hooked: list[int] | None = None
         # The pass under way
         self._key: Hashable = None
+        self._entry: Hashable = None
         self._size = 0
         self._pattern: _Pattern | None = None
         self._recorder: Recorder | None = None
@@ -97,6 +104,7 @@ class Learner:
             roster.refresh()
             has_gradients = any(weight.grad is not None for weight in roster.parameters)
             self._key, self._size = (entry, has_gradients, frozenset(self._stepped)), size
+            self._entry = entry
             self._stepped.clear()
             self._pattern = pattern = self._expected()
             if pattern is None or not self._runtime.kernels.are_real:
@@ -129,7 +137,9 @@ class Learner:
             if pattern is None:
                 if self._is_worth_tracing():
                     self._start_tracing()
-            elif pattern.follower is not None and runtime.kernels.are_real:
+                return
+            self._rows.follow(pattern.rule)
+            if pattern.follower is not None and runtime.kernels.are_real:
                 self._hook(pattern.trained)
                 self._arrange(pattern)
                 is_last = self._passes - self._stepped_at + 1 >= self._passes_per_step
@@ -151,6 +161,7 @@ class Learner:
             runtime.storages.end_pass()
             if recorder is not None and pattern is not None:
                 self._keep(pattern, recorder, calls, is_whole)
+        self._rows.follow(self._rules.between_passes())
         self._enforcer.after_pass()
         self._passes += is_whole
 
@@ -226,8 +237,10 @@ class Learner:
                 summed.append(index)
         earlier = self._patterns.get(self._key)
         patience = earlier.patience * (2 if earlier.misses else 1) if earlier else _PATIENCE
-        self._pattern = _Pattern(self._size, (roster.sizes, roster.trainable), trained, summed, patience)
-        self._recorder = Recorder(storages, [unit.name for unit in units], parameters, None, lambda event: None)
+        self._rows.follow(rule := self._rules.for_tracing(self._entry, self._size))
+        self._pattern = _Pattern(self._size, (roster.sizes, roster.trainable), trained, summed, patience, rule)
+        names = [unit.name for unit in units]
+        self._recorder = recorder_for(runtime)(storages, names, parameters, None, lambda event: None)
         self._hook(trained, anew=True)
         self._executor.enter_context(
             runtime.interceptor.using(Tracer(runtime.storages, runtime.kernels, self._recorder, is_trial=False))
@@ -237,11 +250,17 @@ class Learner:
         trace = recorder.trace(()) if is_whole else None
         if trace is None or not any(operator.backward for operator in trace.operators):
             return
-        for index, storage in enumerate(trace.storages):
-            if storage.owner is not None and (not trace.touches[index] or index in trace.deaths):
-                # The last step's gradient, which the script clears on its way. It leaves first, and is not planned.
-                trace.storages[index] = Storage(storage.nbytes if trace.touches[index] else 0, Kind.INPUT)
-        pattern.trace, pattern.calls, trace.number = trace, calls, 1
+        if isinstance(finder := pattern.rule, ChainFinder):
+            pattern.rule = None
+            if finder.has_deferred:  # No later pass will run the same operators.
+                return self._rules.learn(finder, self._entry, self._size)
+        for each in filter(None, (trace, trace.whole)):
+            each.number = 1
+            for index, storage in enumerate(each.storages):
+                if storage.owner is not None and (not each.touches[index] or index in each.deaths):
+                    # The last step's gradient, which the script clears on its way. It leaves first, unplanned.
+                    each.storages[index] = Storage(storage.nbytes if each.touches[index] else 0, Kind.INPUT)
+        pattern.trace, pattern.calls = trace, calls
         self._last_traced = pattern
         if self._runtime.kernels.are_real:
             self._patterns.pop(self._key, None)
@@ -271,7 +290,8 @@ class Learner:
             replace(parameter, states=self._state_count(index, parameter.nbytes))
             for index, parameter in zip(pattern.trained, pattern.trace.parameters, strict=True)
         ]
-        trace, name = replace(pattern.trace, parameters=parameters), type(self._roster.model).__name__
+        whole = pattern.trace.whole and replace(pattern.trace.whole, parameters=parameters)
+        trace, name = replace(pattern.trace, parameters=parameters, whole=whole), type(self._roster.model).__name__
         return Problem(trace, shape, set(), self._fitter.costs, self._options.strategy, name)
 
     def _state_count(self, index: int, nbytes: int) -> int:
@@ -288,12 +308,17 @@ class Learner:
         enforcer.measure_floor()
         pattern.decision = pattern.follower = None
         try:
-            decision = decide(problem, budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached())
+            decision = self._fitter.splitting.decide(problem, pattern.rule)
         except BudgetTooSmall:
             # A plan cannot move what an earlier pass made, so eviction on demand may do with less, as it just did.
             if may_refuse and (self._options.strategy.name != "auto" or budget.share is not None):
                 raise
             pattern.is_decided = True
+            return
+        if pattern.rule and self._fitter.splitting.is_whole_better(problem.plain, decision):
+            self._rules.trace_whole(self._entry)
+            self._pattern = None
+            del self._patterns[self._key]
             return
         trace = problem.trace_of(decision.plan)
         absent = (trace.storages[index] for index in decision.plan.absent)
@@ -316,7 +341,7 @@ class Learner:
         peaks = []
         for pattern in self._patterns.values():
             if pattern.layout == (self._roster.sizes, self._roster.trainable):
-                trace = self._problem(pattern, StepShape()).one_pass
+                trace = self._problem(pattern, StepShape()).plain.one_pass
                 stepped = deliveries(trace)
                 others = (p.nbytes * p.states for number, p in enumerate(trace.parameters) if number not in stepped)
                 peaks.append(ordinary_peak([trace], StepShape()) + sum(others))

@@ -25,10 +25,12 @@ from ..profiling.shape_only import ShapeOnly
 from ..profiling.update_size import working_set
 from ..runtime.estimates import Estimate
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
+from ..runtime.rows.rule import ChainFinder
 from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
 from .enforcer import BudgetEnforcer
+from .splitting import on_products
 
 # A kernel's first call takes more than its later ones.
 _FIRST_CALLS = 32 * MIB
@@ -104,8 +106,12 @@ class Overrun:
     def expect(self, nbytes: int) -> None:
         self._stand_in.most_bytes = max(self._stand_in.most_bytes, nbytes)
 
-    def expect_loss(self, outputs: list[Tensor]) -> None:
-        self.expect(_OPERANDS * max(map(tensor_bytes, outputs), default=0))
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        self._stand_in.output_bytes = max([self._stand_in.output_bytes, *map(tensor_bytes, outputs)])
+
+    def expect_loss(self) -> None:
+        """For a pass that has not been seen to its end. One that has may have run its loss in pieces."""
+        self.expect(_OPERANDS * self._stand_in.output_bytes)
 
     def expect_backward(self) -> None:
         self._stand_in.most_bytes *= _BACKWARD
@@ -124,7 +130,7 @@ class Overrun:
             f"budget={given} is too small: the process takes {format_bytes(self._enforcer.process_budget.floor)} "
             f"beside the tensors that can leave, and one operator needs up to "
             f"{format_bytes(self._stand_in.most_bytes)}. "
-            f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.",
+            f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.{self._on_products()}",
             minimum,
         )
 
@@ -134,6 +140,13 @@ class Overrun:
             undo, self._undo, self._has_pretended = self._undo, None, False
             self._stand_in = _Shapes(self._runtime, self._may_pretend)
             undo.close()
+
+    def _on_products(self) -> str:
+        rule = self._runtime.interceptor.rows.rule
+        found = rule.found if isinstance(rule, ChainFinder) else rule
+        if found is None or found.splits_products:
+            return ""
+        return on_products(f"which saves up to {format_bytes(4 * found.elements)}")
 
     def _may_pretend(self) -> bool:
         if self._runtime.device.asynchronous or not (self._has_pretended or self._way() is Way.BY_SHAPES):
@@ -162,13 +175,17 @@ class _Shapes:
         self._shapes, self._may_pretend = ShapeOnly(runtime.ledger), may_pretend
         self._made: WeakSet[UntypedStorage] = WeakSet()
         self._made_up: WeakSet[UntypedStorage] = WeakSet()
-        self.most_bytes = 0
+        self._rows = runtime.interceptor.rows
+        self.most_bytes = self.output_bytes = 0
 
     def is_made_up(self, tensor: Tensor) -> bool:
         return is_plain(tensor) and storage_of(tensor) in self._made_up
 
     def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
-        self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate))
+        # Between the pieces of a row-wise chain, its ends stay, and a few pieces wait for their next use.
+        held = sum(value.nbytes for value in set(self._rows.held))
+        between = held and held + (1 + _OPERANDS) * estimate.nbytes
+        self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate), between)
         if not self._may_pretend():
             return NotImplemented
         given = list(tensors_in((args, tuple(kwargs.values()))))

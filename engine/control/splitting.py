@@ -3,7 +3,7 @@
 The pieces are profiled first. The whole operators would set the process's peak, so they run only once they are chosen.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -133,6 +133,33 @@ class Splitting:
         return self._enforcer.process_budget.budget_for(least, reached)
 
 
+class LearnedRules:
+    """For a script's own passes, which run only once: one shows the chains, and the next is traced in pieces."""
+
+    def __init__(self, splitting: Splitting) -> None:
+        self._splitting = splitting
+        self._found: Rule | None = None
+        self._without_chains: dict[Hashable, int] = {}  # by a pass's first module, the largest input that showed none
+        self._better_whole: set[Hashable] = set()
+
+    def between_passes(self) -> Rule | ChainFinder | None:
+        return self._found or self._splitting.finder()
+
+    def for_tracing(self, entry: Hashable, size: int) -> Rule | ChainFinder | None:
+        if entry in self._better_whole or size <= self._without_chains.get(entry, -1):
+            self._better_whole.discard(entry)  # A larger pass that comes later may not fit whole.
+            return None
+        return self.between_passes()
+
+    def learn(self, finder: ChainFinder, entry: Hashable, size: int) -> None:
+        self._found = finder.found
+        if finder.found is None:
+            self._without_chains[entry] = size
+
+    def trace_whole(self, entry: Hashable) -> None:
+        self._better_whole.add(entry)
+
+
 def _until_found(forward: Forward, finder: ChainFinder) -> Tensor:
     loss = forward()
     if finder.has_deferred:
@@ -143,8 +170,10 @@ def _until_found(forward: Forward, finder: ChainFinder) -> Tensor:
 def _with_advice(refusal: BudgetTooSmall, with_products: int) -> BudgetTooSmall:
     if with_products > _WORTH_NAMING * (refusal.minimum_bytes or 0):
         return refusal
-    return BudgetTooSmall(
-        f"{refusal} With strategy.split_products=true the logits never exist, and the minimum is about "
-        f"{format_bytes(with_products, round_up=True)}; the result then agrees to rounding.",
-        refusal.minimum_bytes,
-    )
+    gain = f"and the minimum is about {format_bytes(with_products, round_up=True)}"
+    return BudgetTooSmall(f"{refusal}{on_products(gain)}", refusal.minimum_bytes)
+
+
+def on_products(gain: str) -> str:
+    """A sentence for the end of a refusal."""
+    return f" With strategy.split_products=true the logits never exist, {gain}; the result then agrees to rounding."

@@ -33,6 +33,7 @@ def grouped_updates(interceptor: Interceptor, is_watched: Callable[[], bool]) ->
 
 def _grouped(update: Callable[..., None], interceptor: Interceptor, is_watched: Callable[[], bool]) -> Any:
     @functools.wraps(update)
+    @interceptor.rows.suspended()
     def grouped(*args: Any, **kwargs: Any) -> None:
         # A fused step is one operator, which is split as such.
         if not is_watched() or kwargs.get("fused") or kwargs.get("differentiable") or not (args and args[0]):

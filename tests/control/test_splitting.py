@@ -1,6 +1,7 @@
 """When a job's row-wise chains run in pieces, and what a share and a refusal then mean."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from harness import assert_identical, train_fitted, train_plain
 from torch import nn
 from torch.nn import functional as F
 
+from tightfit.engine import fit
 from tightfit.engine.control import splitting
 from tightfit.engine.control.fitter import Fitter, StepShape
 from tightfit.engine.planning.baseline import ordinary_peak
@@ -93,6 +95,41 @@ def test_kept_logits_are_those_of_the_weights_before_their_update():
     train_fitted(build, batches(), "auto", "20%", split_products=True)
     train_plain(build, batches())
     torch.testing.assert_close(models[0].logits + 0, models[1].logits)
+
+
+class Logits(Language):
+    def forward(self, tokens):
+        return self.head(self.block(self.embedding(tokens)))
+
+
+def own_script(block):
+    """It keeps its logits through backward, reads them after the update, and validates."""
+    torch.manual_seed(0)
+    model, seen = Logits(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    with block(model) as fitted:
+        for batch in batches((64,) * 4):
+            logits = model(**batch)
+            loss = F.cross_entropy(logits.flatten(0, 1), batch["tokens"].flatten(), label_smoothing=0.1)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            seen += [loss.detach(), logits.detach().amax(-1)]
+            del logits
+        with torch.inference_mode():
+            seen.append(F.cross_entropy(model(**batch).flatten(0, 1), batch["tokens"].flatten()))
+        peak = fitted and fitted._supervisor.learner._runtime.ledger.peak_bytes
+        return [*seen, *model.parameters()], fitted and fitted.describe(), peak
+
+
+@pytest.mark.parametrize(
+    ("budget", "products", "copies"), [("35%", False, 1.7), ("20%", True, 1), ("auto", False, None)]
+)
+def test_a_script_s_own_loop_runs_in_pieces_where_it_needs_to(budget, products, copies):
+    ours, plan, peak = own_script(partial(fit, budget=budget, split_products=products))
+    tolerance = 1e-5 * products
+    torch.testing.assert_close(ours, own_script(lambda _: nullcontext())[0], rtol=tolerance, atol=tolerance)
+    assert ("pieces" in plan and peak < copies * LOGITS) if copies else "Everything fits" in plan
 
 
 def test_validation_runs_in_pieces_with_no_plan():
