@@ -33,7 +33,9 @@ def require_flags(group: str, **values: object) -> None:
 
 def require_task(data: str, task: object, wanted: str) -> None:
     if task not in (None, wanted):
-        raise ConfigError(f"data={data} does not suit the model's task, {task}. Use model=hf model.task={wanted}.")
+        raise ConfigError(
+            f"data={data} does not suit the model's task, {task}. It needs model.task={wanted}, as model=hf has it."
+        )
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """Turn a row in any of the usual layouts into the messages that a chat template takes."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ COLUMNS = Columns(
         ("conversations",),
         ("prompt", "completion"),
         ("instruction", "output"),
+        ("instruction", "response"),
         ("prompt", "response"),
         ("question", "answer"),
     ),
-    optional=("input", "system", "history", "tools"),
+    optional=("input", "context", "system", "history", "tools"),
     advice="data=chat needs messages, conversations, prompt and completion, or instruction and output. Rename them.",
 )
 _ROLES = {
@@ -54,13 +56,16 @@ def read_conversation(record: Record) -> Conversation:
         messages.insert(0, {"role": "system", "content": system})
     # A weight of 0 is how OpenAI's format leaves an answer out of the loss. An opening answer has no prompt.
     weights = [message.pop("weight", 1) for message in messages]
+    if any(weight not in (0, 1) for weight in weights):
+        raise record.error("a message's weight must be the number 0 or 1. Mend it.")
     answers = [
         at
         for at, message in enumerate(messages)
         if at and weights[at] and message["role"] == "assistant"
         if message["content"].strip() or message.get("tool_calls")
+        if messages[at - 1]["content"].strip() or messages[at - 1]["role"] != "user"
     ]
-    return Conversation(record.place, messages, answers, _listed(record, "tools") or None)
+    return Conversation(record.place, messages, answers, _listed(record, fields, "tools") or None)
 
 
 def _is_given(value: Any) -> bool:
@@ -69,20 +74,20 @@ def _is_given(value: Any) -> bool:
 
 def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:
     if len(layout) == 1:
-        return _listed(record, layout[0])
+        return _listed(record, record.fields, layout[0])
     question, answer = (record.fields[name] for name in layout)
     if isinstance(question, list) and isinstance(answer, list):
         return question + answer
-    asked = [record.text(question, layout[0]), record.text(record.fields.get("input"), "input")]
-    pairs = [*_listed(record, "history"), ["\n\n".join(text for text in asked if text.strip()), answer]]
+    asked = [record.text(record.fields.get(name), name) for name in (layout[0], "input", "context")]
+    pairs = [*_listed(record, record.fields, "history"), ["\n\n".join(text for text in asked if text.strip()), answer]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise record.error("history must be a list of [question, answer] pairs. Mend it, or rename the column.")
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def _listed(record: Record, name: str) -> list[Any]:
-    value = _parsed(record, record.fields.get(name) or [], name)
+def _listed(record: Record, fields: Mapping[str, Any], name: str) -> list[Any]:
+    value = _parsed(record, fields[name], name) if _is_given(fields.get(name)) else []
     if not isinstance(value, list):
         raise record.error(f"{name} must be a list, not {shown(value)}. Mend or remove the row.")
     return [_parsed(record, item, name) for item in value]
@@ -108,10 +113,9 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise record.error(f"only text can be trained on, not {shown(content)}. Mend or remove the row.")
         content = "".join(part["text"] for part in content)
-    if keys.get("tool_calls"):
-        keys["tool_calls"] = [_tool_call(record, call) for call in _parsed(record, keys["tool_calls"], "tool_calls")]
-    else:
-        keys.pop("tool_calls", None)
+    keys["tool_calls"] = [_tool_call(record, call) for call in _listed(record, keys, "tool_calls")]
+    if not keys["tool_calls"]:  # templates ask whether the key is there
+        del keys["tool_calls"]
     return {"role": _ROLES[folded(role)], "content": record.text(content, "a message's content"), **keys}
 
 

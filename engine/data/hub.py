@@ -1,6 +1,7 @@
 """Reach the optional transformers package and the model hub, turning their failures into one clear message."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,11 @@ def import_transformers() -> ModuleType:
     transformers.utils.logging.disable_progress_bar()
     shed_library_pages()
     return transformers
+
+
+def is_hub_name(text: str) -> bool:
+    """Whether it has the form of one."""
+    return bool(re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", text)) and not re.search(r"--|\.\.|[.-]$", text)
 
 
 def source(key: str, name: object) -> str:

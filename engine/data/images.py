@@ -1,5 +1,7 @@
 """Read an image file as a viewer shows it."""
 
+import contextlib
+import struct
 from typing import Any
 
 import numpy
@@ -16,7 +18,11 @@ def read_image(path: str, mode: str) -> Any:
 
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            file.load()
+            # It turns the image first, and only then may fail to write a camera's odd tags back.
+            with contextlib.suppress(TypeError, KeyError, AttributeError, struct.error):
+                ImageOps.exif_transpose(file, in_place=True)
+            image = file.copy()
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_eight_bits(numpy.asarray(image), image.info.get("transparency")))
         if image.has_transparency_data:

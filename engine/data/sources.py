@@ -12,7 +12,6 @@ from .files import kind_of, visible_files
 from .records import KINDS, shown
 
 _WANTED = "a JSON Lines, JSON, CSV or Parquet file, a folder of them, or a data set on the Hugging Face hub"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT_WORDS = {
     "train": {"train", "training"},
     "val": {"val", "valid", "validation", "dev"},
@@ -50,7 +49,7 @@ def find_sources(path: object, val_path: object, subset: object, split: object, 
 
 
 def _is_on_hub(name: object) -> bool:
-    if name is None or not _HUB_NAME.fullmatch(str(name)):
+    if name is None or not hub.is_hub_name(str(name)):
         return False
     path = user_path(name)
     return not (Path(path.parts[0]).exists() or kind_of(path) in (*KINDS, *_OTHER_FILES))

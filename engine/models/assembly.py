@@ -1,5 +1,6 @@
 """Make a job's data and model, and let each know what it needs of the other."""
 
+import inspect
 import json
 from typing import Any
 
@@ -58,6 +59,9 @@ def _check_packing(model: Any, vocabulary: int) -> None:
     """Run one sequence behind two different ones. A recurrent layer, or a mask that ignores positions, shows it."""
     if "flash" in attention_kind(getattr(model, "config", None)):
         raise ConfigError("data.pack=true cannot be checked with flash attention. Use sdpa, or set data.pack=false.")
+    takes = inspect.signature(model.forward).parameters
+    if not ({"position_ids", "use_cache"} <= takes.keys() or any(p.kind is p.VAR_KEYWORD for p in takes.values())):
+        raise ConfigError("data.pack=true needs a model that takes position_ids and use_cache. Set data.pack=false.")
     device, dtype = next((weight.device, weight.dtype) for weight in model.parameters() if weight.is_floating_point())
     tokens = torch.linspace(0, vocabulary - 1, 8).long().to(device)
     positions = torch.tensor([[0, 1, 2, 0, 1]], device=device)

@@ -4,6 +4,7 @@ The parts of a weight are ordinary frozen parameters, so every strategy moves th
 """
 
 import math
+import sys
 from collections import Counter
 from typing import Any
 
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..compat.patching import replaced
 from ..data.checks import import_extra
 from .kinds import is_transformers_model
 
 BLOCK = 64  # weights that share a scale
 _SCALE_BLOCK = 256  # scales that share a factor, as they are quantized in turn
+_CHUNK = 2**17  # weights rounded at once, at 128 bytes each: torchao's own chunk would set a small model's minimum
 
 
 class NF4Linear(nn.Module):
@@ -23,8 +26,10 @@ class NF4Linear(nn.Module):
         super().__init__()
         to_nf4 = import_extra("torchao.quantization", "finetune", "adapter=qlora").to_nf4
         self.out_features, self.in_features = weight.shape
-        # In float32, since the factors overflow float16.
-        packed = to_nf4(weight.detach().float().contiguous(), BLOCK, math.gcd(weight.numel() // BLOCK, _SCALE_BLOCK))
+        scale_block = math.gcd(weight.numel() // BLOCK, _SCALE_BLOCK)
+        with replaced(sys.modules[to_nf4.__module__], {"CHUNK_SIZE": _CHUNK}):
+            # In float32, since the factors overflow float16.
+            packed = to_nf4(weight.detach().float().contiguous(), BLOCK, scale_block)
         self.codes = nn.Parameter(packed.quantized_data, requires_grad=False)
         self.scales = nn.Parameter(packed.quantized_scalers.view(-1, packed.scaler_block_size), requires_grad=False)
         self.factors = nn.Parameter(packed.quantization_factor[:, None], requires_grad=False)

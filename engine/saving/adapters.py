@@ -17,6 +17,7 @@ PEFT_PREFIX = "base_model.model."
 _BASE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "generation_config.json")
 # A base model that differs from its source only in these computes the same, or peft sees to it when it loads.
 _HARMLESS = ("dtype", "use_cache", "architectures", "transformers_version", "vocab_size", "_*", "[be]os_token_id")
+_HARMLESS += ("quantization_config", "*dropout*", "*pdrop", "problem_type")
 
 
 def adapter_folder(name: str) -> Path:
@@ -55,8 +56,10 @@ def write_adapter_configs(partial: Path, folder: Path, model: Any, base_config: 
     if base_config is not None:
         config = saved_config(base, info)
         base_name = str(Path(base.name_or_path).absolute()) if Path(base.name_or_path).is_dir() else base.name_or_path
-        if _essentials(config) != _essentials(base_config):
-            _link_base(partial / BASE_FOLDER, base_name, config, _vocabulary(base_config))
+        # Only a classifier looks for the padding token.
+        harmless = _HARMLESS + ("pad_token_id",) * (not type(base).__name__.endswith("Classification"))
+        if _essentials(config.to_dict(), harmless) != _essentials(base_config.to_dict(), harmless):
+            _link_base(partial / BASE_FOLDER, base_name, config, base_config)
             base_name = str((folder / BASE_FOLDER).absolute())
     for name, own in model.peft_config.items():
         settings = copy.deepcopy(own)
@@ -67,23 +70,25 @@ def write_adapter_configs(partial: Path, folder: Path, model: Any, base_config: 
         settings.save_pretrained(partial / adapter_folder(name), auto_mapping_dict=None if own.task_type else mapping)
 
 
-def _link_base(folder: Path, name: str, config: Any, vocabulary: int | None) -> None:
+def _link_base(folder: Path, name: str, config: Any, source_config: Any) -> None:
     """AutoPeftModel loads the base by name alone, so one with other classes or settings needs a folder to name."""
     folder.mkdir()
-    if vocabulary is not None:
+    # The linked files are as the source has them.
+    if (vocabulary := _vocabulary(source_config)) is not None:
         config.get_text_config().vocab_size = vocabulary
+    if not hasattr(source_config, "quantization_config"):
+        vars(config).pop("quantization_config", None)
     config.to_json_file(folder / "config.json")
     source = local_folder(name)
     for file in (file for pattern in _BASE_FILES for file in source.glob(pattern)) if source else ():
         (folder / file.name).symlink_to(file)
 
 
-def _essentials(config: Any) -> Any:
-    values = config if isinstance(config, dict) else config.to_dict()
+def _essentials(values: dict[Any, Any], harmless: tuple[str, ...]) -> dict[str, Any]:
     return {
-        str(key): _essentials(value) if isinstance(value, dict) else value
+        str(key): _essentials(value, harmless) if isinstance(value, dict) else value
         for key, value in values.items()
-        if not any(fnmatch.fnmatch(str(key), pattern) for pattern in _HARMLESS)
+        if not any(fnmatch.fnmatch(str(key), pattern) for pattern in harmless)
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..compat.tensors import is_wrapper
+from ..data.hub import is_hub_name
 from ..data.info import DataInfo
 from ..models.origin import origin_of
 
@@ -51,7 +52,7 @@ def write_config(folder: Path, model: Any, info: DataInfo) -> None:
 def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:
     """The data's tokenizer or else the model's. Its files are copied: loading it would count against the budget."""
     names = (info.tokenizer, origin_of(model).tokenizer, getattr(model, "name_or_path", None))
-    for source in filter(None, (local_folder(name, _TOKENIZER_FILES) for name in names if name)):
+    for source in filter(None, (_tokenizer_folder(name) for name in names if name)):
         files = {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}
         for file in files:
             target = folder / file.relative_to(source)
@@ -61,22 +62,28 @@ def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:
             return
 
 
-@functools.cache
-def local_folder(name: str, patterns: tuple[str, ...] = ()) -> Path | None:
-    """A model's folder. For a name on the hub it is the downloaded one, with the files that match fetched into it."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars
+def _tokenizer_folder(name: str) -> Path | None:
+    """For a model on the hub whose tokenizer this job has not used, its files are fetched."""
+    return local_folder(name, "tokenizer_config.json") or _fetched(name)
+
+
+def local_folder(name: str, file: str = "config.json") -> Path | None:
+    """A model's own folder, or the one that this file of it was downloaded to."""
+    from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
         return Path(name).absolute()
+    found = try_to_load_from_cache(name, file) if is_hub_name(name) else None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+@functools.cache
+def _fetched(name: str) -> Path | None:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
     try:
-        if patterns:
-            disable_progress_bars()
-            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, allow_patterns=list(_TOKENIZER_FILES))) if is_hub_name(name) else None
     except Exception:  # Trained weights must be saved whatever the network does.
-        pass
-    try:
-        known = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer_config.json"))
-        return next((Path(file).parent for file in known if isinstance(file, str)), None)
-    except ValueError:  # a folder that is gone, and no name either
-        return None
+        return local_folder(name)

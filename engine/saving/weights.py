@@ -173,8 +173,11 @@ def load_weights(folder: Path, model: Any) -> None:
             return
         stored, state = _stored_in(folder, "model*.safetensors"), _distinct_state(model, lambda _: True)
         if stored and is_transformers_model(model) and not has_adapter(model):
-            _load_pretrained(folder, model, state)
-            return
+            renamed = _as_pretrained(model, state)
+            if renamed.keys() != stored.keys() or not set(map(id, renamed.values())) <= set(map(id, state.values())):
+                _load_pretrained(folder, model, state)
+                return
+            state = renamed
         for name, tensor in state.items():
             if nn.parameter.is_lazy(tensor) and name in stored:
                 tensor.materialize(stored[name].shape)  # type: ignore[attr-defined]
@@ -196,7 +199,7 @@ def _load_adapter(folder: Path, model: Any, name: str) -> None:
 
 
 def _load_pretrained(folder: Path, model: Any, state: dict[str, Tensor]) -> None:
-    """Only transformers knows the way from each family's files back to its modules."""
+    """Where a family's files cut its weights up, only transformers knows the way back."""
     options = {"dtype": model.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
     saved, report = type(model).from_pretrained(folder, config=model.config, **options)
     if wrong := sorted(

@@ -61,6 +61,18 @@ def test_every_answer_counts_unless_its_weight_is_zero(tmp_path, load):
     assert texts(rows)[0].startswith("<start>system\nBe brief.") and "Add.\n\n1, 2" in texts(rows)[1]
 
 
+def test_tools_and_their_calls_reach_the_template(tmp_path, load):
+    template = "{{ tools[0].name }}" + CHATML.replace(
+        "m.content", "(m.tool_calls[0].function.arguments.city if 'tool_calls' in m else m.content)"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
+    messages = [turns("Rain?", "")[0], call, {"role": "tool", "content": "wet"}, turns("", "Yes.")[1]]
+    rows = load(write_lines(tmp_path / "a.jsonl", [{"messages": messages, "tools": [{"name": "sky"}]}]), template)[
+        "train"
+    ]
+    assert counted(rows) == ["Oslo<end>\nYes.<end>\n"] and texts(rows)[0].startswith("sky<start>")
+
+
 def test_a_token_that_joins_prompt_and_answer_counts(tmp_path, load):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
@@ -157,6 +169,8 @@ def test_tokens_are_made_again_only_when_their_file_or_template_changes(tmp_path
         ({"messages": turns([{"type": "image"}], "a")}, {}, "line 1: only text"),
         ({"messages": "hello"}, {}, "line 1: messages is neither"),
         ({"messages": []}, {}, "has no row to use"),
+        ({"messages": turns(None, "a")}, {}, "1 without a question or an answer"),
+        ({"messages": [{"role": "assistant", "tool_calls": 1}]}, {}, "line 1: tool_calls must be a list"),
         ({"prompt": "", "completion": "a"}, {}, "1 without a question or an answer"),
         ({"messages": turns("a", "b")}, {"own_template": None}, "no chat template. Choose"),
         ({"messages": turns("a", "b")}, {"own_template": "{{ raise_exception('No.') }}"}, "line 1: the chat template"),

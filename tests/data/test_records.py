@@ -119,3 +119,12 @@ def test_an_array_on_one_line_is_not_held_in_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 2000 and peak < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize("kind", [pyarrow.large_string(), pyarrow.dictionary(pyarrow.int8(), pyarrow.string())])
+@pytest.mark.parametrize("compression", ["zstd", "gzip"])
+def test_parquet_as_other_tools_write_it_gives_the_same_rows(tmp_path, kind, compression):
+    prompts, completions = (pyarrow.array(column, kind) for column in zip(*PAIRS, strict=True))
+    columns = {"__index_level_0__": range(len(PAIRS)), "Completion ": completions, "PROMPT": prompts}
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=3, compression=compression)
+    assert read(tmp_path, "part-0.snappy.PARQUET", file.getvalue()) == PAIRS

@@ -20,6 +20,7 @@ from tightfit.engine.data import chat, table
 from tightfit.engine.data.info import data_info
 from tightfit.engine.models import adapters, hf
 from tightfit.engine.models.assembly import assemble
+from tightfit.engine.runtime.storages import Storages
 from tightfit.engine.saving.weights import load_weights
 
 
@@ -160,3 +161,17 @@ def test_a_users_files_are_never_removed_or_overwritten(tmp_path):
     shutil.copyfile(tmp_path / "weights-earlier/model.safetensors", tmp_path / "weights/model.safetensors")
     trained(toy(tmp_path, steps=1))
     assert (tmp_path / "weights-earlier-2/model.safetensors").read_text() == "the only copy"
+
+
+def test_frozen_weights_go_to_the_slow_tier_once(tmp_path, monkeypatch):
+    """The odd width makes them the only tensors of their size."""
+    base, written = saved_model(tmp_path / "base", hidden_size=128, intermediate_size=1031), []
+    real = Storages.spill
+
+    def spill(self, value):
+        written.extend([value.nbytes] * (not value.saved))
+        real(self, value)
+
+    monkeypatch.setattr(Storages, "spill", spill)
+    trained(chat_job(tmp_path / "run", base, adapter=adapters.lora, memory=memory("offload"), steps=4))
+    assert 0 < written.count(128 * 1031 * 4) <= 6
