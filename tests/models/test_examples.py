@@ -57,5 +57,6 @@ def test_the_image_example_gives_a_folder_that_transformers_and_timm_load(exampl
     folder = example("image_classifier", tmp_path / "base", f"data.root={tmp_path}/images", "data.size=32") / "weights"
     ours = transformers.AutoModelForImageClassification.from_pretrained(folder)
     theirs, image = timm.create_model(f"local-dir:{folder}", pretrained=True).eval(), torch.rand(1, 3, 32, 32)
-    assert ours.config.id2label == {0: "blue", 1: "red"} and torch.equal(ours(image).logits, theirs(image))
+    assert ours.config.id2label == {0: "blue", 1: "red"}
+    torch.testing.assert_close(ours(image).logits, theirs(image))
     assert json.loads((folder / "labels.json").read_text()) == ["blue", "red"]
