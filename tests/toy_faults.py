@@ -111,3 +111,19 @@ class Spoiled(Points):
 
 def spoiled_data(train=None, val=None):
     return {"train": Spoiled(22, train), "val": Spoiled(9, val)}
+
+
+class Widening(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        wide = super().forward(x).repeat(1, 1, 2**12)
+        return torch.cat([wide, wide], 1).mean(1)[:, :4]
+
+
+def longer_in_validation():
+    def rows(length):
+        return [(torch.ones(length, 4), 0)] * 8
+
+    return {"train": rows(1), "val": rows(1) + rows(200) + rows(300)}

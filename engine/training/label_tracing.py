@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..batches.containers import Keys, map_tensors, tensors_by_keys
+from ..batches.containers import Keys, map_tensors, tensors_by_keys, tensors_in
 from ..compat.dispatch import without_modes, without_torch_function
 
 # Calls that have no size of the watched batch among their arguments, and so suit any other.
@@ -97,15 +97,14 @@ class LabelTracer(TorchFunctionMode):
 
     def _replayed(self, func: Any, source: Recipe, args: tuple, kwargs: dict[str, Any]) -> Recipe | None:
         """None if the call takes a tensor that does not come from the batch, or picks positions by number."""
-        others = dict(tensors_by_keys((args[1:], kwargs))).values()
         is_indexing = func.__name__ in ("__getitem__", "__setitem__")
         index = (args[1] if isinstance(args[1], tuple) else (args[1],)) if is_indexing else ()
         parts = [part for part in index if isinstance(part, slice)]
-        if any(tensor not in self._recipes for tensor in others) or any((part.stop or 0) > 0 for part in parts):
+        is_one_sample = bool(index) and isinstance(index[0], int)
+        is_foreign = any(tensor not in self._recipes for tensor in tensors_in((args[1:], kwargs)))
+        if is_one_sample or is_foreign or not all(map(_suits_any_length, parts)):
             return None
-        if index and isinstance(index[0], int):  # a loop over the samples
-            return None
-        rest = map_tensors((args[1:], kwargs), lambda tensor: _Pending(self._recipes[tensor]))
+        rest = map_tensors((args[1:], kwargs), self._recipes.__getitem__)
 
         def make(tensors: dict[Keys, Tensor]) -> Tensor:
             more, keywords = _made(rest, tensors)
@@ -115,15 +114,13 @@ class LabelTracer(TorchFunctionMode):
         return Recipe(make, source.is_shifted or is_shift)
 
 
-class _Pending:
-    """An argument that is yet to be made."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.make = recipe.make
+def _suits_any_length(part: slice) -> bool:
+    """An end that is counted from the start may be the watched batch's length."""
+    return all(isinstance(bound, int | None) for bound in (part.start, part.stop)) and (part.stop or 0) <= 0
 
 
 def _made(value: Any, tensors: dict[Keys, Tensor]) -> Any:
-    if isinstance(value, _Pending):
+    if isinstance(value, Recipe):
         return value.make(tensors)
     if isinstance(value, dict):
         return {key: _made(item, tensors) for key, item in value.items()}

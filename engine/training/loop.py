@@ -38,9 +38,9 @@ def train(session: Session, result: Result) -> None:
     except TightfitError as error:
         saved, step = loop.recovery.saved, loop.recovery.saved_step
         if saved is not None and not isinstance(error, Diverged):
-            error.args = (
-                f"{str(error).rstrip().removesuffix('.')}. Step {step} is saved: continue with resume={saved}",
-            )
+            cause = str(error).rstrip()
+            stop = "" if cause.endswith((".", "?", "!")) else "."
+            error.args = (f"{cause}{stop} Step {step} is saved: continue with resume={saved}",)
         raise
     finally:
         loop.report()
