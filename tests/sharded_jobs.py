@@ -10,6 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toy_jobs import free_port, mlp, run, run_apart
 
+from tightfit.engine.distributed.ranks import Ranks
+from tightfit.engine.training import session
+
 WIDTH = 256  # A square weight of this side is cut among up to four processes.
 wide = partial(mlp, WIDTH)
 
@@ -96,13 +99,21 @@ def note_listening_addresses(folder):
     (folder / f"listening-{os.environ['RANK']}").write_text(" ".join(listening))
 
 
-def run_together(jobs, processes):
+def share_one_gpu():
+    join = Ranks.join
+    Ranks.join = lambda ranks, cuda: join(ranks, cuda=False)
+    session.name_for_process = lambda *_: "cuda:0"
+
+
+def run_together(jobs, processes, prepare=None):
     """Each job leaves its result in its folder. Starting the processes once saves most of the time."""
     ports = [free_port() for _ in jobs]
-    run_apart(jobs[-1], processes, partial(_run_each, jobs[:-1], ports))
+    run_apart(jobs[-1], processes, partial(_run_each, jobs[:-1], ports, prepare))
 
 
-def _run_each(jobs, ports):
+def _run_each(jobs, ports, prepare):
+    if prepare:
+        prepare()
     for job, port in zip(jobs, ports, strict=False):
         os.environ["MASTER_PORT"] = str(port)
         run(job)

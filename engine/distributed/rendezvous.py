@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..spec.errors import TightfitError
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, _LOOPBACK_INDEX = "127.0.0.1", 1
 _JOIN_TIMEOUT = timedelta(minutes=30)
 _POLL_SECONDS = 0.02
 
@@ -19,7 +19,7 @@ def open_store(rank: int, size: int) -> dist.Store:
     """A job on one machine listens on loopback alone: nothing in the store, gloo or NCCL asks who is calling."""
     is_local = _is_on_one_machine(size)
     if is_local:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(_LOOPBACK_INDEX)
     if not is_local or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=_JOIN_TIMEOUT))
     else:

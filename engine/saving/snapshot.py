@@ -114,12 +114,12 @@ def restore_snapshot(checkpoint: Checkpoint, part: ModelPart, origin: Origin, ra
         _check_frozen(checkpoint, part, origin)
     _restore_model(_stored_model(checkpoint), part, fitter)
     load_states(_saved(checkpoint, "optimizer"), checkpoint.tensors, part, fitter.managed)
-    # A pipeline's stages each learn their own; replicas learn the same.
     learnt = [process["learnt"] for process in checkpoint.processes if "learnt" in process]
     extras = _saved(checkpoint, "extra")
     with fitter.managed():
-        if learnt:
-            load_learnt(learnt[rank if rank < len(learnt) else 0], checkpoint.tensors, part.optimizer, fitter.device)
+        # This rank's own values win. The others' fill in for a parameter group of which it had no weight.
+        for saved in (*reversed(learnt), *learnt[rank : rank + 1]):
+            load_learnt(saved, checkpoint.tensors, part.optimizer, fitter.device)
         for name, module in _with_extra_state(part.model):
             if name in extras:
                 module.set_extra_state(unpack(extras[name], checkpoint.tensors, None))

@@ -66,10 +66,13 @@ def with_stages(order: Order) -> Order:
 def started(order: Order, stdout: int, stderr: int) -> Iterator[list[Rank]]:
     ranks: list[Rank] = []
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
-    with subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, bufsize=0, **quiet) as watchdog:
+    with (
+        _reserved_port() as port,
+        subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, bufsize=0, **quiet) as watchdog,
+    ):
         assert watchdog.stdin is not None
         try:
-            for number, variables in enumerate(_rank_environments(order)):
+            for number, variables in enumerate(_rank_environments(order, port)):
                 rank, order_pipe = _start(order, number, variables, stdout, stderr)
                 ranks.append(rank)
                 watchdog.stdin.write(b"%d\n" % rank.process.pid)
@@ -84,6 +87,15 @@ def started(order: Order, stdout: int, stderr: int) -> Iterator[list[Rank]]:
                 rank.process.wait()
                 os.close(rank.report_pipe)
             watchdog.kill()
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """The system gives it to nobody else while the ranks start, and the first of them may still listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _start(order: Order, number: int, variables: dict[str, str], stdout: int, stderr: int) -> tuple[Rank, int]:
@@ -104,7 +116,7 @@ def _start(order: Order, number: int, variables: dict[str, str], stdout: int, st
     return Rank(number, process, report_out), order_in
 
 
-def _rank_environments(order: Order) -> list[dict[str, str]]:
+def _rank_environments(order: Order, port: int) -> list[dict[str, str]]:
     count = order.config["stages"] if order.strategy == "gpipe" else order.config["nproc"]
     if count == 1 or under_torchrun():
         return [{}]
@@ -114,9 +126,6 @@ def _rank_environments(order: Order) -> list[dict[str, str]]:
     }
     if order.command == "plan" and order.config["shard"]:
         return [shared]  # One process plans for the largest share, with its part of the cores and the memory.
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
