@@ -45,3 +45,10 @@ def _empty_host_cache() -> None:
 def convolution_backend(image: Tensor, weight: Tensor, options: tuple[Any, ...]) -> str:
     """The name of the kernel that ``aten.convolution`` would pick. ``options`` are its arguments after the bias."""
     return str(torch._C._select_conv_backend(image, weight, None, *options).name)  # type: ignore[attr-defined, unused-ignore]
+
+
+def set_compiler_memory_budget(share: float) -> None:
+    """The share of its activations that a model under ``torch.compile`` keeps, which the benchmarks compare with."""
+    from torch._functorch import config
+
+    config.activation_memory_budget = share

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 from ..planning.baseline import DRIFT
@@ -104,14 +105,7 @@ def _refusal(
     problem: Problem, leanest: Plan, budget: Budget, process_budget: ProcessBudget, share: float, least: int
 ) -> str:
     name, trace, lowest = problem.options.name, problem.trace_of(leanest), problem.simulate(leanest, explain=True)
-    parts = {
-        "the floor (Python, PyTorch, data)": process_budget.floor,
-        "weights": lowest.at_peak[Kind.WEIGHT],
-        "gradients": lowest.at_peak[Kind.GRADIENT],
-        "optimizer state": lowest.at_peak[Kind.STATE],
-        "activations and workspace": lowest.peak_with_workspace - sum(lowest.at_peak[kind] for kind in _PERSISTENT),
-    }
-    parts["start-up and safety margin"] = least - sum(parts.values())
+    parts = _parts(lowest, process_budget.floor, least)
     given = f"auto ({format_bytes(process_budget.size)} is free)" if budget == Budget() else str(budget)
     as_share = ""
     if (
@@ -125,17 +119,23 @@ def _refusal(
     other = "" if name == "auto" else "use strategy=auto, "
     return (
         f"budget={given} is too small for strategy={name}. The minimum is {format_bytes(least, round_up=True)}"
-        f"{as_share}. At its peak that holds: {', '.join(f'{what} {_rounded(n)}' for what, n in parts.items())}. "
+        f"{as_share}. At its peak that holds: {', '.join(f'{what} {n}MiB' for what, n in parts.items())}. "
         f"{_largest_unit(trace)} Rerun with budget={format_bytes(least, round_up=True)}, {other}or lower batch_size. "
-        f"{_alternatives(problem, parts['activations and workspace'])}{on_data}"
+        f"{_alternatives(problem, parts['activations and workspace'] * MIB)}{on_data}"
     )
 
 
-_PERSISTENT = (Kind.WEIGHT, Kind.GRADIENT, Kind.STATE)
-
-
-def _rounded(nbytes: int) -> str:
-    return format_bytes(nbytes) if nbytes >= MIB else "under 1MiB"
+def _parts(lowest: Outcome, floor: int, minimum: int) -> dict[str, int]:
+    """In whole MiB that add up to the minimum as it is printed: each running total is rounded, not each part."""
+    kinds = {"weights": Kind.WEIGHT, "gradients": Kind.GRADIENT, "optimizer state": Kind.STATE}
+    held = {name: lowest.at_peak[kind] for name, kind in kinds.items()}
+    parts = {
+        "the floor (Python, PyTorch, data)": floor,
+        **held,
+        "activations and workspace": lowest.peak_with_workspace - sum(held.values()),
+    }
+    totals = [0, *(total // MIB for total in accumulate(parts.values())), math.ceil(minimum / MIB)]
+    return {name: b - a for name, (a, b) in zip([*parts, "start-up and safety margin"], pairwise(totals), strict=True)}
 
 
 def _largest_unit(trace: Trace) -> str:

@@ -92,6 +92,9 @@ class _Simulation:
         ledger.replay_seconds = clocks.stalled = 0.0
         self._arrange()
         for position, operator in enumerate(self.trace.operators):
+            if position not in self.plan.actions and self._passes_view(operator):
+                timeline.append(ledger.resident_bytes)
+                continue
             ledger.peak_bytes, before = 0, self.highest
             self._act(position)
             self._operator(operator, self.plan.recorded is None or position in self.plan.recorded)
@@ -135,6 +138,17 @@ class _Simulation:
     def _act(self, position: int) -> None:
         for action, index in self.plan.actions.get(position, ()):
             getattr(self.ledger, action)(self.values[index])
+
+    def _passes_view(self, operator: Operator) -> bool:
+        """The short way for every second operator, which changes nothing but the host's clock."""
+        if operator.makes or operator.writes or operator.streams or operator.frees or operator.waits:
+            return False
+        for index in operator.reads:
+            if not (value := self.values[index]).resident or value.pending:
+                return False
+            self.ledger.touch(value)
+        self.clocks.run(self.costs.issue_seconds(operator, self.is_watched), operator.seconds)
+        return True
 
     def _operator(self, operator: Operator, recorded: bool) -> None:
         ledger, values = self.ledger, self.values

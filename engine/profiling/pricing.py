@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from ..compat.kernel_kinds import ATTENTION
 from ..planning.costs import Costs
 from ..runtime.events import Event
 from ..runtime.operators import is_plain, tensors_in
@@ -24,7 +25,7 @@ def modelled_seconds(event: Event, costs: Costs) -> float:
 def _flops(event: Event) -> float:
     from torch.utils.flop_counter import flop_registry
 
-    if event.info.base.startswith("_scaled_dot_product"):
+    if event.info.base.startswith(ATTENTION):
         return _attention_flops(event) / _ATTENTION_EFFICIENCY
     count = flop_registry.get(event.info.func.overloadpacket)
     return count(*event.args, **event.kwargs, out_val=event.result) if count else 0

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ..compat.operator_traits import CUDNN_DROPOUT_STATE
 from ..compat.tensors import inner_tensors, storage_of
 from ..planning.costs import Costs
 from ..residency.graph import Value
@@ -142,7 +143,7 @@ def _outline(trace: Trace) -> tuple[list[str], list[int]]:
 
 def _seeds_cudnn(trace: Trace) -> bool:
     """Only a first pass does, so no later one would follow its plan."""
-    return any("_cudnn_init_dropout_state" in operator.name for operator in trace.operators)
+    return any(CUDNN_DROPOUT_STATE in operator.name for operator in trace.operators)
 
 
 def _bytes(trace: Trace) -> int:

@@ -289,7 +289,7 @@ class Ledger:
                 self._replay(todo[-1])
                 for value in todo.pop().inputs:
                     value.wanted -= 1
-                    if not value.live and value.recipe and value.resident and not _has_use(value):
+                    if not value.live and value.recipe and value.resident and not self._has_use(value):
                         self._discard(value)
         finally:
             for recipe in todo:
@@ -314,6 +314,16 @@ class Ledger:
                 self._arrive(value)
         finally:
             self.unlock(inputs)
+
+    def _has_use(self, value: Value) -> bool:
+        """Whether a dead value that a replay made is worth keeping: another replay will read it.
+
+        Without a heuristic to drop it again it is not kept for later, since a plan has no room for it.
+        """
+        if value.wanted or value.locks:
+            return True
+        readers = value.consumers if self.candidates else ()
+        return any(output.live and output.dropped for recipe in readers for output in recipe.outputs)
 
     # Bookkeeping
 
@@ -444,10 +454,3 @@ class Ledger:
 
 def _oldest(queue: Queue) -> Value | None:
     return next((value for value in queue if not value.locks), None)
-
-
-def _has_use(value: Value) -> bool:
-    """Whether a dead value that a replay made is worth keeping: another replay will read it."""
-    if value.wanted or value.locks:
-        return True
-    return any(output.live and output.dropped for recipe in value.consumers for output in recipe.outputs)

@@ -6,22 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import kernel_kinds as kinds
 from ..compat.memory import convolution_backend
 from .operators import OperatorInfo, is_plain, tensor_bytes, tensors_in
 
-# These copy their inputs and outputs to and from a layout or a precision of their own, or work in several passes.
-_COPYING = (
-    *("mkldnn_rnn", "_cudnn_rnn", "_scaled_dot_product", "_native_multi_head", "_transformer", "_safe_softmax"),
-    *("upsample", "_upsample", "linalg_", "_linalg_", "_fft", "sort", "topk", "_cdist", "_ctc", "logsumexp"),
-    *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"),
-)
-_SORTING = ("unique", "_unique", "median", "nanmedian", "kthvalue", "mode", "isin")
-_MASKED = ("index", "_index_put", "masked_select")
-_WIDENING = {"sum", "cumsum", "prod", "mean"}  # They copy booleans and small integers to 64 bits.
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 _HALVES = (torch.float16, torch.bfloat16)
-# Their kernels step through any strides, so they copy no input.
-_STRIDED = {"clone", "copy_", "_to_copy", "cat", "sum", "mean", "fill_", "zero_"}
 _CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
 
 
@@ -35,21 +24,21 @@ def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int, as_
         return _convolution(args[0], args[1], args[3:9], outputs)
     if info.base == "convolution_backward":
         return _convolution(args[1], args[2], args[4:10], tensor_bytes(args[0])) + outputs
-    if info.base.startswith(_COPYING):
+    if info.base.startswith(kinds.COPYING):
         return tensor_bytes(tensors) + outputs
-    if info.base.startswith(_SORTING):
+    if info.base.startswith(kinds.SORTING):
         return sum(tensor.numel() * (2 * tensor.element_size() + 24) for tensor in tensors)
-    if info.base.startswith(_MASKED) and (masks := [tensor for tensor in tensors if tensor.dtype is torch.bool]):
+    if info.base.startswith(kinds.MASKED) and (masks := [tensor for tensor in tensors if tensor.dtype is torch.bool]):
         return sum(8 * (mask.dim() + 1) * mask.numel() for mask in masks)  # the indices of its true elements
-    if info.base in _WIDENING and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+    if info.base in kinds.WIDENING and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return 8 * tensors[0].numel()
     halves = [tensor for tensor in tensors if tensor.dtype in _HALVES]
-    if info.base in _MATMULS:
+    if info.base in kinds.MATMULS:
         return tensor_bytes(halves) + 2 * outputs if halves else _copied_for_blas(tensors)
-    if torch.Tag.pointwise in info.func.tags or info.base in _STRIDED:
+    if torch.Tag.pointwise in info.func.tags or info.base in kinds.STRIDED:
         is_mixed = len({tensor.dtype for tensor in tensors if tensor.dim()}) > 1
         return outputs if is_mixed or (halves and info.base in ("sum", "mean")) else 0
-    if info.base == "_softmax_backward_data" and on_gpu:
+    if info.base == kinds.SOFTMAX_GRADIENT and on_gpu:
         return outputs + tensor_bytes([tensor for tensor in tensors if not tensor.is_contiguous()])
     if info.base == "bernoulli_":
         return 4 * tensors[0].numel()
@@ -67,17 +56,17 @@ def measured_workspace(info: OperatorInfo, bound: int, measured: int | None, on_
 
 def _leaner_on_gpu(info: OperatorInfo, tensors: list[Tensor], outputs: int) -> int | None:
     """A GPU's kernels convert types as they load, and cuBLAS keeps one buffer for good, which is part of the floor."""
-    if info.base in _MATMULS:
+    if info.base in kinds.MATMULS:
         return _copied_for_blas(tensors)
     if info.base.startswith("convolution"):
         return tensor_bytes(tensors) + outputs  # for cuDNN to change their layout
-    if info.base.startswith("_scaled_dot_product"):
+    if info.base.startswith(kinds.ATTENTION):
         # The queries' gradient is summed in float32, and those of shared keys and values are first made for each head.
         return (5 if "backward" in info.base else 1) * tensor_bytes(tensors[0])
     if info.base == "embedding_dense_backward":
         return 2 * tensor_bytes(tensors)
     is_float = bool(tensors) and tensors[0].is_floating_point()
-    return 0 if torch.Tag.pointwise in info.func.tags or (info.base in _STRIDED and is_float) else None
+    return 0 if torch.Tag.pointwise in info.func.tags or (info.base in kinds.STRIDED and is_float) else None
 
 
 def _copied_for_blas(tensors: list[Tensor]) -> int:

@@ -1,48 +1,150 @@
-"""The fastest exact plan that fits: the joint solver's, unless a single strategy's simulates faster."""
+"""The fastest exact plan that fits: the best rung of the joint solver's descents, unless checkpointing is faster.
 
+No candidate depends on the budget, and the fastest of those that fit is taken. So more memory is never slower.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import product
+from heapq import heappop, heappush
+from statistics import median
 
-from ..planning import joint
+from ..planning.joint import queued, serial
+from ..planning.joint.descent import Descent, Policy
+from ..planning.joint.layout import Layout
+from ..planning.joint.replays import Replays
+from ..planning.step import deliveries
 from ..residency.plan import Plan
-from ..residency.trace import Kind
+from ..residency.trace import Kind, Trace
 from ..spec.budget import format_bytes
-from . import checkpoint, dtr, offload, region
+from . import checkpoint
 from .problem import Problem, Room
 
 _LEAVING = ("spill", "drop")
 _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: "gradients"}
+# What a second of the link's idle time may turn out to be worth: from nothing, if it stays idle, to all of it.
+_TOLLS = (0.02, 0.1, 0.5)
+# Where updating in backward takes the host long, the shares of the gradients' bytes for which it is tried.
+_EARLY_SHARES = (0.15, 0.4, 0.7, 0.95)
+# A schedule's own estimate of its time is this near to the simulator's.
+_ESTIMATE_ERROR = 1.003
+# A lower rung can be faster, where its copies happen to fall better. A descent is given up when it is this far behind.
+_LUCK = 1.04
 
 
 def plan(problem: Problem, room: Room) -> Plan:
     if room.holds(problem.ordinary):
         return Plan("auto", lines=["Everything fits, so nothing leaves the device."])
-    best = problem.fastest(map(room.bound, _candidates(problem, room)), room.holds) or leanest(problem)
-    if best.strategy == "auto":
-        best.lines = _explain(problem, best)
-    else:
-        best.lines = [f"The plan of strategy={best.strategy} is the fastest here."]
+    search, (lowest, level) = _Search(problem, room), _lowest(problem, room.counts_workspace)
+    if level > room.nbytes:
+        return lowest
+    search.offer(checkpoint.leanest(problem))
+    search.descend()
+    search.offer(lowest)
+    best = search.best or lowest
+    is_own = best.strategy == "auto"
+    best.lines = _explain(problem, best) if is_own else [f"The plan of strategy={best.strategy} is the fastest here."]
     return best
 
 
 def leanest(problem: Problem) -> Plan:
-    return _joint(problem, Room(0, counts_workspace=True), early=True, recompute=False)
+    return _lowest(problem, workspace=True)[0]
 
 
-def _candidates(problem: Problem, room: Room) -> Iterator[Plan]:
-    for early, recompute in product(problem.timings, (False, True)):
-        yield _joint(problem, room, early, recompute)
-    for plan in (checkpoint.leanest(problem), offload.leanest(problem), region.plan(problem, room)):
-        if room.holds(problem.simulate(plan)):
-            yield plan
-    yield from dtr.ways(problem, room)
+def _lowest(problem: Problem, workspace: bool) -> tuple[Plan, int]:
+    early = frozenset(problem.early)
+    descent = _descent(problem, early, Replays(problem.step, problem.costs), Policy(), workspace)
+    descent.layout.choose_everything()
+    level = int(descent.layout.memory.max())
+    descent.prune(level, descent.layout.memory.astype(float))
+    return _schedule(descent, level, early)[0], level
 
 
-def _joint(problem: Problem, room: Room, early: bool, recompute: bool) -> Plan:
-    result = problem.new_plan("auto", early)
-    joint.solve(problem.trace_of(result), problem.costs, room.nbytes, room.counts_workspace, result, recompute)
-    return result
+class _Search:
+    def __init__(self, problem: Problem, room: Room) -> None:
+        self._problem, self._room = problem, room
+        self.best: Plan | None = None
+        self._best_seconds = self._last_pass_seconds = math.inf
+
+    def offer(self, plan: Plan) -> None:
+        outcome = self._problem.simulate(self._room.bound(plan))
+        if self._room.holds(outcome) and (seconds := self._problem.step_seconds(plan, outcome)) < self._best_seconds:
+            self.best, self._best_seconds, self._last_pass_seconds = plan, seconds, outcome.seconds
+
+    def descend(self) -> None:
+        """Always take the most promising descent a rung further, until none can beat the best plan."""
+        descents = list(_descents(self._problem, self._room.counts_workspace))
+        rungs = [descent.rungs() for _, descent in descents]
+        queue = [(0.0, number, math.inf) for number in range(len(descents))]
+        while queue and queue[0][0] < self._last_pass_seconds:
+            bound, number, level = heappop(queue)
+            early, descent = descents[number]
+            if level <= self._room.nbytes:
+                plan, estimate = _schedule(descent, int(level), early)
+                if estimate < _ESTIMATE_ERROR * self._last_pass_seconds:
+                    self.offer(plan)
+                bound = max(bound, estimate / _LUCK)
+            if (lower := next(rungs[number], None)) is not None:
+                heappush(queue, (max(bound, descent.least_seconds()), number, lower))
+
+
+def _descents(problem: Problem, workspace: bool) -> Iterator[tuple[frozenset[int], Descent]]:
+    costs, burst = problem.costs, _burst(problem.one_pass)
+    if costs.overlaps:
+        policies = [Policy(toll, burst) for toll in _TOLLS]
+    else:
+        has_idle_core = any(serial.idle_seconds(problem.one_pass, costs))
+        policies = [Policy(1.0, burst), *[Policy(0.2, burst)] * has_idle_core]
+    for early in _early_sets(problem):
+        replays = Replays(problem.step_with(early), costs)
+        for policy in policies:
+            yield early, _descent(problem, early, replays, policy, workspace)
+
+
+def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: Policy, workspace: bool) -> Descent:
+    costs = problem.costs
+    fetches_state = costs.overlaps and not (problem.options.step_on_host or problem.shape.update_bytes)
+    layout = Layout(problem.step_with(early), costs, replays, workspace, fetches_state)
+    return Descent(layout, policy, problem.shape.passes)
+
+
+def _early_sets(problem: Problem) -> list[frozenset[int]]:
+    """Updating a weight in backward frees its gradient, and costs a call of its own: so the largest go first."""
+    parameters, delivered, costs = problem.one_pass.parameters, deliveries(problem.one_pass), problem.costs
+    ranked = sorted(problem.early, key=lambda index: (-parameters[index].nbytes, delivered.get(index, [0])[0]))
+    if costs.overlaps or len(ranked) * costs.host.piece < 0.01 * problem.ordinary.seconds:
+        return [frozenset(ranked)]
+    total, taken, counts = sum(parameters[index].nbytes for index in ranked), 0, {0, len(ranked)}
+    for count, index in enumerate(ranked, 1):
+        before, taken = taken, taken + parameters[index].nbytes
+        counts.update(count for share in _EARLY_SHARES if before < share * total <= taken)
+    return [frozenset(ranked[:count]) for count in sorted(counts)]
+
+
+def _burst(trace: Trace) -> float:
+    """Replays may bring back about a unit's activations at once, or a few units' where those are thin."""
+    saved: Counter[int] = Counter()
+    operators = trace.operators
+    for storage, touches in zip(trace.storages, trace.touches, strict=True):
+        if (
+            storage.kind is Kind.ACTIVATION
+            and touches
+            and operators[touches[0]].backward < operators[touches[-1]].backward
+        ):
+            saved[operators[touches[0]].unit] += storage.nbytes
+    if not saved:
+        return 0.0
+    return max(1.25 * median(saved.values()), 0.25 * saved.total() / math.sqrt(len(saved)))
+
+
+def _schedule(descent: Descent, level: int, early: frozenset[int]) -> tuple[Plan, float]:
+    """The plan of a descent's layout, and a time that it will not beat by much."""
+    layout = descent.layout
+    result = Plan("auto", early, recorded=set(layout.recorded), packs_masks=layout.replays.packs_masks)
+    if not layout.costs.overlaps:
+        serial.schedule(layout, level, result)
+        return result, 0.0
+    return result, queued.schedule(layout, level, descent.seconds(False), descent.seconds(True), result)
 
 
 def _explain(problem: Problem, result: Plan) -> list[str]:
@@ -51,7 +153,13 @@ def _explain(problem: Problem, result: Plan) -> list[str]:
     moved: Counter[tuple[str, str]] = Counter()
     for index, action in (ways | dict.fromkeys(result.absent, "spill")).items():
         moved[_NAMES.get(storages[index].kind, "activations"), action] += storages[index].nbytes
-    lines = ["Each weight is updated during backward, which frees its gradient."] if result.step_in_backward else []
+    lines = []
+    if result.early == frozenset(problem.early) and result.early:
+        lines.append("Each weight is updated during backward, which frees its gradient.")
+    elif result.early:
+        lines.append(
+            f"The {len(result.early)} largest weights are updated during backward, which frees their gradients."
+        )
     for (what, action), nbytes in sorted(moved.items()):
         how = "recomputed in backward" if action == "drop" else "kept on the slow tier between uses"
         lines.append(f"{format_bytes(nbytes)} of {what}: {how}.")

@@ -1,4 +1,4 @@
-"""Slice offload: weights, gradients and optimizer state live on the slow tier, and visit a slice at a time."""
+"""Slice offload: weights, gradients and optimizer state live on the slow tier, and are loaded by slices."""
 
 from itertools import pairwise
 

@@ -8,7 +8,7 @@ from torch import nn
 from tightfit.engine.batches.batch import Batch
 from tightfit.engine.pipeline.cutting.cutter import Cutter
 from tightfit.engine.pipeline.partial.cut import Handover
-from tightfit.engine.pipeline.partial.module_hooks import Gates
+from tightfit.engine.pipeline.partial.module_hooks import ModuleHooks
 from tightfit.engine.pipeline.running.stage import Stage
 from tightfit.engine.profiling.units import find_units
 from tightfit.engine.spec.options import MemoryOptions, Strategy
@@ -69,13 +69,13 @@ def stage_gradients(checkpoint, device):
     torch.manual_seed(0)
     model, pieces = Recurrent().to(device), [Batch(list(batch), 4).to(device) for batch in batches(4, 6, 128, steps=3)]
     units, strategy = find_units(model), Strategy("gpipe", balance="size", checkpoint=checkpoint)
-    gates = Gates([unit.modules for unit in units])
+    hooks = ModuleHooks([unit.modules for unit in units])
 
     def loss(data):
         return nn.functional.cross_entropy(model(data[0]), data[1])
 
-    layout = Cutter(model, units, gates, loss, pieces, device).layout(MemoryOptions(strategy), 1, 3, 2.0, False)
-    stage = Stage(model, gates, layout, 0, strategy, device)
+    layout = Cutter(model, units, hooks, loss, pieces, device).layout(MemoryOptions(strategy), 1, 3, 2.0, False)
+    stage = Stage(model, hooks, layout, 0, strategy, device)
     for index, piece in enumerate(pieces):
         stage.forward(index, loss, lambda piece=piece: piece.data, Handover(), recompute=stage.recomputes(index, 3))
     for index in reversed(range(3)):
