@@ -16,8 +16,8 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tightfit.engine.compat.dispatch import DispatchMode
 from tightfit.engine.control.fitter import Fitter, StepShape
 from tightfit.engine.residency.heuristics import Candidates
 from tightfit.engine.spec.budget import Budget
@@ -34,7 +34,7 @@ COLUMNS = {
 }
 
 
-class OperatorCount(TorchDispatchMode):
+class OperatorCount(DispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -20,6 +20,8 @@ class Summary:
     memory_ratio: float | None = None
     time_ratio: float | None = None
     exact: str = ""
+    predicted_peak: str = ""
+    predicted_seconds: str = ""
 
 
 def summarize(rows: list[Row]) -> list[Summary]:
@@ -45,9 +47,14 @@ def _summary(runs: list[Row], groups: dict[tuple[str, str], list[Row]]) -> Summa
     summary.peak = max(float(run["peak_mib"]) for run in runs)
     summary.seconds = min(float(run["step_seconds"]) for run in runs)
     summary.time_ratio = median(float(run["ratio"]) for run in runs) if runs[0]["ratio"] else None
-    baseline = PLAIN if summary.family == "peer" else NONE
+    baseline = PLAIN if summary.family in ("peer", "fit") else NONE
     wanted = {run["digest"] for run in groups.get((summary.workload, baseline), []) if run["digest"]}
-    if len(wanted) != 1:
+    if runs[0]["predicted_seconds"]:
+        summary.predicted_peak = f"{float(runs[0]['predicted_peak_mib']):.0f}"
+        summary.predicted_seconds = f"{float(runs[0]['predicted_seconds']):.3f}"
+    if not runs[0]["digest"]:
+        summary.exact = f"loss {runs[0]['loss']}"
+    elif len(wanted) != 1:
         summary.exact = "baseline varies" if wanted else "no baseline"
     elif summary.point == baseline:
         summary.exact = "baseline"
@@ -57,16 +64,19 @@ def _summary(runs: list[Row], groups: dict[tuple[str, str], list[Row]]) -> Summa
 
 
 def table(summaries: list[Summary]) -> str:
-    lines = [["workload", "point", "peak MiB", "peak / plain", "step s", "step / plain", "exact"], ["---"] * 7]
+    heads = ["peak MiB", "predicted", "peak / plain", "step s", "predicted", "step / plain", "exact"]
+    lines = [["workload", "point", *heads], ["---"] * (len(heads) + 2)]
     for s in summaries:
         memory, time = ("" if ratio is None else f"{ratio:.2f}" for ratio in (s.memory_ratio, s.time_ratio))
-        figures = [f"{s.peak:.0f}", memory, f"{s.seconds:.3f}", time, s.exact]
-        lines.append([s.workload, s.label, *(["", "", "", "", s.note.replace("|", "/")] if s.note else figures)])
+        figures = [f"{s.peak:.0f}", s.predicted_peak, memory, f"{s.seconds:.3f}", s.predicted_seconds, time, s.exact]
+        lines.append(
+            [s.workload, s.label, *([*[""] * (len(heads) - 1), s.note.replace("|", "/")] if s.note else figures)]
+        )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def draw(summaries: list[Summary], file: Path) -> None:
-    """A panel for each workload. A shape-only mark is a point that was not shown to be exact."""
+    """A panel for each workload. A hollow mark is a point that was not shown to be exact."""
     from matplotlib.figure import Figure
 
     shown = [s for s in summaries if s.time_ratio is not None]
@@ -89,7 +99,7 @@ def draw(summaries: list[Summary], file: Path) -> None:
         axes.margins(0.15)
         axes.grid(alpha=0.25)
     keys = [axes.scatter([], [], color=color, marker=marker, label=label) for color, marker, label in _STYLES.values()]
-    keys.append(axes.scatter([], [], facecolors="none", edgecolors="black", label="shape-only: not exact"))
+    keys.append(axes.scatter([], [], facecolors="none", edgecolors="black", label="hollow: not shown to be exact"))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), fontsize=8, frameon=False)
     figure.savefig(file, dpi=120)
 
@@ -98,5 +108,6 @@ _STYLES = {
     "peer": ("dimgray", "s", "others"),
     "strategy": ("tab:blue", "^", "one strategy"),
     "auto": ("tab:red", "o", "auto"),
+    "fit": ("tab:purple", "v", "auto, through fit"),
     "uncached": ("tab:orange", "D", "auto, no page cache"),
 }

@@ -1,6 +1,7 @@
 """Run a training command and measure its peak memory and its step times from outside. Linux only."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -40,6 +41,9 @@ class Training:
                 if len(text) == stat.st_size:
                     return text.count(b"\n"), stat.st_mtime
         return 0, 0.0
+
+    def last_loss(self) -> float:
+        return json.loads(self._metrics.read_text().splitlines()[-1])["loss"]
 
     def send(self, number: int) -> None:
         for member in family(self.process.pid) if self.process.poll() is None else ():
@@ -94,8 +98,11 @@ def gpu_meter(device: str) -> Meter:
     return lambda _: pynvml.nvmlDeviceGetMemoryInfo(handle).used - before
 
 
-def watch(job: Training, meter: Meter, timed: range, timeout: float, pacer: Training | None) -> Watched:
-    """Time the steps in ``timed``. Before each the job is paused, and the ``pacer`` takes a step of its own."""
+def watch(job: Training, meter: Meter, timed: range, timeout: float, pacer: Training | None, cut: bool) -> Watched:
+    """Time the steps in ``timed``. Before each the job is paused, and the ``pacer`` takes a step of its own.
+
+    With ``cut``, return after the last of them, and leave the job to be killed before it saves its weights.
+    """
     seen, deadline = Watched(), time.monotonic() + timeout
     done, started, pace = 0, 0.0, 0.0
     while not seen.timed_out:
@@ -115,7 +122,7 @@ def watch(job: Training, meter: Meter, timed: range, timeout: float, pacer: Trai
                 pace = pacer.advance()
                 started += time.time() - paused
                 job.send(signal.SIGCONT)
-        if not is_running:
+        if not is_running or (cut and done >= timed[-1]):
             break
         time.sleep(_POLL_SECONDS)
         seen.timed_out = time.monotonic() > deadline

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import workloads
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 
@@ -41,6 +41,13 @@ def with_fairscale(model: nn.Module, device: torch.device) -> nn.Module:
     return OffloadModel(model, device, torch.device("cpu"), num_slices=3, checkpoint_activation=True)
 
 
+def keep_products(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Selective checkpointing as it is usually set up: products and attention are kept, and the rest is recomputed."""
+    name = str(operator)
+    is_costly = name.startswith(("aten.mm.", "aten.addmm.", "aten.convolution.")) or "scaled_dot_product" in name
+    return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 def prepare(model: nn.Module, peer: str, device: torch.device, folder: Path) -> nn.Module:
     """The module to call. A peer is a name, with its setting after a colon."""
     kind, _, setting = peer.partition(":")
@@ -52,10 +59,14 @@ def prepare(model: nn.Module, peer: str, device: torch.device, folder: Path) -> 
     if kind == "checkpoint":
         for block in blocks_of(model)[:: int(setting)]:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    elif kind == "selective":
+        contexts = partial(create_selective_checkpoint_contexts, keep_products)
+        for block in blocks_of(model):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
     elif kind == "compile":
-        from torch._functorch import config
+        from tightfit.engine.compat.memory import set_compiler_memory_budget
 
-        config.activation_memory_budget = float(setting)
+        set_compiler_memory_budget(float(setting))
         model.compile()
     elif kind not in ("plain", "save_on_cpu"):
         raise ValueError(f"{peer} is not a peer")
@@ -82,24 +93,26 @@ def train(args: argparse.Namespace) -> str:
     torch.set_num_threads(args.threads)
     loader = DataLoader(workloads.build_data(args.workload), args.batch_size)
     torch.manual_seed(0)
-    model = workloads.build_model(args.workload)
+    # A model that is offloaded is never whole on the GPU, which the meter would see.
+    model = workloads.build_model(args.workload, "cpu" if args.peer in ("fsdp", "fairscale") else args.device)
     runner = prepare(model, args.peer, device, args.out)
+    trained = [weight for weight in runner.parameters() if weight.requires_grad]
     if args.optimizer == "sgd":
-        optimizer = torch.optim.SGD(runner.parameters(), args.lr, momentum=0.9)
+        optimizer = torch.optim.SGD(trained, args.lr, momentum=0.9)
     else:
         # Fused, as launch's is: a faster optimizer is no merit of a memory strategy.
-        optimizer = torch.optim.AdamW(runner.parameters(), args.lr, fused=True)
+        optimizer = torch.optim.AdamW(trained, args.lr, fused=True)
     saving = partial(torch.autograd.graph.save_on_cpu, True) if args.peer == "save_on_cpu" else contextlib.nullcontext
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     with (args.out / "metrics.jsonl").open("w") as metrics:
         for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
-            with saving():
+            with saving(), torch.autocast(device.type, torch.bfloat16, enabled=args.workload in workloads.LLAMAS):
                 loss = loss_of(runner, batch, device)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             print(json.dumps({"step": step, "loss": loss.item()}), file=metrics, flush=True)
-    return digest(model)
+    return "" if args.workload in workloads.LLAMAS else digest(model)
 
 
 def main() -> None:
@@ -114,7 +127,7 @@ def main() -> None:
     try:
         result = {"status": "ok", "digest": train(args)}
     except Exception as error:  # a peer may be missing, or fail on a model: that is a finding
-        status = "not installed" if isinstance(error, ModuleNotFoundError) else "failed"
+        status = {ModuleNotFoundError: "not installed", torch.OutOfMemoryError: "oom"}.get(type(error), "failed")
         result = {"status": status, "error": f"{type(error).__name__}: {error}"}
     (args.out / "result.json").write_text(json.dumps(result))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
