@@ -40,7 +40,7 @@ def _reduce(call: Call, pieces: int) -> Any:
     rows, _, compute = call.by_rows(operand.shape[:-1], **changed)
     parts = _each(call, rows, prod(operand.shape[:-1]), pieces, compute)
     columns = zip(*parts, strict=True) if isinstance(call.result, tuple) else [parts]
-    joined = [reshaped(torch.cat(part), like.shape) for part, like in zip(columns, results, strict=True)]
+    joined = [reshaped(torch.cat(list(part)), like.shape) for part, like in zip(columns, results, strict=True)]
     return tuple(joined) if isinstance(call.result, tuple) else joined[0]
 
 

@@ -11,19 +11,19 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import is_in_backward, without_modes
-from ...compat.row_operators import OWNING_VIEW, SOFTMAX_GRADIENTS, SOFTMAXES
+from ...compat.dispatch import is_in_backward
+from ...compat.row_operators import SOFTMAX_GRADIENTS, SOFTMAXES
 from ...compat.tensors import storage_of
 from ...compat.wrappers import as_kernel, call_composite, is_composite, is_mode_on, is_storing_gradient
 from ...residency.graph import Value
-from ...spec.errors import Unsupported
-from ..operators import OperatorInfo, describe, is_plain, map_tensors, tensors_in
+from ..operators import OperatorInfo, describe, is_plain, tensors_in
 from ..storages import Storages
 from .chains import Node, Source, grain, ranges
 from .deferred import Contents, Deferred, deferred_in, node_of
 from .ends import ENDS
 from .filling import fill, put_together, spent_source, take_apart
 from .links import LINKS, Call, NotByRows, require
+from .others import is_view, reads_only_shape, run_on_shape, run_whole, view
 from .rule import ChainFinder, Rule, Start, pieces_for
 
 # A chain that grows from layer to layer would be computed again and again, with all of its sources resident.
@@ -112,16 +112,15 @@ class RowSplitter:
         if is_composite(info.func):
             return call_composite(info.func, args, kwargs)
         is_pending = bool(args and node_of(args[0]))
-        if is_pending and _is_view(info):
-            result = self._view(info, args, kwargs)
-        elif is_pending and (info.base.startswith("new_") or (info.base.endswith("_like") and args[0].is_contiguous())):
-            unread = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
-            result = info.func(unread, *args[1:], **kwargs)
+        if is_pending and reads_only_shape(info, args[0]):
+            return run_on_shape(info, args, kwargs)
+        if is_pending and is_view(info):
+            result = view(info, args, kwargs)
         elif any(map(node_of, deferred_in(args, kwargs))) and self._may_defer():
             result = (self._in_place if info.writes else self._by_rows)(info, args, kwargs)
         else:
             result = NotImplemented
-        return self._whole(info, args, kwargs) if result is NotImplemented else result
+        return run_whole(info, args, kwargs) if result is NotImplemented else result
 
     def fill(self, contents: Contents) -> None:
         node, device, rule = contents.node, contents.device, self.rule
@@ -255,50 +254,7 @@ class RowSplitter:
         self.sources.add(source)
         return source
 
-    # Leaving a chain
-
-    def _view(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        viewed, *options = args
-        if is_storing_gradient():
-            return NotImplemented
-        before = viewed.meta()
-        with without_modes():
-            result = info.func(before, *options, **kwargs)
-        views = list(tensors_in(result))
-        if not views or any(view.dtype != viewed.dtype or view.is_neg() or not is_plain(view) for view in views):
-            return NotImplemented
-        if result is before and torch.Tag.inplace_view in info.func.tags:
-            viewed.restride(before)
-            return viewed
-        with torch.inference_mode(viewed.is_inference()):
-            return map_tensors(result, lambda view: Deferred.of(viewed.contents, view))
-
-    def _whole(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        filled: dict[int, tuple[Tensor, Deferred]] = {}
-
-        def real_of(tensor: Deferred) -> Tensor:
-            with torch.inference_mode(tensor.is_inference()) if torch.is_inference_mode_enabled() else as_kernel():
-                real = tensor.filled()
-            filled[id(real)] = real, tensor
-            return real
-
-        def given_back(tensor: Tensor) -> Tensor:
-            if id(tensor) not in filled:
-                return tensor
-            wrapper = filled[id(tensor)][1]
-            elements = wrapper.contents.elements
-            assert elements is not None
-            if storage_of(tensor) is not storage_of(elements) or (info.resizes and tensor.shape != wrapper.shape):
-                raise Unsupported(
-                    f"{info.name} gave other memory to a result that is computed in pieces, such as the logits. "
-                    "Use a new tensor, or strategy=region."
-                )
-            wrapper.restride(tensor)
-            return wrapper
-
-        real_args, real_kwargs = map_tensors((args, kwargs), real_of, Deferred)
-        result = info.func(*real_args, **real_kwargs)
-        return map_tensors(result, given_back) if info.writes or torch.Tag.inplace_view in info.func.tags else result
+    # Running pieces
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
         """Once an operator has loaded them. Deferred ones stand for their sources."""
@@ -325,11 +281,6 @@ class RowSplitter:
             self._storages.ledger.unlock(self.held[held:])
             del self.held[held:]
             self.is_in_pieces = before
-
-
-def _is_view(info: OperatorInfo) -> bool:
-    aliases = info.func.is_view or torch.Tag.inplace_view in info.func.tags
-    return (info.is_lone_view and aliases) or info.base == OWNING_VIEW
 
 
 def _ends_chain(call: Call) -> bool:

@@ -74,6 +74,7 @@ USES = {
     "indexed": lambda _, s: s[s > -3],
     "by_own_element": lambda z, s: (lambda t: t / t[0, 0, 0])(z.cumsum(-1) * 2),
     "changed_by_own_element": lambda z, s: (lambda t: t.mul_(t[0, 0, 0] + 0))(z.cumsum(-1) * 2),
+    "shape_only": lambda _, s: torch.ones_like(s).mT + s.new_ones(61),
     "as_out": lambda z, s: torch.add(z, 1, out=s),
     "part_changed": change_part,
     "all_changed": change_all,
