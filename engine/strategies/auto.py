@@ -144,7 +144,7 @@ def _schedule(descent: Descent, level: int, early: frozenset[int]) -> tuple[Plan
     if not layout.costs.overlaps:
         serial.schedule(layout, level, result)
         return result, 0.0
-    return result, queued.schedule(layout, level, descent.seconds(False), descent.seconds(True), result)
+    return result, queued.schedule(layout, level, descent.seconds, descent.waits, result)
 
 
 def _explain(problem: Problem, result: Plan) -> list[str]:

@@ -14,10 +14,10 @@ Floats, Integers = NDArray[np.float64], NDArray[np.int64]
 
 
 class Backlog:
-    def __init__(self, layout: Layout, seconds: Floats) -> None:
-        """``seconds`` is the time from the start of each operator to that of the next."""
+    def __init__(self, layout: Layout, seconds: Floats, waits: Floats) -> None:
+        """Each operator takes its ``seconds``, after kernels have stood still for its ``waits``."""
         self._count, self._costs = layout.count, layout.costs
-        up, down, ends = layout.costs.upload, layout.costs.download, np.cumsum(seconds)
+        up, down, ends = layout.costs.upload, layout.costs.download, np.cumsum(seconds + waits)
         starts = ends - seconds
         # How far the uploads that are due by each operator are ahead of the clock; at most, from there on.
         due = np.cumsum(layout.uploads)
@@ -29,7 +29,8 @@ class Backlog:
         self.arrived: Floats = self._begun - due
         # How far the clock is ahead of the downloads that could start before each operator; at most, up to there.
         released = np.cumsum(layout.downloads)
-        slack, self._download_lap = starts - (released - layout.downloads) / down, ends[-1] - released[-1] / down
+        slack = starts - waits - (released - layout.downloads) / down
+        self._download_lap = ends[-1] - released[-1] / down
         self._slack = np.maximum(np.maximum.accumulate(slack), slack.max() - self._download_lap)
         self._downloaded = np.minimum((starts - self._slack) * down + 1, released)
         self._totals = due[layout.uploads > 0], released[layout.downloads > 0]

@@ -7,6 +7,7 @@ Both cost the host's time, so that few large moves win over many small ones.
 The rungs do not depend on the budget. A larger budget therefore has every layout of a smaller one to choose from.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from .serial import idle_seconds
 _RUNG = 0.98
 # Operators within this share of the peak will be the peak soon, so a gap that spans more of them is worth more.
 _NEAR_THE_PEAK = 0.9
+_MOST_MOVES = 4  # in one rung, for each operator
 _COLUMNS = START, STOP, BYTES, UPLOAD, DOWNLOAD, TRANSFER, REPLAY = range(7)
 
 
@@ -43,7 +45,7 @@ class Descent:
             clocks.run(host_seconds, operator.seconds)
             ends.append(clocks.now)
         self._own_seconds, self._issuing = np.diff(ends), sum(issuing)
-        self._stalls = np.zeros(layout.count)
+        self.waits = np.zeros(layout.count)  # for the link, before each operator
         # A host that is far ahead of the kernels has time to spare.
         self._host_weight = min(max((self._issuing / ends[-1]) ** 2, 0.05), 1.0) if costs.overlaps else 1.0
         self._spare_seconds = 0.0 if costs.overlaps else sum(idle_seconds(layout.trace, costs))
@@ -80,16 +82,16 @@ class Descent:
                 has_pruned = True
         return has_pruned
 
-    def seconds(self, with_stalls: bool) -> Floats:
-        """From the start of each operator to that of the next, which is after its replays."""
-        seconds = self._own_seconds + self.layout.replay_seconds
-        return seconds + self._stalls if with_stalls else seconds
+    @property
+    def seconds(self) -> Floats:
+        """Of each operator, with the replays before it."""
+        return self._own_seconds + self.layout.replay_seconds
 
     def least_seconds(self) -> float:
         """No schedule of the layout is faster."""
         layout, costs, host = self.layout, self._costs, self._costs.host
         python = host.record * len(layout.recorded) + host.replay * sum(map(len, layout.replayed.values()))
-        kernels = self.seconds(with_stalls=False).sum() + sum(layout.replays.packing(p)[1] for p in layout.recorded)
+        kernels = self.seconds.sum() + sum(layout.replays.packing(p)[1] for p in layout.recorded)
         copies, streams = 0, defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
         for gap in layout.chosen:
             python += host.free * bool(gap.start)
@@ -106,17 +108,20 @@ class Descent:
     def _memory(self) -> tuple[Floats, Backlog | None]:
         if not self._costs.overlaps:
             return self.layout.memory.astype(float), None
-        backlog = Backlog(self.layout, self.seconds(with_stalls=True))
+        backlog = Backlog(self.layout, self.seconds, self.waits)
         return self.layout.memory + backlog.arrived + backlog.leaving, backlog
 
     def _lower(self, level: int) -> int:
-        while True:
+        for moves in itertools.count():
             memory, backlog = self._memory()
             peak = int(memory.argmax())
             if memory[peak] < level + 1:
                 return level
-            if not (self._move(peak, memory, backlog, level) or self._undo_replay(peak)):
-                return int(memory[peak])
+            # Moves undo one another's effects, so nothing else proves that they come to an end.
+            is_circling = moves > _MOST_MOVES * self.layout.count
+            if is_circling or not (self._move(peak, memory, backlog, level) or self._undo_replay(peak)):
+                break
+        return int(memory[peak])
 
     def _move(self, peak: int, memory: Floats, backlog: Backlog | None, level: int) -> bool:
         self._index_gaps()
@@ -160,9 +165,9 @@ class Descent:
         """Waiting before an operator lets downloads end, and waiting after it lets uploads start later."""
         arrived, leaving = backlog.arrived[peak], backlog.leaving[peak]
         if arrived > leaving:
-            self._stalls[(peak + 1) % self.layout.count] += backlog.wait_after(peak, min(excess, arrived))
+            self.waits[(peak + 1) % self.layout.count] += backlog.wait_after(peak, min(excess, arrived))
         else:
-            self._stalls[peak - 1] += backlog.wait_before(peak, min(excess, leaving))
+            self.waits[peak] += backlog.wait_before(peak, min(excess, leaving))
 
     def _may_replay(self, gap: Gap) -> bool:
         """A replay first brings back those of its inputs that were dropped, and they theirs."""

@@ -36,16 +36,16 @@ class _Trip:
     is_away: bool = False
 
 
-def schedule(layout: Layout, level: int, seconds: Floats, stalled_seconds: Floats, plan: Plan) -> float:
+def schedule(layout: Layout, level: int, seconds: Floats, waits: Floats, plan: Plan) -> float:
     """Fill in the plan, and return about how long its step takes.
 
-    The two arrays have each operator's time without and with the waits that the layout is expected to cause.
+    ``seconds`` has each operator's time, and ``waits`` how long kernels are expected to wait for the link before it.
     """
-    return _Walk(layout, level, seconds, stalled_seconds, plan).run()
+    return _Walk(layout, level, seconds, waits, plan).run()
 
 
 class _Walk:
-    def __init__(self, layout: Layout, level: int, seconds: Floats, stalled_seconds: Floats, plan: Plan) -> None:
+    def __init__(self, layout: Layout, level: int, seconds: Floats, waits: Floats, plan: Plan) -> None:
         self.layout, self.costs, self.plan, self.count = layout, layout.costs, plan, layout.count
         self.clocks = Clocks(self.costs)
         self.seconds, self.times = seconds.tolist(), [0.0, *np.cumsum(seconds).tolist()]
@@ -62,8 +62,8 @@ class _Walk:
         self.saved_at: dict[Gap, float] = {}  # when a download that has started ends
         for gap in sorted((gap for gap in self.transfers if gap.downloads), key=lambda gap: gap.start):
             self.saving[self._first_save(gap)].append(gap)
-        self._cut_at_the_steps_end(stalled_seconds)
-        reserve = np.minimum(Backlog(layout, stalled_seconds).leaving, _FOR_DOWNLOADS * np.maximum(self.free, 0))
+        self._cut_at_the_steps_end(seconds + waits)
+        reserve = np.minimum(Backlog(layout, seconds, waits).leaving, _FOR_DOWNLOADS * np.maximum(self.free, 0))
         self.reserve = reserve.astype(np.int64)
 
     def run(self) -> float:
