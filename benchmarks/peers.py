@@ -68,7 +68,7 @@ def prepare(model: nn.Module, peer: str, device: torch.device, folder: Path) -> 
 
         set_compiler_memory_budget(float(setting))
         model.compile()
-    elif kind not in ("plain", "save_on_cpu"):
+    elif kind not in ("plain", "save_on_cpu", "fit"):
         raise ValueError(f"{peer} is not a peer")
     return model
 
@@ -80,12 +80,22 @@ def loss_of(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
 
 
 def digest(model: nn.Module) -> str:
-    """Of every weight and buffer, read in place so that the peak does not move."""
+    """Of every weight and buffer, copied a little at a time so that the peak does not move."""
     total = hashlib.sha256()
     for _, tensor in sorted(model.state_dict().items()):
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        total.update(local.cpu().reshape(-1).numpy())
+        for piece in local.reshape(-1).split(2**18):
+            total.update(piece.to("cpu", copy=True).numpy())
     return total.hexdigest()
+
+
+def fitting(model: nn.Module, optimizer: torch.optim.Optimizer, peer: str) -> contextlib.AbstractContextManager[Any]:
+    kind, _, share = peer.partition(":")
+    if kind != "fit":
+        return contextlib.nullcontext()
+    from tightfit.engine import fit
+
+    return fit(model, optimizer, f"{share}%")
 
 
 def train(args: argparse.Namespace) -> str:
@@ -104,15 +114,21 @@ def train(args: argparse.Namespace) -> str:
         optimizer = torch.optim.AdamW(trained, args.lr, fused=True)
     saving = partial(torch.autograd.graph.save_on_cpu, True) if args.peer == "save_on_cpu" else contextlib.nullcontext
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    with (args.out / "metrics.jsonl").open("w") as metrics:
+
+    def forward(batch: Any) -> Tensor:
+        with saving(), torch.autocast(device.type, torch.bfloat16, enabled=args.workload in workloads.LLAMAS):
+            return loss_of(runner, batch, device)
+
+    with fitting(model, optimizer, args.peer) as fitted, (args.out / "metrics.jsonl").open("w") as metrics:
         for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
-            with saving(), torch.autocast(device.type, torch.bfloat16, enabled=args.workload in workloads.LLAMAS):
-                loss = loss_of(runner, batch, device)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            if fitted:
+                loss = fitted.step(forward, batch)
+            else:
+                (loss := forward(batch)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
             print(json.dumps({"step": step, "loss": loss.item()}), file=metrics, flush=True)
-    return "" if args.workload in workloads.LLAMAS else digest(model)
+        return "" if args.workload in workloads.LLAMAS else digest(model)
 
 
 def main() -> None:
