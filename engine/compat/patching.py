@@ -12,12 +12,14 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
 | api/events | Module, autograd, inference_mode | a ``fit`` block is open | hear of a script's passes and moves |
 | api/files | load, save_file, save_pretrained | a ``fit`` block is open | read and write a tensor at a time |
+| models/nf4 | torchao's chunk size | a layer is quantized | need less memory for the same result |
 | control/overrun | Tensor | a refused script runs by shapes | keep it from reading a made-up value |
 | pipeline/partial/counters | Module | a model is analysed for cuts | see which attributes a pass reads and writes |
 | pipeline/partial/module_hooks | a unit's ``forward`` | a stage runs a pass | stop at a cut, or answer from the tape |
 | pipeline/running/batch_norm | a norm's tracking flag | a stage runs a pass | update its statistics once per batch |
 
-compat/pretrained also sets an environment variable of transformers' while a model is built.
+compat/pretrained also sets an environment variable of transformers' while a model is built, and filters one of
+torch's log messages about torchao's import.
 A pipeline's stage frees the weights of other stages for good, in a model that its own process has built.
 """
 

@@ -15,7 +15,8 @@ from tightfit.engine import fit
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.05),
     "nesterov": partial(optim.SGD, lr=0.02, momentum=0.9, nesterov=True, weight_decay=0.01),
-    "fused sgd": partial(optim.SGD, lr=0.02, momentum=0.9, fused=True),
+    # With momentum, torch's own kernel fails on a weight whose first gradient comes late.
+    "fused sgd": partial(optim.SGD, lr=0.05, weight_decay=0.01, fused=True),
     "adamw": partial(optim.AdamW, lr=0.01),
     "fused adamw": partial(optim.AdamW, lr=0.01, fused=True),
     "foreach amsgrad": partial(optim.Adam, lr=0.01, amsgrad=True, foreach=True),

@@ -9,6 +9,7 @@ Hypothesis shrinks a failure and prints it. Paste its arguments into a call of `
 
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from properties.layers import LAYERS
 from properties.programs import CONTAINERS, OPTIMIZERS, Program, around_the_script, by_fitted_step, plainly, train
 
 from tightfit.engine import BudgetTooSmall, Unsupported
+from tightfit.engine.runtime.rows import rule
 from tightfit.engine.spec.options import HEURISTICS, SOLVERS
 
 EXAMPLES = os.environ.get("TIGHTFIT_EXAMPLES")
@@ -81,8 +83,10 @@ def train_within(program, form, share, **options):
 
 
 def check(program, form, strategy, share, options):
-    ours, plain = train_within(program, FORMS[form], share, strategy=strategy, **options), train(program, plainly)
-    torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
+    # So that these toy tensors count as large enough for auto to run their operators in pieces.
+    with mock.patch.multiple(rule, SMALLEST=2**14, _SMALLEST_PIECE=2**12):
+        ours = train_within(program, FORMS[form], share, strategy=strategy, **options)
+    torch.testing.assert_close(ours, train(program, plainly), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("strategy", OPTIONS)
