@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ..compat.loading import ZIP_LOADER, maps_the_file
 from ..compat.patching import replaced
 from ..compat.tensors import storage_of
 from ..memory.tier import as_bytes
@@ -27,7 +28,8 @@ _LIGHTNINGS = ("lightning.fabric", "lightning_fabric")
 def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bool]) -> Iterator[None]:
     """``watch`` switches the runtime on, or says that the call is not the script's."""
     with ExitStack() as patches:
-        patches.enter_context(replaced(torch, {"load": _loading(torch.load, runtime, loader, watch)}))
+        load = _loading(getattr(torch.serialization, ZIP_LOADER), runtime, loader, watch)
+        patches.enter_context(replaced(torch.serialization, {ZIP_LOADER: load}))
         save_file = safetensors.torch.save_file
         in_pieces = _saving(save_file, runtime, watch)
         for module in list(sys.modules.values()):
@@ -55,7 +57,7 @@ def _names_of(module: object) -> dict[str, Any]:
 def _loading(load: Callable[..., Any], runtime: Runtime, loader: Loader, watch: Callable[[], bool]) -> Any:
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("mmap") or not watch():
+        if maps_the_file(kwargs) or not watch():
             return load(*args, **kwargs)
         with loader.reading(max((value.nbytes for value in runtime.weights), default=0)):
             with runtime.interceptor.paused():

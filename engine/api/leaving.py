@@ -23,6 +23,17 @@ def prepare_to_leave(runtime: Runtime, enforcer: BudgetEnforcer, roster: Roster)
         enforcer.clear_space(_LIBRARY_PAGES)
 
 
+def warn_if_passed(enforcer: BudgetEnforcer) -> None:
+    """For what no later call has refused. An error now would only lose the work."""
+    if (reached := enforcer.reached()) > enforcer.process_budget.size:
+        log.warning(
+            "The process reached %s, which is past its budget of %s. Tensors that the block does not see, and memory "
+            "that is no tensor's, cannot leave.",
+            format_bytes(reached),
+            format_bytes(enforcer.process_budget.size),
+        )
+
+
 def _leave_the_gpu_if_full(runtime: Runtime, roster: Roster) -> None:
     """Every tensor is whole after the block, so a job that is larger than the GPU ends on the host."""
     with runtime.interceptor.paused():

@@ -187,10 +187,8 @@ class _LearningSupervisor(Supervisor):
         way = super()._way()
         if way is not Way.STOP:
             return way
-        if self._entry is not None:
-            return Way.BY_SHAPES
-        # Only a pass can tell what budget would work, and what comes before it may be part of the model.
-        return Way.STOP if self.learner.has_seen_a_pass else Way.FOR_REAL
+        # Only a pass can tell what budget would work.
+        return Way.STOP if self._entry is None and self.learner.has_seen_a_pass else Way.BY_SHAPES
 
     def _least(self) -> int:
         return self.learner.minimum()

@@ -25,7 +25,7 @@ from ..spec.options import MemoryOptions
 from .arguments import check_not_parallel
 from .events import Events
 from .files import files_within_budget
-from .leaving import prepare_to_leave
+from .leaving import prepare_to_leave, warn_if_passed
 from .spelling import spelled_for_python
 
 
@@ -34,7 +34,7 @@ class Supervisor:
         self._runtime, self._enforcer, self._events = fitter.runtime, fitter.enforcer, events
         self._roster = Roster(fitter.runtime, model)
         self._overrun = Overrun(
-            fitter.runtime, fitter.enforcer, model, options.budget, self._way, self._refuse, self._on_read
+            fitter.runtime, fitter.enforcer, self._roster, options.budget, self._way, self._refuse, self._on_read
         )
         self._depth = 0  # of the module calls and backward passes under way
         self._closures: list[bool] = []  # for each optimizer's step under way, whether it has one
@@ -58,6 +58,7 @@ class Supervisor:
             stack.enter_context(files_within_budget(runtime, loader, self._watch))
             stack.callback(prepare_to_leave, runtime, self._enforcer, self._roster)
             yield
+            warn_if_passed(self._enforcer)
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
@@ -101,8 +102,8 @@ class Supervisor:
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not (self._must_finish or optimizer in self._sized):
             self._check_updates(optimizer)
-        waits_for_pass = has_closure and not self._overrun.has_pretended
-        if self._overrun.is_under_way and not (self._must_finish or waits_for_pass):
+        # A closure comes before the update, and its pass tells more of what budget would work.
+        if self._overrun.is_under_way and not (self._must_finish or has_closure):
             self._refuse()
         self._closures.append(has_closure)
         self._must_finish |= not has_closure

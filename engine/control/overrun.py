@@ -15,12 +15,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from ..compat.patching import replaced
 from ..compat.tensors import storage_of
 from ..profiling.attributes import Attributes
-from ..profiling.reachable import reachable
 from ..profiling.shape_only import ShapeOnly
 from ..profiling.update_size import working_set
 from ..runtime.estimates import Estimate
@@ -30,6 +29,7 @@ from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
 from .enforcer import BudgetEnforcer
+from .roster import Roster
 from .splitting import on_products
 
 # A kernel's first call takes more than its later ones.
@@ -55,14 +55,14 @@ class Overrun:
         self,
         runtime: Runtime,
         enforcer: BudgetEnforcer,
-        model: nn.Module,
+        roster: Roster,
         budget: Budget,
         way: Callable[[], Way],
         on_stop: Callable[[], None],
         on_read: Callable[[], None],
     ) -> None:
         """``on_stop`` must raise the refusal. So must ``on_read``, unless the model reads, and only to steer."""
-        self._runtime, self._enforcer, self._model, self._budget = runtime, enforcer, model, budget
+        self._runtime, self._enforcer, self._roster, self._budget = runtime, enforcer, roster, budget
         self._way, self._on_stop, self._on_read = way, on_stop, on_read
         self._undo: ExitStack | None = None
         self._stand_in = _Shapes(runtime, self._may_pretend)
@@ -135,7 +135,7 @@ class Overrun:
         )
 
     def end(self) -> None:
-        """Bring the real kernels back, and the attributes that the model had."""
+        """Bring the real kernels back, and the attributes that the model and its optimizers had."""
         if self._undo is not None:
             undo, self._undo, self._has_pretended = self._undo, None, False
             self._stand_in = _Shapes(self._runtime, self._may_pretend)
@@ -154,7 +154,7 @@ class Overrun:
         if not self._has_pretended:
             assert self._undo is not None
             self._has_pretended = True
-            self._undo.callback(Attributes(reachable(self._model)).restore)
+            self._undo.callback(Attributes(self._roster.objects()).restore)
             self._undo.enter_context(replaced(Tensor, {name: self._guard(getattr(Tensor, name)) for name in _READERS}))
         return True
 

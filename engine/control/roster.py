@@ -1,12 +1,14 @@
 """The tensors of a script that outlive a pass: weights, their gradients, and the state of its optimizers."""
 
 import gc
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..compat.tensors import inner_tensors
+from ..profiling.reachable import reachable
 from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.graph import Value
 from ..residency.trace import SMALLEST_MOVED
@@ -75,6 +77,12 @@ class Roster:
             value.live for values in (self._runtime.weights, *self.states) for value in values
         ):
             self.adopt()
+
+    def objects(self) -> Iterator[object]:
+        """All that holds a tensor of the model or of an optimizer."""
+        yield from reachable(self.model)
+        for optimizer in self.optimizers:
+            yield from (vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups)
 
     def gradient(self, index: int) -> Value | None:
         gradient = self.parameters[index].grad

@@ -6,18 +6,22 @@ Each tensor's result is independent of the others in its list, so the bits are t
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat.list_operators import foreach_names, fused_step_names
-from ..compat.tensors import storage_of
 from ..residency.ledger import Ledger
 from .interceptor import Interceptor
-from .operators import OperatorInfo, is_plain
+from .operators import OperatorInfo
 from .pieces import in_pieces
+from .storages import Storages
+from .writes import changing
 
 # A group of tensors takes at most this share of what is on the device now, which is known to fit.
 _GROUP_SHARE = 1 / 8
 _LARGEST_GROUP = 256 * 2**20
+_GRADIENT = 1  # among a fused step's lists
+_WORTH_LOADING = 256 * 2**10  # Up to this size, loading a weight whole costs less than going through it in pieces.
 
 
 def split_list_operators(interceptor: Interceptor) -> None:
@@ -77,18 +81,13 @@ class _ListSplitter:
         return None if results[0] is None else [tensor for result in results for tensor in result]
 
     def fused_step(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Tensors on the slow tier are updated there, a piece at a time."""
-        if self._is_part or not (call := ListCall(args, kwargs)).items:
-            return NotImplemented
-        for run in in_groups(self._interceptor.ledger, call.sizes):
-            start = run.start
-            for place in filter(lambda place: self._streams(call.items[place]), range(run.start, run.stop)):
-                if start < place:
-                    self._call(info, *call.part(slice(start, place)))
-                self._stream(info, *call.part(slice(place, place + 1)))
-                start = place + 1
-            if start < run.stop:
-                self._call(info, *call.part(slice(start, run.stop)))
+        interceptor, call = self._interceptor, ListCall(args, kwargs)
+        # The executor must see what is to be undone, or only to be run by its shapes.
+        is_seen = interceptor.executor.is_trial or not interceptor.kernels.are_real
+        if is_seen or not call.items or any(weight.layout is not torch.strided for weight in args[0] + args[1]):
+            return self.foreach(info, args, kwargs)
+        with interceptor.paused():
+            _FusedStep(interceptor.storages, info, call, kwargs).run()
         return None
 
     def _call(self, info: OperatorInfo, args: list[Any], kwargs: dict[str, Any], *more: Tensor) -> Any:
@@ -98,32 +97,49 @@ class _ListSplitter:
         finally:
             self._is_part = False
 
-    def _streams(self, tensors: Sequence[Tensor]) -> bool:
-        interceptor = self._interceptor
-        # Streaming passes the executor by, which must see what is to be undone or only to be run by its shapes.
-        if interceptor.executor.is_trial or not interceptor.kernels.are_real:
-            return False
-        values = (interceptor.storages.find(storage_of(tensor)) for tensor in tensors if is_plain(tensor))
-        return tensors[0].numel() > 1 and any(value and value.payload.slot for value in values)
 
-    def _stream(self, info: OperatorInfo, args: list[Any], kwargs: dict[str, Any]) -> None:
-        large = [place for place, items in enumerate(args) if items and items[0].numel() > 1]
+class _FusedStep:
+    """Small weights go in groups. A large one with a tensor on the slow tier is updated there, a piece at a time."""
+
+    def __init__(self, storages: Storages, info: OperatorInfo, call: ListCall, options: dict[str, Any]) -> None:
+        self._storages, self._info, self._call, self._options = storages, info, call, options
+        self._values = [[storages.value_of(t, storages.ledger.persistent) for t in item] for item in call.items]
         # The schema says that the gradient is written, which it is only to be unscaled.
-        read = [1] if kwargs.get("grad_scale") is None else []
-        written = [place for place in large if place not in read]
-        storages = self._interceptor.storages
+        self._read = [_GRADIENT] if options.get("grad_scale") is None else []
+
+    def run(self) -> None:
+        ledger = self._storages.ledger
+        # A learning rate may be a view of a larger storage, which can leave.
+        factors = [self._storages.value_of(item) for item in self._options.values() if isinstance(item, Tensor)]
+        with changing(self._storages, [], factors, 0):
+            for run in in_groups(ledger, [sum(value.nbytes for value in values) for values in self._values]):
+                start = run.start
+                for place in filter(self._is_streamed, range(run.start, run.stop)):
+                    self._whole(slice(start, place))
+                    self._in_pieces(place)
+                    start = place + 1
+                self._whole(slice(start, run.stop))
+
+    def _is_streamed(self, place: int) -> bool:
+        is_large = self._call.items[place][0].nbytes > _WORTH_LOADING
+        return is_large and not all(value.resident for value in self._values[place])
+
+    def _whole(self, run: slice) -> None:
+        if items := self._values[run]:
+            written = [value for values in items for kind, value in enumerate(values) if kind not in self._read]
+            with changing(self._storages, written, [values[kind] for values in items for kind in self._read], 0):
+                self._info.call(*self._call.part(run)[0], **self._options)
+
+    def _in_pieces(self, place: int) -> None:
+        tensors, lists = self._call.items[place], self._call.part(slice(place, place + 1))[0]
+        counts = [kind for kind, tensor in enumerate(tensors) if tensor.numel() == 1]
+        written = [kind for kind in range(len(tensors)) if kind not in counts + self._read]
 
         def compute(pieces: list[Tensor], is_last: bool) -> None:
-            cut = dict(zip(written + read, pieces, strict=True))
-            info.call(*([cut[place]] if place in cut else items for place, items in enumerate(args)), **kwargs)
+            cut = dict(enumerate(tensors)) | dict(zip(written + self._read, pieces, strict=True))
+            in_order = (cut[kind] for kind in range(len(tensors)))
+            self._info.call(*([next(in_order)] if items else [] for items in lists), **self._options)
 
-        with self._interceptor.paused():
-            # A step count or a learning rate may be a view of a larger storage, which can leave.
-            small = [items[0] for place, items in enumerate(args) if items and place not in large]
-            small += [item for item in kwargs.values() if isinstance(item, Tensor)]
-            held = [storages.value_of(tensor) for tensor in small]
-            storages.ledger.acquire(held)
-            try:
-                in_pieces(storages, [args[p][0] for p in written], [args[p][0] for p in read], compute, is_fused=True)
-            finally:
-                storages.ledger.unlock(held)
+        with changing(self._storages, [], [self._values[place][kind] for kind in counts], 0):
+            changed, read = ([tensors[kind] for kind in kinds] for kinds in (written, self._read))
+            in_pieces(self._storages, changed, read, compute, is_fused=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ..compat.tensors import address_of, storage_of
-from ..memory.process import shed_file_pages
+from ..compat.tensors import storage_of
 from ..memory.tier import CAN_SWAP, swap
 from ..residency.graph import Value
 from ..residency.trace import SMALLEST_MOVED
+from .builder import MappedReads
 from .estimates import Estimate
 from .events import Event
 from .executor import Executor
@@ -18,15 +18,12 @@ from .kernels import Kernels
 from .operators import is_plain
 from .storages import Storages
 
-_COPYING = {"copy_": 1, "_to_copy": 0, "clone": 0}  # with the place of the source among the arguments
-_COPIED_BETWEEN_SHEDS = 16 * 2**20
-
 
 class Loader(Executor):
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         super().__init__(storages, kernels)
         self._next_bytes: int | None = None  # while a file is read: the room that its next tensor may take
-        self._unshed = 0
+        self._reads = MappedReads()
 
     @contextmanager
     def reading(self, largest: int) -> Iterator[None]:
@@ -54,20 +51,16 @@ class Loader(Executor):
         return self.storages.enter(storage, self.ledger.transient)
 
     def _call(self, event: Event, estimate: Estimate) -> Any:
-        """A mapped file's pages become resident as they are read, and stay so until they are given back."""
-        source = event.args[_COPYING[event.info.base]] if event.info.base in _COPYING else None
-        if not (isinstance(source, Tensor) and self._is_borrowed(source)):
+        """``load_state_dict`` may copy from a mapped file, whose pages stay resident until they are shed."""
+        if event.info.base != "copy_" or not self._is_borrowed(source := event.args[1]):
             return super()._call(event, estimate)
-        self.ledger.make_room(0, source.nbytes + estimate.nbytes)
+        self.ledger.make_room(0, source.nbytes)
         result = super()._call(event, estimate)
-        self._unshed += source.nbytes
-        if self._unshed >= _COPIED_BETWEEN_SHEDS:
-            shed_file_pages(address_of(storage_of(source)))
-            self._unshed = 0
+        self._reads.note(source)
         return result
 
-    def _is_borrowed(self, tensor: Tensor) -> bool:
-        if not (tensor.is_cpu and is_plain(tensor)) or self.storages.device.asynchronous:
+    def _is_borrowed(self, tensor: object) -> bool:
+        if not (isinstance(tensor, Tensor) and tensor.is_cpu and is_plain(tensor)) or self.storages.device.asynchronous:
             return False
         storage = storage_of(tensor)
         value = self.storages.find(storage)

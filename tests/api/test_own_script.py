@@ -192,6 +192,15 @@ def test_a_refusal_leaves_the_model_as_it_was(first_call):
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_closures_pass_is_refused_before_the_update():
+    model = net()
+    optimizer, expected = torch.optim.Adam(model.parameters()), model[0][0].weight.clone()
+    with pytest.raises(BudgetTooSmall) as refusal, fit(model, budget="2MiB"):
+        optimizer.step(lambda: model(torch.empty(2**19, 64)).sum().backward())
+    assert refusal.value.minimum_bytes > 3 * 2**27 and not optimizer.state
+    assert torch.equal(model[0][0].weight, expected)
+
+
 def test_ddp_is_refused_with_what_to_use(tmp_path):
     model = net()
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
