@@ -34,6 +34,7 @@ def describe(decision: Decision, usage: Usage) -> str:
             f"predicted peak: {peak} (floor {floor}; tensors {tensors}, against {plain} in plain training; "
             f"{_rest(decision, usage)})",
             f"predicted slowdown: {decision.slowdown:.2f}x ({usage.predicted_step_seconds:.3g} s a step)",
+            *_link(decision),
             f"minimum budget: {format_bytes(decision.minimum_bytes, round_up=True)}",
         ]
     )
@@ -41,7 +42,7 @@ def describe(decision: Decision, usage: Usage) -> str:
 
 def write_json(decision: Decision, usage: Usage, file: Path) -> None:
     trace, plan = decision.problem.trace_of(decision.plan), decision.plan
-    named = plan.absent | {index for actions in plan.actions.values() for _, index in actions}
+    named = plan.absent | plan.named
     storages = {
         index: {"kind": storage.kind.value, "name": storage.name or None, "bytes": storage.nbytes}
         for index, storage in enumerate(trace.storages)
@@ -53,6 +54,8 @@ def write_json(decision: Decision, usage: Usage, file: Path) -> None:
         **figures,
         "predicted_tensor_peak_bytes": decision.outcome.peak,
         "predicted_slowdown": decision.slowdown,
+        "predicted_upload_bytes": decision.outcome.uploaded_bytes,
+        "predicted_download_bytes": decision.outcome.downloaded_bytes,
         "units": trace.units,
         **plan.as_json(),
         "storages": storages,
@@ -82,6 +85,22 @@ def draw(decision: Decision, usage: Usage, file: Path) -> None:
     axes.set(xlabel="operator of the step", ylabel="predicted memory (MiB)", ylim=(0, top / MIB))
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(file, dpi=110)
+
+
+def _link(decision: Decision) -> list[str]:
+    """On a GPU, the rates that the prediction rests on, and what the plan asks of the link."""
+    costs, outcome = decision.problem.costs, decision.outcome
+    if not costs.overlaps:
+        return []
+    rates = (
+        f"simulated with: {costs.flops / 1e12:.3g} TFLOP/s, memory at {costs.memory / 1e9:.0f} GB/s, "
+        f"uploads at {costs.upload / 1e9:.3g} and downloads at {costs.download / 1e9:.3g} GB/s"
+    )
+    copies = (
+        f"each step uploads {format_bytes(outcome.uploaded_bytes)} and downloads "
+        f"{format_bytes(outcome.downloaded_bytes)}, and its kernels wait {outcome.stalled_seconds:.2g} s for those"
+    )
+    return [rates, copies] if outcome.uploaded_bytes else [rates]
 
 
 def _rest(decision: Decision, usage: Usage) -> str:

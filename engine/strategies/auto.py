@@ -1,6 +1,6 @@
 """The fastest exact plan that fits: the best rung of the joint solver's descents, unless checkpointing is faster.
 
-No candidate depends on the budget, and the fastest of those that fit is taken. So more memory is never slower.
+No candidate depends on the budget, and the fastest of those that fit is taken. So more memory has every plan of less.
 """
 
 import math
@@ -36,11 +36,10 @@ def plan(problem: Problem, room: Room) -> Plan:
     if room.holds(problem.ordinary):
         return Plan("auto", lines=["Everything fits, so nothing leaves the device."])
     search, (lowest, level) = _Search(problem, room), _lowest(problem, room.counts_workspace)
-    if level > room.nbytes:
-        return lowest
-    search.offer(checkpoint.leanest(problem))
-    search.descend()
-    search.offer(lowest)
+    if level <= room.nbytes:
+        search.offer(checkpoint.leanest(problem))
+        search.descend()
+        search.offer(lowest)
     best = search.best or lowest
     is_own = best.strategy == "auto"
     best.lines = _explain(problem, best) if is_own else [f"The plan of strategy={best.strategy} is the fastest here."]
@@ -104,8 +103,8 @@ def _descents(problem: Problem, workspace: bool) -> Iterator[tuple[frozenset[int
 def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: Policy, workspace: bool) -> Descent:
     costs = problem.costs
     fetches_state = costs.overlaps and not (problem.options.step_on_host or problem.shape.update_bytes)
-    layout = Layout(problem.step_with(early), costs, replays, workspace, fetches_state)
-    return Descent(layout, policy, problem.shape.passes)
+    layout = Layout(problem.step_with(early), costs, replays, workspace, fetches_state, problem.shape.passes)
+    return Descent(layout, policy)
 
 
 def _early_sets(problem: Problem) -> list[frozenset[int]]:

@@ -53,6 +53,15 @@ def stream_weights(
                 plan.add(segments[number].positions.stop, "spill", index)
 
 
+def save_ahead(plan: Plan, trace: Trace) -> None:
+    """Where copies run beside kernels, start each download at the write before it, so that its spill need not wait."""
+    spills = [(p, index) for p, actions in plan.actions.items() for action, index in actions if action == "spill"]
+    for position, index in spills:
+        written = max((writer for writer in trace.writers[index] if writer < position), default=position)
+        if written + 1 < position and ("save", index) not in plan.actions.get(written + 1, ()):
+            plan.add(written + 1, "save", index)
+
+
 def _stream_companions(plan: Plan, trace: Trace, weights: Collection[int]) -> None:
     owners = {number for number, parameter in enumerate(trace.parameters) if parameter.storage in weights}
     companions = {i for i in trace.persistent if trace.storages[i].owner in owners and trace.storages[i].movable}

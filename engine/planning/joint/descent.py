@@ -34,9 +34,8 @@ class Policy:
 
 
 class Descent:
-    def __init__(self, layout: Layout, policy: Policy, passes: int = 1) -> None:
-        """A step has ``passes``, and moves its optimizer state in only one of them."""
-        self.layout, self._policy, self._passes = layout, policy, passes
+    def __init__(self, layout: Layout, policy: Policy) -> None:
+        self.layout, self._policy = layout, policy
         self._costs = costs = layout.costs
         operators = layout.trace.operators
         issuing = [costs.issue_seconds(operator, True) for operator in operators]
@@ -220,8 +219,8 @@ class Descent:
             is_hidden = self._spare_seconds and layout.trace.storages[gap.storage].kind is Kind.ACTIVATION
             link = up + down * (self._policy.toll if is_hidden else 1) + len(gap.streams) * gap.nbytes / costs.stream
         transfer = (self._host_weight * python + link) * (2 if way is Way.REPLAY else 1)
-        share = 1 / self._passes if layout.trace.storages[gap.storage].kind is Kind.STATE else 1
-        return up, down, share * transfer, np.inf if way is Way.TRANSFER else self._replay_price(gap)
+        transfer *= layout.share_of_passes(gap)
+        return up, down, transfer, np.inf if way is Way.TRANSFER else self._replay_price(gap)
 
     def _replay_price(self, gap: Gap) -> float:
         layout, host = self.layout, self._costs.host

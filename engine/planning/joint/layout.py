@@ -51,10 +51,12 @@ class Gap:
 class Layout:
     """A replay uses its inputs, which cuts their gaps in two. So a choice for one storage changes those upstream."""
 
-    def __init__(self, trace: Trace, costs: Costs, replays: Replays, workspace: bool, fetches_state: bool) -> None:
+    def __init__(
+        self, trace: Trace, costs: Costs, replays: Replays, workspace: bool, fetches_state: bool, passes: int = 1
+    ) -> None:
         """With ``fetches_state`` an update's tensors come whole and ahead, unless it is chosen to go in pieces."""
         self.trace, self.costs, self.replays, self.count = trace, costs, replays, len(trace.operators)
-        self._workspace = workspace
+        self._workspace, self._passes = workspace, passes
         self.memory = live_bytes(trace, workspace)  # at each operator, were every copy to take no time
         self.uploads = np.zeros(self.count, np.int64)  # bytes that are due before each operator
         self.downloads = np.zeros(self.count, np.int64)  # bytes that can start to leave there
@@ -112,6 +114,10 @@ class Layout:
     def gap_at(self, index: int, position: int) -> Gap | None:
         """The chosen gap in which a storage is absent there."""
         return next((g for g in self._gaps.get(index, ()) if g.way and g.covers(position, self.count)), None)
+
+    def share_of_passes(self, gap: Gap) -> float:
+        """In how many of a step's passes it is moved: optimizer state only in the last."""
+        return 1 / self._passes if self.trace.storages[gap.storage].kind is Kind.STATE else 1.0
 
     def replay_of(self, gap: Gap) -> Replay | None:
         """A storage that is never used again needs its recipe all the same, in case the model leaves its plan."""

@@ -138,7 +138,9 @@ class _Walk:
 
     def _take(self, gap: Gap, span: slice) -> bool:
         """Keep a gap's memory over a span, if that and the start of the step have it."""
-        fits = not gap.streams and min(self.free[span].min(initial=gap.nbytes), self.free[0]) >= gap.nbytes
+        is_followed = self.layout.share_of_passes(gap) == 1  # Or the next pass would not act on it.
+        may_stay = is_followed and not gap.streams
+        fits = may_stay and min(self.free[span].min(initial=gap.nbytes), self.free[0]) >= gap.nbytes
         if fits:
             self.free[span] -= gap.nbytes
         return bool(fits)

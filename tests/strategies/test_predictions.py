@@ -1,0 +1,92 @@
+"""Real steps of a small Llama, on the late device's clocks, take what their plan predicts."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import adamw, loss_of, train_plain
+from late_device import TOY_GPU, KernelClock, LateDevice
+
+from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.spec.budget import parse_budget
+from tightfit.engine.spec.options import MemoryOptions
+
+transformers = pytest.importorskip("transformers")
+STEPS = 3
+
+
+def llama():
+    shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, use_cache=False, **shape))
+
+
+def batches():
+    rows = torch.randint(128, (STEPS, 2, 48), generator=torch.Generator().manual_seed(1))
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def last_step(budget, monkeypatch, build=llama, **shape):
+    """What the last step took, beside the plan's outcome."""
+    device, fused = LateDevice(), torch._fused_adamw_
+    streams = device.streams
+
+    def update(weights, *args, **kwargs):  # The runtime calls it unseen by any mode.
+        streams.kernel(0, 7 * sum(weight.nbytes for weight in weights))
+        with torch._C._DisableTorchDispatch():
+            fused(weights, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "_fused_adamw_", update)
+    with closing(Fitter(MemoryOptions(budget=parse_budget(budget), hardware=TOY_GPU), device=device)) as fitter:
+        torch.manual_seed(0)
+        model = fitter.build(build)
+        fitter.attach(model, adamw([w for w in model.parameters() if w.requires_grad]), StepShape(**shape))
+        forwards = [lambda batch=batch: loss_of(model, batch) for batch in batches()]
+        fitter.plan(forwards[:1], [1])
+        losses = []
+        for forward in forwards:
+            started, copied, streams.stalled = streams.end_step(), dict(streams.copied), 0.0
+            with KernelClock(streams):
+                losses.append(fitter.backward(forward, last=True).item())
+                fitter.step()
+        return SimpleNamespace(
+            losses=losses,
+            seconds=streams.end_step() - started,
+            stalled=streams.stalled,
+            copied=[streams.copied[way] - copied[way] for way in ("upload", "download")],
+            host_waits=streams.host_waits,
+            forced=fitter.runtime.ledger.forced_bytes,
+            peak=fitter.usage().tensor_peak_bytes,
+            plan=fitter._decision.plan,
+            predicted=fitter._decision.outcome,
+        )
+
+
+@pytest.fixture(scope="module")
+def plain_losses():
+    return train_plain(llama, batches(), adamw).losses
+
+
+@pytest.mark.parametrize(
+    ("budget", "shape"), [("70%", {}), ("40%", {}), ("20%", {}), ("35%", {"whole_gradients": True})], ids=str
+)
+def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(budget, shape, monkeypatch, plain_losses):
+    step = last_step(budget, monkeypatch, **shape)
+    predicted = step.predicted
+    assert step.losses == plain_losses
+    assert step.seconds == pytest.approx(predicted.seconds, rel=0.1)
+    assert step.copied == [predicted.uploaded_bytes, predicted.downloaded_bytes]
+    assert step.stalled <= predicted.stalled_seconds + 0.02 * predicted.seconds
+    assert step.host_waits == 0
+    assert predicted.uploaded_bytes > 0
+
+
+def test_frozen_weights_come_back_in_each_step_and_are_not_written_again(monkeypatch):
+    def mostly_frozen():
+        model = llama()
+        model.model.layers.requires_grad_(False)
+        return model
+
+    step = last_step("25%", monkeypatch, mostly_frozen)
+    assert step.copied == [step.predicted.uploaded_bytes, step.predicted.downloaded_bytes]
+    assert step.copied[0] > step.copied[1]
