@@ -39,11 +39,11 @@ class Gradients:
         self.weights = [weight for weight in self._parameters if weight.requires_grad]
         self._names = [names.get(weight, "a parameter outside the model") for weight in self.weights]
         self.is_streamable = is_streamable(optimizer) and not any(map(is_wrapper, self._groups))
-        self._with_gaps = [weight for weight in self.weights if weight in self._groups and has_gaps(weight)]
+        fused = [weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]]
+        self._with_gaps = [weight for weight in fused if weight.requires_grad and has_gaps(weight)]
         # Not a weight that another optimizer trains: that one keeps its gradient.
-        self.may_update_early = {
-            index for index, weight in enumerate(self.weights) if weight in self._groups and not has_gaps(weight)
-        }
+        stepped_in_place = self._groups.keys() - set(self._with_gaps)
+        self.may_update_early = {index for index, weight in enumerate(self.weights) if weight in stepped_in_place}
         self._is_stepping = False
         self.is_managed = True
         self.reducer: Reducer | None = None

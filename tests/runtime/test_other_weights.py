@@ -107,3 +107,17 @@ def test_the_same_bits_whether_updates_are_batched_or_in_pieces():
     ):
         ours = train_fitted(mlp, batches(), "region", "85%", optimizer, step_in_backward=False)
         assert_identical(ours, train_plain(mlp, batches(), optimizer))
+
+
+@pytest.mark.parametrize("options", WAYS[:2])
+@pytest.mark.parametrize("optimizer", [torch.optim.Adafactor, torch.optim.Adam])
+def test_an_unfused_optimizer_steps_a_weight_with_gaps_as_in_a_plain_loop(optimizer, options):
+    def build():
+        model = mlp()
+        model[2].weight = nn.Parameter((torch.randn(128, 256) / 12)[:, :128])
+        return model
+
+    def optimizers(model):
+        return [optimizer(model.parameters())]
+
+    assert train(build, optimizers, **options) == train(build, optimizers)
