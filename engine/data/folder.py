@@ -60,7 +60,7 @@ def image_folder(
         )
         for split in splits
     }
-    datasets["train"].info = DataInfo(labels=names)
+    datasets["train"].info = DataInfo(labels=names, pixels=STATISTICS[channels])
     shed_library_pages()
     return datasets
 

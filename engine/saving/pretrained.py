@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from ..compat.tensors import is_wrapper
 from ..data.hub import is_hub_name
 from ..data.info import DataInfo
 from ..models.origin import origin_of
+from ..spec.paths import replace_text
 
 # Of tokenizers, and of the processors that prepare images and sound.
 _TOKENIZER_FILES = (
@@ -37,6 +39,8 @@ def saved_config(model: Any, info: DataInfo) -> Any:
     if info.labels and len(info.labels) == config.num_labels:
         config.id2label = dict(enumerate(info.labels))
         config.label2id = {name: number for number, name in enumerate(info.labels)}
+    if info.pixels and getattr(config, "pretrained_cfg", None):  # timm's
+        config.pretrained_cfg |= {"mean": list(info.pixels[0]), "std": list(info.pixels[1])}
     return config
 
 
@@ -59,7 +63,11 @@ def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
         if files:
-            return
+            break
+    # The next tool must normalize images as training did, whatever the model's first training used.
+    if info.pixels and (file := folder / "preprocessor_config.json").exists():
+        ours = {"do_normalize": True, "image_mean": info.pixels[0], "image_std": info.pixels[1]}
+        replace_text(file, json.dumps(json.loads(file.read_bytes()) | ours, indent=2) + "\n")
 
 
 def _tokenizer_folder(name: str) -> Path | None:
@@ -83,7 +91,8 @@ def _fetched(name: str) -> Path | None:
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
+    patterns = ["config.json", *_TOKENIZER_FILES]  # it warns if none matches
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_TOKENIZER_FILES))) if is_hub_name(name) else None
+        return Path(snapshot_download(name, allow_patterns=patterns)) if is_hub_name(name) else None
     except Exception:  # Trained weights must be saved whatever the network does.
         return local_folder(name)

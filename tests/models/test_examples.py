@@ -49,6 +49,7 @@ def test_the_image_example_gives_a_folder_that_transformers_and_timm_load(exampl
     model = timm.create_model("test_resnet", num_classes=5)
     config = {"architecture": "test_resnet", "num_classes": 5, "pretrained_cfg": model.pretrained_cfg}
     (tmp_path / "base").mkdir()
+    (tmp_path / "base/preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3}))
     (tmp_path / "base/config.json").write_text(json.dumps(config))
     save_file(model.state_dict(), tmp_path / "base/model.safetensors")
     for name in ("train/red/a.png", "train/red/b.png", "train/blue/a.png", "val/red/a.png"):
@@ -59,4 +60,6 @@ def test_the_image_example_gives_a_folder_that_transformers_and_timm_load(exampl
     theirs, image = timm.create_model(f"local-dir:{folder}", pretrained=True).eval(), torch.rand(1, 3, 32, 32)
     assert ours.config.id2label == {0: "blue", 1: "red"}
     torch.testing.assert_close(ours(image).logits, theirs(image))
+    processor = json.loads((folder / "preprocessor_config.json").read_text())
+    assert processor["image_mean"] == list(theirs.pretrained_cfg["mean"]) == [0.485, 0.456, 0.406]
     assert json.loads((folder / "labels.json").read_text()) == ["blue", "red"]
