@@ -16,8 +16,8 @@ from ..spec.errors import ConfigError
 # What Office, archivers and Windows leave beside a user's files.
 _LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 # Unicode, and the code pages that Excel and Notepad save in.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp874", "cp932", "gb18030", "cp949", "big5")
-_ENCODINGS += tuple(f"cp{page}" for page in range(1250, 1258))
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp874", "cp932", "gb18030", "cp949", "big5"]
+_ENCODINGS += [f"cp{page}" for page in range(1250, 1258)]
 _SAMPLE_BYTES = 1 << 16
 BROKEN_CHARACTER = re.compile("[\ud800-\udfff]")
 

@@ -8,8 +8,11 @@ import numpy
 
 from ..spec.errors import ConfigError
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
-SUFFIXES += (".pbm", ".jp2", ".heic", ".heif")  # Pillow needs a plugin for the last two: better named than skipped
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".gif", ".bmp", ".webp", ".avif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm"),
+    *(".heic", ".heif"),  # Pillow needs a plugin for these: better named as unreadable than skipped
+)
 
 
 def read_image(path: str, mode: str) -> Any:

@@ -31,7 +31,8 @@ def classes_in(found: Mapping[str, str], preferred: Sequence[str]) -> tuple[str,
                 "or list the classes in data.labels=[...]: with one of the two, both are read as that one."
             )
     if len(found) < 2:
-        raise ConfigError(f"Every row has the label `{shown(*found)}`. Set data.label to a column of two or more.")
+        [only] = found
+        raise ConfigError(f"Every row has the label `{shown(only)}`. Set data.label to a column of two or more.")
     if sorted(map(_loosely, preferred)) == sorted(spellings):
         return tuple(spellings[_loosely(name)] for name in preferred)
     if not all(re.fullmatch(r"-?\d{1,18}([.,]\d+)?", name) for name in found):

@@ -1,5 +1,6 @@
 """The targets of conf/adapter. Each returns a function that gives a model its adapter, through peft."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -47,12 +48,12 @@ def _checked(targets: Targets) -> list[str] | str:
         return "all-linear"
     if isinstance(targets, list | tuple) and targets:
         return [str(name) for name in targets]
-    try:
-        return [str(targets)] if re.fullmatch(r"[\w.]+", str(targets)) else re.compile(targets).pattern  # type: ignore[type-var]
-    except (re.error, TypeError):
-        raise ConfigError(
-            f"adapter.targets={targets} must be a list of names, as in [q_proj,v_proj], or a regular expression."
-        ) from None
+    if isinstance(targets, str):
+        with contextlib.suppress(re.error):
+            return [targets] if re.fullmatch(r"[\w.]+", targets) else re.compile(targets).pattern
+    raise ConfigError(
+        f"adapter.targets={targets} must be a list of names, as in [q_proj,v_proj], or a regular expression."
+    )
 
 
 def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) -> nn.Module:
@@ -68,7 +69,7 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
         if task not in _HEADED_TASKS.values() or not any(part.endswith(_HEADS) for part in name.split("."))
     ]
     names = [name for name, _ in model.named_modules()]
-    kinds = dict.fromkeys(name.rpartition(".")[2] for name, _ in model.named_modules() if _is_layer(_))
+    kinds = dict.fromkeys(name.rpartition(".")[2] for name, layer in model.named_modules() if _is_layer(layer))
     advice = f"Its layers are named {listed(list(kinds), 20)}."
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in names):

@@ -16,8 +16,10 @@ WEIGHTS_FILE, BASE_FOLDER = "adapter_model.safetensors", "base"
 PEFT_PREFIX = "base_model.model."
 _BASE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "generation_config.json")
 # A base model that differs from its source only in these computes the same, or peft sees to it when it loads.
-_HARMLESS = ("dtype", "use_cache", "architectures", "transformers_version", "vocab_size", "_*", "[be]os_token_id")
-_HARMLESS += ("quantization_config", "*dropout*", "*pdrop", "problem_type")
+_HARMLESS = (
+    *("dtype", "use_cache", "architectures", "transformers_version", "vocab_size", "_*", "[be]os_token_id"),
+    *("quantization_config", "*dropout*", "*pdrop", "problem_type"),
+)
 
 
 def adapter_folder(name: str) -> Path:
