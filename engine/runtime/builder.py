@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.row_operators import CAST
 from ..compat.tensors import address_of, storage_of
 from ..memory.process import shed_file_pages
 from ..memory.slicing import byte_size, pieces
@@ -71,7 +72,7 @@ class Builder(Executor):
         ]
         if not mapped or not self.kernels.are_real:
             return super()._call(event, estimate)
-        is_conversion = event.info.base == "_to_copy" and mapped[0].is_contiguous()
+        is_conversion = event.info.base == CAST and mapped[0].is_contiguous()
         unshed = sum(map(byte_size, mapped))
         self.ledger.make_room(estimate.nbytes, min(unshed, READ_BETWEEN_SHEDS) if is_conversion else unshed)
         if is_conversion and self.kernels.are_real and "memory_format" not in event.kwargs:
