@@ -45,15 +45,12 @@ def wandb_records(folder):
 
 
 def test_wandb_gets_the_config_and_every_figure(tmp_path, monkeypatch):
-    wandb = pytest.importorskip("wandb")
+    pytest.importorskip("wandb")
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "PROJECT": "mine", "CACHE_DIR": tmp_path / "cache"}
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    try:
-        trained(logged(tmp_path / "first", logger="wandb"))
-        trained(logged(tmp_path / "second", logger="wandb", steps=6, resume=tmp_path / "first"))
-    finally:
-        wandb.teardown()
+    trained(logged(tmp_path / "first", logger="wandb"))
+    trained(logged(tmp_path / "second", logger="wandb", steps=6, resume=tmp_path / "first"))
     first, second = (wandb_records(tmp_path / name) for name in ("first", "second"))
     [begun], [resumed] = ([record.run for record in own if record.HasField("run")] for own in (first, second))
     assert (begun.project, begun.display_name, begun.run_id) == ("mine", "first", resumed.run_id)

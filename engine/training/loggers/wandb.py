@@ -23,20 +23,25 @@ class WeightsAndBiases:
         self._run = self._wandb.init(config=config, allow_val_change=True, settings=settings, **chosen)
         # Its own step counter cannot go back, as it would have to for a validation that a resume makes up for.
         self._run.define_metric("*", step_metric="step")
-        self._had = dict(self._run.summary) if self._run.resumed else {}
+        self._latest = dict(self._run.summary) if self._run.resumed else {}
         return self._run.id
 
     def log(self, rows: Sequence[Row]) -> None:
-        had_step = self._had.get("step", 0)
         for step, figures in rows:
-            if step > had_step:
-                self._run.log({"step": step, **figures})
-            elif step == had_step and (late := {name: v for name, v in figures.items() if self._had.get(name) != v}):
-                self._run.log({"step": step, **late})
+            last_step = self._latest.get("step", 0)
+            new = {
+                name: value for name, value in figures.items() if step > last_step or self._latest.get(name) != value
+            }
+            if step >= last_step and new:
+                self._run.log({"step": step, **new})
+                self._latest = {"step": step, **figures}
 
     def finish(self, status: str, summary: Mapping[str, float]) -> None:
-        self._run.summary.update({f"result/{name}": value for name, value in {**summary, "status": status}.items()})
-        self._run.finish(exit_code=0 if status == "ok" else 1)
+        try:
+            self._run.summary.update({f"result/{name}": v for name, v in {**summary, "status": status}.items()})
+            self._run.finish(exit_code=0 if status == "ok" else 1)
+        finally:
+            self._wandb.teardown()  # or it does so at exit, with a traceback if its service has died
 
 
 def _unless_set(**settings: str) -> dict[str, Any]:
