@@ -15,6 +15,7 @@ def apart():
         yield lambda function, *args: pool.submit(function, *args).result()
 
 
+@pytest.mark.slow
 def test_a_scripts_own_checkpoint_keeps_to_the_budget(apart):
     apart(sized_scripts.keeps_to, sized_scripts.saving_and_loading, 220 * MIB)
 
