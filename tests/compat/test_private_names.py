@@ -126,7 +126,6 @@ def out_of_place():
     ]
 
 
-@pytest.mark.xfail(reason="some names have yet to move")
 def test_no_file_outside_compat_names_anything_private():
     assert out_of_place() == []
 

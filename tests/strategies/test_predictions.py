@@ -1,11 +1,12 @@
 """Real steps of a small Llama, on the late device's clocks, take what their plan predicts."""
 
 from contextlib import closing
+from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import adamw, loss_of, train_plain
+from harness import adamw, assert_identical, loss_of, train_fitted, train_plain
 from late_device import TOY_GPU, KernelClock, LateDevice
 
 from tightfit.engine.control.fitter import Fitter, StepShape
@@ -90,3 +91,21 @@ def test_frozen_weights_come_back_in_each_step_and_are_not_written_again(monkeyp
     step = last_step("25%", monkeypatch, mostly_frozen)
     assert step.copied == [step.predicted.uploaded_bytes, step.predicted.downloaded_bytes]
     assert step.copied[0] > step.copied[1]
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_is_fine_tuned_exactly_when_copies_complete_late():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(topics["exceptions"], return_tensors="pt").input_ids
+    rows = [{"input_ids": tokens[:, :96], "labels": tokens[:, :96]}] * STEPS
+
+    def build():
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).train()
+
+    def optimizer(weights):
+        return torch.optim.AdamW(weights, lr=1e-4, fused=True)
+
+    device = LateDevice()
+    run = train_fitted(build, rows, "auto", "30%", optimizer, backend=device)
+    assert_identical(run, train_plain(build, rows, optimizer))
+    assert run.losses[-1] < run.losses[0] and device.streams.copies > 100
