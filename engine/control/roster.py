@@ -96,7 +96,8 @@ class Roster:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [kind, *(below for child in kind.__subclasses__() for below in _subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(below for child in children for below in _subclasses(child))]
 
 
 def _weights_of(optimizer: Optimizer) -> list[Tensor]:

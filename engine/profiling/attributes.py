@@ -189,14 +189,16 @@ def _base(kind: type) -> Any:
 
 
 def _contents(container: Any) -> _Contents:
-    base = _base(type(container))
+    kind: type = type(container)
+    base = _base(kind)
     if isinstance(container, dict):
         return _Contents(chain.from_iterable(base.items(container)))
     return _Contents(base.__iter__(container))
 
 
 def _refill(container: Any, contents: _Contents) -> None:
-    base = _base(type(container))
+    kind: type = type(container)
+    base = _base(kind)
     base.clear(container)
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):

@@ -90,7 +90,7 @@ class Metrics:
         with self._ranks.together(), self._fitter.unplanned(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # of a process that scored nothing
             if self._task is None:
-                self._begin(tasks[scorers[0]])
+                self._begin(next(task for task in tasks if task is not None))
             # Several processes wait for each other's states, so none may leave.
             with self._fitter.without_refusal() if self._ranks.size > 1 else contextlib.nullcontext():
                 for name, metric in self._running.items():

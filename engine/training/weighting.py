@@ -16,7 +16,8 @@ def take_weighed(session: Session, window: Window | None) -> list[Microbatch]:
 
     Every process calls it, with no window if it has no batch left.
     """
-    pieces, weights = [], []
+    pieces: list[Batch] = []
+    weights: list[float] = []
     with session.ranks.together():
         if window is not None:
             pieces, weights = _split(session, window.take())

@@ -48,8 +48,11 @@ class Transfer:
 
     def start(self, to_owners: bool) -> dist.Work:
         if to_owners:
-            return dist.all_to_all_single(self._copies, self._lanes, self._own, self.bucket.lanes, async_op=True)
-        return dist.all_to_all_single(self._lanes, self._copies, self.bucket.lanes, self._own, async_op=True)
+            work = dist.all_to_all_single(self._copies, self._lanes, self._own, self.bucket.lanes, async_op=True)
+        else:
+            work = dist.all_to_all_single(self._lanes, self._copies, self.bucket.lanes, self._own, async_op=True)
+        assert work is not None, "the call was asynchronous"
+        return work
 
 
 class Exchange:

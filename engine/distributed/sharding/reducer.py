@@ -172,8 +172,8 @@ class ShardReducer:
         assert planned, "a round has begun"
         with self._paused():
             planned.finish()
-            states = [_KEPT if w.grad is not None else index in self._used for index, w in enumerate(weights)]
-            states = self._ranks.max(states)
+            own = [_KEPT if w.grad is not None else index in self._used for index, w in enumerate(weights)]
+            states = self._ranks.max(own)
             self._used = {index for index, state in enumerate(states) if state}
             kept = [index for index, state in enumerate(states) if state == _KEPT]
             rest = Reduction(self._schedule_of(kept), self._exchange, self._share)

@@ -68,7 +68,7 @@ class _Encoder:
         self._seen: dict[int, tuple[int, Any]] = {}  # an object that occurs twice is still one when it is read
 
     def encode(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if kind in _SCALARS:
             return value
         if isinstance(value, Tensor):
@@ -96,7 +96,8 @@ class _Encoder:
     def _object(self, value: Any) -> Any:
         if id(value) in self._seen:
             return ["again", self._seen[id(value)][0]]
-        base, number = _base_of(type(value)), len(self._seen)
+        kind: type = type(value)
+        base, number = _base_of(kind), len(self._seen)
         if base not in (tuple, frozenset):
             self._seen[id(value)] = number, value
         attributes = {**getattr(value, "__dict__", {}), **slot_values(value)}

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from .layout import Layout
 
-Floats, Integers = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 
 
 class Backlog:

@@ -18,7 +18,9 @@ class WeightsAndBiases:
         self._wandb, self._folder = wandb, folder
 
     def start(self, name: str, config: dict[str, Any], run: str | None) -> str:
-        chosen = _unless_set(name=name, dir=str(self._folder)) | ({"id": run, "resume": "allow"} if run else {})
+        chosen: dict[str, Any] = _unless_set(name=name, dir=str(self._folder))
+        if run:
+            chosen |= {"id": run, "resume": "allow"}
         settings = self._wandb.Settings(**_unless_set(console="off"))
         self._run = self._wandb.init(config=config, allow_val_change=True, settings=settings, **chosen)
         # Its own step counter cannot go back, as it would have to for a validation that a resume makes up for.
