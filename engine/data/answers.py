@@ -6,7 +6,7 @@ In a sequence, a token that counts in the loss is stored as it is, and any other
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
@@ -18,6 +18,7 @@ from .records import Record, shown
 from .store import Tally
 
 _SHOWN_PARTS, _SHOWN_CHARACTERS = 6, 400
+_CALLS = "tool calls"
 
 
 @dataclass
@@ -33,10 +34,16 @@ def tokens_of(sequence: numpy.ndarray) -> numpy.ndarray:
 
 def encode_chats(tokenizer: Any, length: int, records: Iterator[Record], tally: Tally) -> Iterator[list[numpy.ndarray]]:
     """The sequences of each conversation that has an answer in its first ``length`` tokens."""
-    rendered = (
-        (record, _render(tokenizer, read_conversation(record), length * CHARACTERS_PER_TOKEN)) for record in records
-    )
-    for group in in_groups(rendered, lambda item: sum(len(rendering.text) for rendering in item[1])):
+    tried: set[str] = set()
+
+    def render(record: Record) -> tuple[Record, list[Rendering]]:
+        conversation = read_conversation(record)
+        renderings = _render(tokenizer, conversation, length * CHARACTERS_PER_TOKEN)
+        if renderings:
+            _note_unseen(tokenizer, conversation, tried, tally)
+        return record, renderings
+
+    for group in in_groups(map(render, records), lambda item: sum(len(rendering.text) for rendering in item[1])):
         for record, renderings in group:
             for rendering in renderings:
                 record.text(rendering.text, "the conversation")  # tools and names reach it unchecked
@@ -69,6 +76,43 @@ def _render(tokenizer: Any, conversation: Conversation, limit: int) -> list[Rend
         if len(text) > limit:
             break
     return renderings
+
+
+def _note_unseen(tokenizer: Any, conversation: Conversation, tried: set[str], tally: Tally) -> None:
+    """A template passes over what it does not know. Try it on the first of each kind, with and without."""
+    for kind, at, other in _alterations(conversation):
+        if kind not in tried:
+            tried.add(kind)
+            try:
+                if (
+                    len({_apply(tokenizer, one, at + 1, add_generation_prompt=False) for one in (conversation, other)})
+                    > 1
+                ):
+                    continue
+            except ConfigError:  # To miss the part, it has to read it.
+                continue
+            if kind == _CALLS:
+                raise ConfigError(
+                    f"{conversation.place}: the chat template leaves out tool_calls, so the model would learn to "
+                    "answer without them. Choose a model that calls tools, or a data.template that shows them."
+                )
+            tally.unseen[kind] = conversation.place
+
+
+def _alterations(conversation: Conversation) -> Iterator[tuple[str, int, Conversation]]:
+    """Each part that a template may leave out, the first answer to depend on it, and the conversation without it."""
+    messages = conversation.messages
+    if conversation.tools:
+        yield "the tools", conversation.answers[0], replace(conversation, tools=None)
+    for at, message in enumerate(messages[: conversation.answers[-1] + 1]):
+        if "tool_calls" in message and at in conversation.answers:
+            kind, other = _CALLS, {key: value for key, value in message.items() if key != "tool_calls"}
+        elif message["role"] in ("system", "tool") and message["content"].strip():
+            kind, other = f"{message['role']} messages", message | {"content": "0" + message["content"]}
+        else:
+            continue
+        answer = next(answer for answer in conversation.answers if answer >= at)
+        yield kind, answer, replace(conversation, messages=[*messages[:at], other, *messages[at + 1 :]])
 
 
 def _apply(tokenizer: Any, conversation: Conversation, count: int, add_generation_prompt: bool) -> str:

@@ -99,12 +99,17 @@ def load(
     parts = corpus.encode(COLUMNS, partial(encode_chats, encoder, length), ["chat", files.name, length])
     del encoder  # or its tables would count against the budget for the whole run
 
+    # Any token will do, and a padding token that was added to the tokenizer alone has no embedding.
+    padding = min(padding, corpus.largest_token)
     datasets = {name: Chats(part, length, padding, pack) for name, part in parts.items()}
     train = datasets["train"]
     lengths = train.lengths()
     packed = f"Packed into {counted(len(train), 'row')} of {length} tokens, {lengths.mean() / length:.0%} full."
+    unseen = [
+        f"The template leaves out {kind}, as at {place}." for kind, place in parts["train"].store.tally.unseen.items()
+    ]
     train.info = DataInfo(
-        summary=corpus.summary(parts, packed * pack),
+        summary=corpus.summary(parts, *unseen, packed * pack),
         tokenizer=str(files),
         vocabulary=corpus.largest_token + 1,
         is_packed=pack,

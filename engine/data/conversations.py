@@ -1,6 +1,7 @@
 """Turn a row in any of the usual layouts into the messages that a chat template takes."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +34,12 @@ _ROLES = {
     "model": "assistant",
     "bot": "assistant",
     "tool": "tool",
+    "function": "tool",
     "observation": "tool",
     "ipython": "tool",
 }
+_CALLS = ("tool_calls", "function_call")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def read_conversation(record: Record) -> Conversation:
         if message["content"].strip() or message.get("tool_calls")
         if messages[at - 1]["content"].strip() or messages[at - 1]["role"] != "user"
     ]
-    return Conversation(record.place, messages, answers, _listed(record, fields, "tools") or None)
+    return Conversation(record.place, messages, answers, _tools(record, fields, "tools") or None)
 
 
 def _is_given(value: Any) -> bool:
@@ -76,8 +80,10 @@ def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:
     if len(layout) == 1:
         return _listed(record, record.fields, layout[0])
     question, answer = (record.fields[name] for name in layout)
-    if isinstance(question, list) and isinstance(answer, list):
-        return question + answer
+    if isinstance(question, list) or (isinstance(question, str) and _MESSAGES_AS_TEXT.match(question)):
+        is_listed = isinstance(answer, list) or (isinstance(answer, str) and _MESSAGES_AS_TEXT.match(answer))
+        reply = _listed(record, record.fields, layout[1]) if is_listed else [{"role": "assistant", "content": answer}]
+        return _listed(record, record.fields, layout[0]) + reply
     asked = [record.text(record.fields.get(name), name) for name in (layout[0], "input", "context")]
     pairs = [*_listed(record, record.fields, "history"), ["\n\n".join(text for text in asked if text.strip()), answer]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -93,6 +99,19 @@ def _listed(record: Record, fields: Mapping[str, Any], name: str) -> list[Any]:
     return [_parsed(record, item, name) for item in value]
 
 
+def _tools(record: Record, fields: Mapping[str, Any], name: str) -> list[Any]:
+    """Tools or their calls. A template would print the nulls that a schema adds, and the model learn to send them."""
+    if record.has_schema:
+        fields = {name: _without_nulls(fields.get(name))}
+    return _listed(record, fields, name)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def _parsed(record: Record, value: Any, name: str) -> Any:
     """A table's cell holds a list or an object as JSON."""
     try:
@@ -105,7 +124,7 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
     # Parquet gives every message the keys of all the others, as nulls.
     keys = {folded(key): value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     role, content = keys.pop("role", keys.pop("from", None)), keys.pop("content", keys.pop("value", None))
-    if role is None or (content is None and len(turn) == len(keys) + 1 and "tool_calls" not in keys):
+    if role is None or (content is None and len(turn) == len(keys) + 1 and keys.keys().isdisjoint(_CALLS)):
         raise record.error(f"a message needs role and content, or from and value: {shown(turn, 80)}. Mend it.")
     if folded(role) not in _ROLES:
         raise record.error(f"the role {shown(role)} is not known. Use system, user, assistant or tool.")
@@ -113,7 +132,9 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise record.error(f"only text can be trained on, not {shown(content)}. Mend or remove the row.")
         content = "".join(part["text"] for part in content)
-    keys["tool_calls"] = [_tool_call(record, call) for call in _listed(record, keys, "tool_calls")]
+    if "function_call" in keys and "tool_calls" not in keys:  # OpenAI's earlier format, which no template reads
+        keys["tool_calls"] = [{"type": "function", "function": keys.pop("function_call")}]
+    keys["tool_calls"] = [_tool_call(record, call) for call in _tools(record, keys, "tool_calls")]
     if not keys["tool_calls"]:  # templates ask whether the key is there
         del keys["tool_calls"]
     return {"role": _ROLES[folded(role)], "content": record.text(content, "a message's content"), **keys}
@@ -122,7 +143,7 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
 def _tool_call(record: Record, call: Any) -> Any:
     """OpenAI's format has the arguments as JSON text, which a template would quote once more."""
     function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or "arguments" not in function:
+    if not isinstance(function, dict):
         return call
-    arguments = _parsed(record, function["arguments"] or {}, "a tool call's arguments")
+    arguments = _parsed(record, function.get("arguments") or {}, "a tool call's arguments")
     return call | {"function": function | {"arguments": arguments}}

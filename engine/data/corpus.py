@@ -59,6 +59,10 @@ class Corpus:
             raise ConfigError("data.val_path and data.val_fraction both say what to validate on. Remove one.")
         self._encoding = None if encoding is None else require_encoding(encoding)
         self._sources: Sources = find_sources(path, val_path, subset, split, wants_own_val=val_fraction is None)
+        if encoding is not None and {*map(kind_of, self._sources.train + self._sources.val)} <= {*ARROW_KINDS}:
+            raise ConfigError(
+                f"data.encoding={encoding} is for JSON and CSV files, and {path} has none. Set it to null."
+            )
         self._fraction = val_fraction
         self._names = [path, path if val_path is None else val_path]
         self.stores: list[Store] = []

@@ -21,8 +21,12 @@ def read_label(record: Record, column: str) -> str:
     return label_name(record.text(record.fields[column], column))
 
 
-def classes_in(found: Mapping[str, str], preferred: Sequence[str]) -> tuple[str, ...]:
-    """From names and their places. They keep the order of ``preferred`` if it has the same ones."""
+def classes_in(found: Mapping[str, str], preferred: Sequence[str], stored: Sequence[str] = ()) -> tuple[str, ...]:
+    """From names and their places, in the order of ``preferred`` if it has the same ones, or else of ``stored``."""
+    if found.keys() <= set(stored) and len(set(stored)) == len(stored) > 1:
+        order = [_loosely(name) for name in preferred]
+        is_known = sorted(order) == sorted(map(_loosely, stored))
+        return tuple(sorted(stored, key=lambda name: order.index(_loosely(name))) if is_known else stored)
     spellings: dict[str, str] = {}
     for name, place in found.items():
         if (other := spellings.setdefault(_loosely(name), name)) != name:

@@ -1,12 +1,13 @@
 """Read the rows of JSON, CSV, Parquet and Arrow files one at a time, each with the place where it stands."""
 
 import csv
+import io
 import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -49,6 +50,8 @@ class Columns:
 class Record:
     place: str
     fields: Mapping[str, Any]  # by folded name
+    has_schema: bool = False  # then each object in it has the keys of all the others, as nulls
+    classes: Mapping[str, list[str]] = field(default_factory=dict)  # by column, where the file lists them
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.place}: {problem}")
@@ -90,16 +93,16 @@ def _json_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Rec
     for place, value in _json_values(path, stream):
         if not isinstance(value, dict):
             raise ConfigError(f"{place}: a row must be an object in braces, not {shown(value)}. {columns.advice}")
-        fields = {folded(name): field for name, field in value.items()}
+        fields = {folded(name): cell for name, cell in value.items()}
         if columns.layout_in(fields):
             yield Record(place, fields)
             continue
         # Exports often wrap their rows, as in {"data": [...]}.
-        lists = [field for field in value.values() if isinstance(field, list) and field]
+        lists = [cell for cell in value.values() if isinstance(cell, list) and cell]
         if len(lists) != 1 or not all(isinstance(row, dict) for row in lists[0]):
             raise columns.missing(place, value)
         for number, row in enumerate(lists[0], start=1):
-            fields = {folded(name): field for name, field in row.items()}
+            fields = {folded(name): cell for name, cell in row.items()}
             if not columns.layout_in(fields):
                 raise columns.missing(place, value) if number == 1 else columns.missing(f"{place}, row {number}", row)
             yield Record(f"{place}, row {number}", fields)
@@ -163,7 +166,7 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
             ) from None
         if cells is None:
             return
-        if cells == header or not "".join(cells).strip():  # files that were joined repeat their header
+        if not "".join(cells).strip() or _repeats(cells, names):
             continue
         if len(cells) < needed or "".join(cells[len(names) :]).strip():
             raise ConfigError(
@@ -173,18 +176,22 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
         yield Record(place, dict(itertools.zip_longest(names, cells[: len(names)])))
 
 
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    """Files that were joined repeat their header."""
+    return len(cells) == len(names) and all(folded(cell) == name for cell, name in zip(cells, names, strict=True))
+
+
 def _lines(path: Path, stream: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(partial(stream.readline, ROW_CHARACTERS), ""), start=1):
         if len(line) == ROW_CHARACTERS:
             raise ConfigError(f"{path}, line {number}: {_TOO_LONG}")
-        yield line
+        yield line.lstrip("\ufeff")  # with which each of several joined files begins
 
 
 def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> tuple[int, list[str], dict[str, Any]]:
     """The first line that names the wanted columns, which also tells the separator. Titles above it are passed."""
     likeliest: list[str] = []
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), start=1):
-        line = line.lstrip("\ufeff")
         dialects: list[dict[str, Any]] = [
             {"delimiter": mark, "skipinitialspace": f"{mark} " in line} for mark in ",;\t|"
         ]
@@ -205,8 +212,7 @@ def _arrow_records(path: Path, columns: Columns) -> Iterator[Record]:
     try:
         with path.open("rb") as file:  # not mapped, or all that was read would count as the process's memory
             if kind_of(path) == ".arrow":
-                batches = arrow.ipc.open_stream(file)
-                schema = batches.schema
+                schema, batches = _arrow_batches(arrow, file)
             else:
                 parquet = import_extra("pyarrow.parquet", "finetune", f"Reading {path.name}")
                 table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -219,8 +225,9 @@ def _arrow_records(path: Path, columns: Columns) -> Iterator[Record]:
             classes = _class_names(schema.metadata or {})
             rows = (row for batch in batches for row in batch.select(wanted).to_pylist())
             for number, row in enumerate(rows, start=1):
-                row |= {name: names.get(row[name]) for name, names in classes.items() if name in row}
-                yield Record(f"{path}, row {number}", {folded(name): value for name, value in row.items()})
+                fields = {folded(name): value for name, value in row.items()}
+                fields |= {name: _class_name(fields[name], names) for name, names in classes.items() if name in fields}
+                yield Record(f"{path}, row {number}", fields, has_schema=True, classes=classes)
     except (arrow.ArrowException, UnicodeError) as error:
         if isinstance(error, MemoryError):
             raise
@@ -229,11 +236,27 @@ def _arrow_records(path: Path, columns: Columns) -> Iterator[Record]:
         arrow.default_memory_pool().release_unused()
 
 
-def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str]]:
+def _arrow_batches(arrow: Any, file: io.BufferedReader) -> tuple[Any, Iterable[Any]]:
+    """The datasets library writes Arrow's stream format, and pandas and Polars its file format."""
+    if not file.peek().startswith(b"ARROW1"):
+        stream = arrow.ipc.open_stream(file)
+        return stream.schema, stream
+    table = arrow.ipc.open_file(file)
+    return table.schema, map(table.get_batch, range(table.num_record_batches))
+
+
+def _class_name(value: Any, names: list[str]) -> Any:
+    """-1 is a row without a class. Another tool may have put the names in and left the schema as it was."""
+    if not isinstance(value, int):
+        return value
+    return names[value] if 0 <= value < len(names) else None
+
+
+def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
     """The datasets library stores a class as a number, and the names once, in the file's schema."""
     features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     return {
-        name: dict(enumerate(feature["names"]))
+        folded(name): feature["names"]
         for name, feature in features.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
     }

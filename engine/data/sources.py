@@ -18,6 +18,7 @@ _SPLIT_WORDS = {
     "test": {"test", "testing", "eval"},
 }
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of save_to_disk
+_MAPPED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # copies of the rows, which Dataset.map leaves in such a folder
 _OTHER_FILES = (".xlsx", ".xls", ".ods", ".txt", ".zip")
 
 
@@ -69,10 +70,13 @@ def _splits(key: str, name: object, subset: object) -> tuple[dict[str, list[Path
         if not root.is_file():
             raise ConfigError(f"{key}: {root} is a pipe or a device, which can be read only once. Save it as a file.")
         return {"train": [root]}, []
-    found = [file for file in visible_files(root) if file.name not in _DESCRIPTIONS]
+    found = [file for file in visible_files(root) if not (file.name in _DESCRIPTIONS or _MAPPED.fullmatch(file.name))]
     splits: dict[str, list[Path]] = {}
-    for file in (file for file in found if kind_of(file) in KINDS):
-        splits.setdefault(_role(str(file.relative_to(root))) or "", []).append(file)
+    roles = {file: _roles(str(file.relative_to(root))) for file in found if kind_of(file) in KINDS}
+    has_train = any(own[:1] == ["train"] for own in roles.values())
+    for file, own in roles.items():
+        role = "train" if "train" in own and not has_train else next(iter(own), "")  # as train_val.csv beside test.csv
+        splits.setdefault(role, []).append(file)
     if not splits:
         raise ConfigError(f"{key}: {root} holds no file that ends in {', '.join(KINDS)}. Set {key} to {_WANTED}.")
     # A file called dev.jsonl or test_cases.csv is a split only beside one that is called train.
@@ -83,12 +87,14 @@ def _splits(key: str, name: object, subset: object) -> tuple[dict[str, list[Path
     return splits, [shown(file.relative_to(root)) for file in found if kind_of(file) not in KINDS]
 
 
-def _role(name: str) -> str | None:
-    words = set(re.findall(r"[a-z]+", name.lower()))
-    return next((role for role, names in _SPLIT_WORDS.items() if words & names), None)
+def _roles(name: str) -> list[str]:
+    """The likeliest first: a folder that is called just that, then the last word, as in training_data_valid.jsonl."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    stems = (re.sub(r"(set|data)$", "", word) for word in [*Path(name.lower()).parts[:-1], *reversed(words)])
+    return [role for stem in stems for role, names in _SPLIT_WORDS.items() if stem in names]
 
 
 def _named(role: str, splits: dict[str, list[Path]]) -> str | None:
     """The one split that has the role."""
-    names = [name for name in splits if _role(name) == role]
+    names = [name for name in splits if _roles(name)[:1] == [role]]
     return role if role in names else names[0] if len(names) == 1 else None

@@ -22,6 +22,8 @@ class Tally:
     largest_token: int = 0
     dropped: dict[str, list[Any]] = field(default_factory=dict)  # by reason: how many, and where the first stands
     classes: dict[str, str] = field(default_factory=dict)  # in order of appearance, each with its first place
+    listed_classes: list[str] = field(default_factory=list)  # in the order that the file gives them, if it does
+    unseen: dict[str, str] = field(default_factory=dict)  # what a template leaves out, each with its first place
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
     example: str = ""
 

@@ -77,8 +77,8 @@ def load(
     del encoder, encode  # or its tables would count against the budget for the whole run
 
     # A classifier that was trained before keeps the meaning of its outputs.
-    trained = provided().labels
-    classes = trained or given or classes_in(corpus.stores[0].tally.classes, hub.class_names(origin))
+    trained, tally = provided().labels, corpus.stores[0].tally
+    classes = trained or given or classes_in(tally.classes, hub.class_names(origin), tally.listed_classes)
     advice = "The model was trained on those." if trained else "Mend the row, or list every class in data.labels=[...]."
     datasets = {
         name: LabelledTexts(part, numbers_of(part.store.tally.classes, classes, advice), length, padding)
@@ -131,6 +131,8 @@ def _encode(
                 raise record.error(f"{columns[1]} has over {MOST_CLASSES:,} values. Set data.label to the classes.")
             tally.largest_token = max([tally.largest_token, *tokens])
             if not tally.example:
+                stored = record.classes.get(columns[1], ())
+                tally.listed_classes = [label_name(record.text(name, columns[1])) for name in stored]
                 sample = f"{shown(tokenizer.decode(tokens), 400)} [[{shown(label)}]]"
                 tally.example = f"The loss counts the class in [[ ]], as in {record.place}:\n  {sample}"
             yield [numpy.array([numbers.setdefault(label, len(numbers)), *tokens])]

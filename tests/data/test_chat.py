@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 
 import datasets
+import pyarrow.parquet
 import pytest
 import toy_chats
 from toy_chats import CHATML, PAIRS, turns, write_chats, write_lines
 
 from tightfit.engine.data import chat, corpus
+from tightfit.engine.data.sources import find_sources
 from tightfit.engine.spec.errors import ConfigError
 
 TOKENIZER = toy_chats.tokenizer()
@@ -39,6 +41,11 @@ LAYOUTS = {
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "completion": lambda q, a: {"prompt": q, "completion": int(a) if a.isdigit() else a, "messages": None},
     "split messages": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
+    "split messages as text": lambda q, a: {
+        "prompt": json.dumps(turns(q, a)[:1]),
+        "completion": json.dumps(turns(q, a)[1:]),
+    },
+    "messages and an answer": lambda q, a: {"prompt": turns(q, a)[:1], "completion": a},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
 }
 
@@ -71,6 +78,46 @@ def test_tools_and_their_calls_reach_the_template(tmp_path, load):
         "train"
     ]
     assert counted(rows) == ["Oslo<end>\nYes.<end>\n"] and texts(rows)[0].startswith("sky<start>")
+
+
+def calling(**arguments):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    return {"messages": [turns("Rain?", "")[0], call]}
+
+
+SHOWING_CALLS = CHATML.replace(
+    "m.content", "(m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content)"
+)
+
+
+def test_a_call_in_parquet_has_only_its_own_arguments(tmp_path, load):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([calling(a=1), calling(b=2)]), path := tmp_path / "a.parquet")
+    assert counted(load(path, SHOWING_CALLS)["train"]) == ['{"a": 1}<end>\n', '{"b": 2}<end>\n']
+    with pytest.raises(ConfigError, match=r"data\.encoding=cp1252 is for JSON and CSV"):
+        load(path, encoding="cp1252")
+
+
+def test_a_call_in_json_keeps_its_nulls_also_in_openais_earlier_format(tmp_path, load):
+    earlier = [turns("Rain?", "")[0], {"role": "assistant", "function_call": {"name": "f", "arguments": '{"b": 2}'}}]
+    rows = load(write_lines(tmp_path / "a.jsonl", [calling(a=None), {"messages": earlier}]), SHOWING_CALLS)["train"]
+    assert counted(rows) == ['{"a": null}<end>\n', '{"b": 2}<end>\n']
+
+
+def test_the_summary_names_what_the_template_leaves_out(tmp_path, load):
+    rows = [
+        {"messages": turns("a", "A")},
+        {"system": "Be brief.", "tools": [{"name": "f"}], "messages": turns("a", "A")},
+    ]
+    path = write_lines(tmp_path / "a.jsonl", rows)
+    summary = load(path, CHATML.replace("in messages", "in messages if m.role != 'system'"))["train"].info.summary
+    assert all(f"leaves out {kind}, as at {path}, line 2" in summary for kind in ("the tools", "system messages"))
+    assert "leaves out" not in load(path, "{{ tools }}" + CHATML)["train"].info.summary
+
+
+def test_padding_is_a_token_that_the_model_knows(tmp_path):
+    toy_chats.tokenizer(pad_token="<added later>").save_pretrained(tmp_path / "tokenizer")
+    rows = chat.load(write_chats(tmp_path / "a.jsonl"), str(tmp_path / "tokenizer"))["train"]
+    assert rows.collate_fn(list(rows))["input_ids"].max() < rows.info.vocabulary == len(TOKENIZER)
 
 
 def test_a_token_that_joins_prompt_and_answer_counts(tmp_path, load):
@@ -128,6 +175,23 @@ def test_a_folder_gives_its_splits_and_skips_what_is_hidden(tmp_path, load):
     assert (counted(data["train"]), counted(data["val"])) == (ANSWERS[:1], ANSWERS[1:2])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training_data_train.jsonl", "training_data_valid.jsonl", "training_data_test.jsonl"),
+        ("train/test_cases.csv", "val/training_questions.csv", "test/train.csv"),
+        ("train_val.csv", "dev.csv", "test.csv"),
+        ("trainset.csv", "devSet.csv", "myTestData.csv"),
+        ("train/data.arrow", "validation/data.arrow", "train/cache-0123456789abcdef.arrow"),
+    ],
+)
+def test_only_the_training_split_of_a_folder_is_trained_on(tmp_path, names):
+    for name in names:
+        write_lines(tmp_path / name, [])
+    found = find_sources(tmp_path, None, None, None, wants_own_val=True)
+    assert (found.train, found.val) == ([tmp_path / names[0]], [tmp_path / names[1]])
+
+
 def test_a_name_on_the_hub_is_read_through_datasets(tmp_path, load, monkeypatch):
     """The library is real, and reads a folder in place of the hub."""
     write_chats(tmp_path / "repo/train.jsonl", PAIRS[:3])
@@ -168,6 +232,8 @@ def test_tokens_are_made_again_only_when_their_file_or_template_changes(tmp_path
         ({"messages": [{"role": "user", "text": "a"}]}, {}, "line 1: a message needs role and content"),
         ({"messages": turns([{"type": "image"}], "a")}, {}, "line 1: only text"),
         ({"messages": "hello"}, {}, "line 1: messages is neither"),
+        ({"prompt": str(turns("a", "")[:1]), "completion": "b"}, {}, "line 1: prompt is neither"),
+        (calling(a=1), {}, "line 1: the chat template leaves out tool_calls"),
         ({"messages": []}, {}, "has no row to use"),
         ({"messages": turns(None, "a")}, {}, "1 without a question or an answer"),
         ({"messages": [{"role": "assistant", "tool_calls": 1}]}, {}, "line 1: tool_calls must be a list"),

@@ -50,6 +50,8 @@ FORMS = {
     "titled.csv": "sep=;\nOur chats, exported today\n\n" + table(delimiter=";") + ";;\n \n",
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": table(PAIRS[:2]) + table(PAIRS[2:]),
+    "joined from excel.csv": "\ufeff" + table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:], quoting=csv.QUOTE_ALL),
+    "joined and retyped.csv": table(PAIRS[:2]) + table(PAIRS[2:], ("Prompt", "Completion ")),
     "wider.csv": table([(1, a, q, "") for q, a in PAIRS], ("id", "completion", "prompt", "")),
 }
 
@@ -128,3 +130,10 @@ def test_parquet_as_other_tools_write_it_gives_the_same_rows(tmp_path, kind, com
     columns = {"__index_level_0__": range(len(PAIRS)), "Completion ": completions, "PROMPT": prompts}
     pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=3, compression=compression)
     assert read(tmp_path, "part-0.snappy.PARQUET", file.getvalue()) == PAIRS
+
+
+def test_arrows_file_format_gives_its_rows(tmp_path):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    with pyarrow.ipc.new_file(file := io.BytesIO(), rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=3)
+    assert read(tmp_path, "a.arrow", file.getvalue()) == PAIRS

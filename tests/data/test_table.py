@@ -66,6 +66,15 @@ def test_the_class_names_of_a_datasets_file_are_used(load, tmp_path):
     assert (rows.info.labels, numbers(rows)) == (("neg", "pos"), [1, 0]) and "1 without a label" in rows.info.summary
 
 
+def test_stored_classes_keep_their_numbers_unless_the_model_has_its_own(load, tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["c", "a", "b"]))
+    datasets.Dataset.from_dict({"text": ["x", "y"], "label": [2, 0]}, features).to_parquet(tmp_path / "a.parquet")
+    rows = load(tmp_path / "a.parquet")["train"]
+    assert (rows.info.labels, numbers(rows)) == (("c", "a", "b"), [2, 0])
+    transformers.BertConfig(id2label={0: "B", 1: "C", 2: "A"}).save_pretrained(tmp_path / "model")
+    assert load(tmp_path / "a.parquet")["train"].info.labels == ("b", "c", "a")
+
+
 def test_rows_are_cut_and_padded_under_a_mask(load):
     rows = load(["a", "b", "a"], length=5)["train"]
     batch = rows.collate_fn(list(rows))
