@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..compat.pretrained import config_attribute
 from ..data import hub
 from ..data.checks import require_choice, require_counts
 from ..data.info import DataInfo, provided
+from ..data.records import shown
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from ..spec.paths import user_path
@@ -26,6 +28,7 @@ AUTO_CLASSES = {
     "image_classification": "AutoModelForImageClassification",
 }
 DTYPES = ("float32", "bfloat16", "float16", "auto")
+_OF_THE_DATA = ("id2label", "label2id", "problem_type", "pad_token_id")  # in a classifier's configuration
 
 
 def load(
@@ -44,13 +47,20 @@ def load(
     name = hub.source("model.name", name)
     require_choice("model.task", task, AUTO_CLASSES)
     require_choice("model.dtype", dtype, DTYPES)
+    if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
+        raise ConfigError(
+            f"model.name={name} holds an adapter, not a model. Go on with its run by resume=RUN, "
+            "or name a folder that peft's merge_and_unload() has been saved to."
+        )
+    if dtype != "auto" and {"dtype", "torch_dtype"} & {*(config or {})}:
+        raise ConfigError("model.config sets a dtype, which model.dtype decides. Set that key in its place.")
     transformers = hub.import_transformers()
     with hub.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         _configure(settings, config or {}, context)
         new_head = "num_labels" in (config or {})
         if task.endswith("_classification") and provided().labels:
-            _fit_to_classes(settings, provided(), is_sized=new_head)
+            _fit_to_classes(settings, provided(), config or {})
             new_head = True
         builder = _builder(transformers, settings, task)
         if pretrained:
@@ -107,9 +117,10 @@ def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: 
     return model, tuple(sorted({key.rpartition(".")[0] for key in weights} - {""}))
 
 
-def _fit_to_classes(settings: Any, info: DataInfo, is_sized: bool) -> None:
+def _fit_to_classes(settings: Any, info: DataInfo, overrides: Mapping[str, Any]) -> None:
     """A head that model.config has sized keeps its size."""
-    if not is_sized or settings.num_labels == len(info.labels):
+    asked = {key: getattr(settings, key) for key in overrides if key in _OF_THE_DATA}
+    if "num_labels" not in overrides or settings.num_labels == len(info.labels):
         settings.num_labels = len(info.labels)
         settings.id2label = dict(enumerate(info.labels))
         settings.label2id = {name: number for number, name in enumerate(info.labels)}
@@ -117,6 +128,12 @@ def _fit_to_classes(settings: Any, info: DataInfo, is_sized: bool) -> None:
     # A decoder classifies a text by its last token that is not this one.
     if info.padding is not None:
         settings.get_text_config().pad_token_id = info.padding
+    for key, value in asked.items():
+        if value != getattr(settings, key):
+            raise ConfigError(
+                f"model.config.{key}={overrides[key]} does not suit the data, which makes it "
+                f"{shown(getattr(settings, key))}. Remove that key."
+            )
 
 
 def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:

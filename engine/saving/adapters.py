@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ..data.info import DataInfo
 from ..models.kinds import base_of, is_peft_model, is_transformers_model
 from ..models.origin import origin_of
+from ..spec.paths import replace_text
 from .pretrained import local_folder, saved_config
 
 WEIGHTS_FILE, BASE_FOLDER = "adapter_model.safetensors", "base"
@@ -70,6 +72,15 @@ def write_adapter_configs(partial: Path, folder: Path, model: Any, base_config: 
             settings.base_model_name_or_path = base_name
         mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         settings.save_pretrained(partial / adapter_folder(name), auto_mapping_dict=None if own.task_type else mapping)
+
+
+def point_to_own_base(partial: Path, folder: Path) -> None:
+    """``partial`` is a copy of a saved folder, and will be ``folder``. It must not need the one that it came from."""
+    if (partial / BASE_FOLDER).is_dir():
+        for file in partial.rglob("adapter_config.json"):
+            settings = json.loads(file.read_bytes())
+            settings["base_model_name_or_path"] = str((folder / BASE_FOLDER).absolute())
+            replace_text(file, json.dumps(settings, indent=2, sort_keys=True))
 
 
 def _link_base(folder: Path, name: str, config: Any, source_config: Any) -> None:

@@ -26,6 +26,14 @@ _TOKENIZER_FILES = (
     "tekken.json",
     "*.model",
     "*.spm",
+    "*.tokenizer",
+    "bpe.codes",
+    "dict.txt",
+    "emoji.json",
+    "byte_maps.json",
+    "normalizer.json",
+    "word_shape.json",
+    "word_pronunciation.json",
     "*processor_config.json",
 )
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..saving.adapters import point_to_own_base
 from ..saving.replacing import replace_folder
 from ..saving.staging import staged, writing
 from ..saving.weights import save_weights
@@ -27,14 +28,15 @@ class Best:
         self._session, self._job, self._state = session, job, session.state
         self.figure = job.keep_best or ("val_loss" if job.patience else None)
         self._kept: dict[str, Any] | None = None  # the figure, step and value of best/
-        if self.figure is not None and self.figure not in directions:
+        metric = session.metrics.metric_of(self.figure or "val_loss")
+        if metric is None:
             raise ConfigError(f"keep_best={self.figure} is not one of {', '.join(directions)}. Add it to metrics.")
-        if self.figure is not None and directions[self.figure] is None:
+        if directions[metric] is None:
             raise ConfigError(
                 f"keep_best={self.figure}: that metric does not say whether higher is better. "
                 "Set higher_is_better in its class."
             )
-        self._sign = 1 if directions.get(self.figure or "") else -1
+        self._sign = 1 if directions[metric] else -1
 
     @property
     def record(self) -> dict[str, Any] | None:
@@ -57,6 +59,7 @@ class Best:
             with staged(new, ranks) as partial, ranks.together(), writing(folder):
                 if ranks.first:
                     shutil.copytree(run / FOLDER, partial, symlinks=True, dirs_exist_ok=True)
+                    point_to_own_base(partial, folder)
             with ranks.together(), writing(folder):
                 if ranks.first:
                     replace_folder(new, folder)

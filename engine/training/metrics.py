@@ -64,6 +64,13 @@ class Metrics:
             f"val_{name}": self._direction(name) for name in wanted
         }
 
+    def metric_of(self, figure: str) -> str | None:
+        """The key of ``lower_is_better`` for a figure, which may be one of a metric's several, as ``val_NAME_0`` is."""
+        if figure in self.lower_is_better:
+            return figure
+        owners = (f"val_{name}" for name, make in self._wanted.items() if make and figure.startswith(f"val_{name}_"))
+        return max(owners, key=len, default=None)
+
     def reset(self) -> None:
         self._running, self._task = {}, None
 

@@ -32,7 +32,7 @@ def validate(session: Session) -> Figures | None:
     figures: Figures = {"val_loss": None, "val_accuracy": None, **session.metrics.compute()}
     if weight:
         figures["val_loss"] = score.loss if session.objective.reduction.over == "sum" else score.loss / weight
-    if score.labels:
+    if score.labels and session.job.metrics.get("accuracy") is None:  # A class of the user's may have that name.
         figures["val_accuracy"] = score.correct / score.labels
     return figures
 
@@ -54,7 +54,8 @@ def try_one_batch(session: Session) -> None:
 def report_figures(figures: Figures, session: Session, result: Result) -> None:
     result.val_loss, result.val_accuracy = figures["val_loss"], figures["val_accuracy"]
     result.metrics = {name: value for name, value in figures.items() if name not in ("val_loss", "val_accuracy")}
-    result.lower_is_better = [name for name in result.metrics if session.metrics.lower_is_better.get(name)]
+    metrics = session.metrics
+    result.lower_is_better = [n for n in result.metrics if metrics.lower_is_better.get(metrics.metric_of(n) or n)]
 
 
 def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSmall:

@@ -17,11 +17,14 @@ from toy_jobs import assert_close, assert_identical, memory, metric, mlp, run, r
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tightfit.engine.data import chat, table
-from tightfit.engine.data.info import data_info
+from tightfit.engine.data.info import DataInfo, data_info, providing
+from tightfit.engine.data.tokenizer import keep_files
 from tightfit.engine.models import adapters, hf
 from tightfit.engine.models.assembly import assemble
 from tightfit.engine.runtime.storages import Storages
+from tightfit.engine.saving.pretrained import write_tokenizer
 from tightfit.engine.saving.weights import load_weights
+from tightfit.engine.spec.errors import ConfigError
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +110,31 @@ def test_a_classifier_loads_with_its_label_names(tmp_path, base, adapter):
     model = assert_scores_as_the_run(table_job(tmp_path / "run", base, adapter=adapter), loader)
     assert model.config.id2label == {0: "a", 1: "b", 2: "c"} and model.config.label2id["c"] == 2
     assert AutoTokenizer.from_pretrained(tmp_path / "run/weights").pad_token_id == model.config.pad_token_id
+
+
+def test_the_best_adapter_of_a_resumed_run_needs_no_earlier_folder(tmp_path, base):
+    first = table_job(tmp_path / "first", base, adapter=adapters.lora, steps=1, save_every=1, keep_best="val_loss")
+    trained(first)
+    trained(replace(first, folder=tmp_path / "second", resume=first.folder))
+    shutil.rmtree(first.folder)
+    assert peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "second/best").config.num_labels == 3
+    with pytest.raises(ConfigError, match="holds an adapter, not a model"):
+        hf.load(str(tmp_path / "second/best"))
+
+
+@pytest.mark.parametrize("config", [{"problem_type": "regression"}, {"pad_token_id": 3}, {"dtype": "float16"}])
+def test_a_setting_that_the_data_or_another_key_would_replace_is_refused(base, config):
+    with providing(DataInfo(labels=("a", "b"), padding=0)), pytest.raises(ConfigError, match=next(iter(config))):
+        hf.load(base, "sequence_classification", config=config)
+
+
+def test_a_tokenizer_with_unusual_files_is_saved_whole(tmp_path):
+    (tmp_path / "words").write_text("a 1\nb 1\n")
+    (tmp_path / "merges").write_text("a b</w> 1\n")
+    files = keep_files(transformers.BertweetTokenizer(str(tmp_path / "words"), str(tmp_path / "merges")))
+    (saved := tmp_path / "saved").mkdir()
+    write_tokenizer(saved, mlp(), DataInfo(tokenizer=str(files)))
+    assert {file.name for file in saved.iterdir()} == {file.name for file in files.iterdir()}
 
 
 def test_a_layer_that_the_checkpoint_lacks_is_saved_with_the_adapter(tmp_path):

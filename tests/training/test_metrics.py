@@ -87,6 +87,17 @@ def test_a_torchmetrics_class_is_reported_under_its_name_with_each_of_its_values
     assert sum(result[f"val_each_{k}"] for k in range(3)) / 3 == pytest.approx(result["val_f1"])
 
 
+def test_one_of_a_metrics_values_can_choose_the_best_weights(tmp_path):
+    each = partial(torchmetrics.classification.MulticlassHammingDistance, 3, average=None)
+    result = scored(tmp_path, {"each": each}, data=with_validation, keep_best="val_each_1", eval_every=1)
+    assert result["best_value"] == min(metric(tmp_path, "val_each_1")) and "val_each_1" in result["lower_is_better"]
+
+
+def test_a_class_that_is_named_accuracy_gives_that_figure(tmp_path):
+    any_of_three = partial(torchmetrics.Accuracy, "multiclass", num_classes=3, top_k=3)
+    assert scored(tmp_path, {"accuracy": any_of_three}, data=with_validation, steps=1)["val_accuracy"] == 1
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
