@@ -96,6 +96,16 @@ def test_mlflow_goes_on_in_the_same_run_unless_the_experiment_changes(tmp_path, 
         assert points(client, same, name) == points(client, fork, name) == series(tmp_path / "second", name)
 
 
+def test_a_run_that_the_environment_names_gets_every_figure_of_a_new_job(tmp_path, mlflow_runs, monkeypatch):
+    client, runs = mlflow_runs
+    trained(logged(tmp_path / "first", logger="mlflow", steps=1))
+    monkeypatch.setenv("MLFLOW_RUN_ID", runs()[0].info.run_id)
+    trained(logged(tmp_path / "second", logger="mlflow", steps=1, seed=1))
+    assert points(client, *runs(), "loss") == sorted(
+        series(tmp_path / "first", "loss") + series(tmp_path / "second", "loss")
+    )
+
+
 def test_mlflow_has_a_failed_run_for_a_refused_job_and_none_for_a_plan(tmp_path, mlflow_runs):
     assert run(logged(tmp_path, logger="mlflow", memory=memory(budget="1MiB"))).status == "infeasible"
     assert run(logged(tmp_path, logger="mlflow", command="plan")).status == "ok"

@@ -24,9 +24,11 @@ class MLflow:
         self._client, self._step = mlflow.MlflowClient(), 0
 
     def start(self, name: str, config: dict[str, Any], run: str | None) -> str:
-        found = self._continued(run) or self._named() or self._client.create_run(self._experiment(), run_name=name)
+        continued = self._continued(run)
+        found = continued or self._named() or self._client.create_run(self._experiment(), run_name=name)
         self._id, had = found.info.run_id, found.data.params
-        self._last_steps = json.loads(found.data.tags.get(_LAST_STEPS, "{}"))
+        # The figures that a run named by MLFLOW_RUN_ID has already are another job's.
+        self._last_steps = json.loads(found.data.tags.get(_LAST_STEPS, "{}")) if continued else {}
         self._client.update_run(self._id, status="RUNNING")
         values = dict(_flattened(config))
         params = [self._entities.Param(key, value) for key, value in values.items() if key not in had]
