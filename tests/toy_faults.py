@@ -92,10 +92,15 @@ class Counting(nn.Module):
         super().__init__()
         self.body = mlp()
         self.register_buffer("seen", torch.zeros(6))
+        self.register_buffer("unversioned", torch.zeros(6))
+        self.register_buffer("cache", None, persistent=False)
+        self.frozen = nn.Parameter(torch.zeros(6), requires_grad=False)
 
     def forward(self, x):
-        self.seen += x.sum(0)
-        return self.body(x)
+        for total in (self.seen, self.unversioned.data, self.frozen):
+            total += x.sum(0)
+        self.cache = torch.zeros(1 + int(os.environ["RANK"]))
+        return self.body(x + self.seen + self.unversioned + self.frozen)
 
 
 class Spoiled(Points):

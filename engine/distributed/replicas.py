@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from ..compat.tensors import version_of
 from ..control.fitter import Fitter
 from .buckets import sum_gradients, take_from_first
 from .ranks import Ranks
 from .running_stats import RunningStats
+from .written import Written
 
 
 class Replicas:
@@ -18,16 +18,21 @@ class Replicas:
     def __init__(self, model: nn.Module, fitter: Fitter, ranks: Ranks, warn: Callable[[str], None]) -> None:
         self._model, self._fitter, self._ranks, self._warn = model, fitter, ranks, warn
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._warned = False
+        self._warned: set[str] = set()
         with self._exchanging():
             # The seed makes them equal already, unless the model's factory has another source of chance.
             take_from_first([*model.parameters(), *model.buffers()])
             self._stats = RunningStats(model)
-        self._marks = self._buffer_marks()
+        self._written = Written(model, self._stats.buffer_ids())
+        self._is_in_step = False
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Around each replica's turn at a batch, also on one that got none. A replica that fails stops all here."""
+        if not self._is_in_step:
+            self._is_in_step = True
+            with self._exchanging():
+                self._written.begin_step()
         with self._ranks.together():
             yield
         with self._exchanging():
@@ -39,32 +44,34 @@ class Replicas:
 
     def end_window(self) -> None:
         self._sum_gradients()
-        self._share_buffers()
+        self._share_written()
+        self._is_in_step = False
 
     def _sum_gradients(self) -> None:
         with self._exchanging():
             sum_gradients(self._trained)
 
-    def _share_buffers(self) -> None:
-        """There is no rule for merging an arbitrary buffer, so the first replica's wins."""
-        marks = self._buffer_marks()
-        changed = self._ranks.max([mark != self._marks.get(name) for name, mark in marks.items()]) if marks else []
-        names = [name for name, anywhere in zip(marks, changed, strict=True) if anywhere]
-        if not names:
-            return
+    def _share_written(self) -> None:
+        """There is no rule for merging what a pass writes to a buffer or a weight, so the first replica's wins."""
         with self._exchanging():
-            take_from_first(map(self._model.get_buffer, names))
-        self._marks = self._buffer_marks()
-        if not self._warned:
-            self._warned = True
-            self._warn(
-                f"The buffer {names[0]} changes in training. With nproc, every process takes the first one's after "
-                "each step, so the result differs from one process's."
-            )
+            own = self._written.names()
+        if not self._ranks.max([bool(own)])[0]:
+            return
+        names, tensors = sorted(set().union(*self._ranks.gather(own))), self._written.tensors()
+        with self._exchanging():
+            own_forms = {name: f"{tensors[name].dtype} {tensors[name].shape}" for name in names if name in tensors}
+        forms = self._ranks.gather(own_forms)
+        # One that follows the batch's shape, as a cache of positions does, fits no other replica.
+        alike = [name for name in names if len({form.get(name) for form in forms}) == 1]
+        with self._exchanging():
+            take_from_first(tensors[name] for name in alike)
+        self._warn_once(alike, "every process takes the first one's after each step")
+        self._warn_once(sorted(set(names) - set(alike)), "each process keeps its own while their shapes differ")
 
-    def _buffer_marks(self) -> dict[str, tuple[int, int]]:
-        merged = self._stats.buffer_ids()
-        return {name: (id(b), version_of(b)) for name, b in self._model.named_buffers() if id(b) not in merged}
+    def _warn_once(self, names: list[str], rule: str) -> None:
+        if names and rule not in self._warned:
+            self._warned.add(rule)
+            self._warn(f"A pass changes {names[0]}. With nproc, {rule}, so the result may differ from one process's.")
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ from toy_jobs import (
 from tightfit.engine.spec.job import AdaScaleOptions
 
 DECAYING = partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1)  # tells no gradient from a zero one
+RESTING = partial(torch.optim.SGD, lr=0.0)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +53,20 @@ def test_processes_and_accumulation_are_interchangeable(tmp_path, processes, acc
         assert result_of(many)[name] == pytest.approx(result_of(one)[name], rel=1e-4)
 
 
-def test_a_buffer_that_cannot_be_merged_is_the_first_replicas(tmp_path):
-    assert run_apart(toy(tmp_path, model=Counting, steps=1), 2) == [0, 0]
-    torch.testing.assert_close(weights(tmp_path)["seen"], Points().inputs[:4].sum(0))
+@pytest.mark.parametrize("keys", [{}, {"shard": True, "nproc": 2, "memory": memory("offload", slices=2)}])
+def test_what_a_pass_writes_is_the_first_replicas(tmp_path, keys):
+    """A second replica that kept its own would give another loss."""
+    assert run_apart(toy(tmp_path, model=Counting, batch_size=2, steps=5, optimizer=RESTING, **keys), 2) == [0, 0]
+    torch.manual_seed(0)
+    body, points, seen = mlp(), Points(), torch.zeros(6)
+    for step, loss in enumerate(metric(tmp_path, "loss")):
+        first, second = points.inputs[4 * step : 4 * step + 4].split(2)
+        logits = torch.cat([body(x + 3 * (seen + x.sum(0))) for x in (first, second)])
+        expected = torch.nn.functional.cross_entropy(logits, points.labels[4 * step : 4 * step + 4])
+        assert loss == pytest.approx(expected.item(), rel=1e-4)
+        seen += first.sum(0)
+    for name in ("seen", "unversioned", "frozen"):
+        torch.testing.assert_close(weights(tmp_path)[name], seen)
 
 
 def test_a_signal_to_one_process_stops_all_with_a_checkpoint_of_each_ones_generators(tmp_path):
