@@ -10,7 +10,7 @@ from ..batches.iterator import BatchIterator, Position, Window
 from ..saving.checkpoints import find_checkpoint
 from ..saving.snapshot import check_same_model
 from ..saving.weights import save_weights
-from ..spec.errors import ConfigError, TightfitError
+from ..spec.errors import ConfigError, TightfitError, as_fault
 from ..spec.result import Result
 from .history import History
 from .length import Length
@@ -106,10 +106,12 @@ class Loop:
             session.stop_if_signalled(first=recovery.save)
             started = time.perf_counter()
             with recovery.between_steps():
-                window = self._next_window(iterator)
+                with self._ranks.together(), as_fault():
+                    window = self._next_window(iterator)
+                    rate_factor = schedule(int(state.schedule_step), length.schedule_steps)
                 session.plan(window.read_ahead())
             with recovery.during_a_step(reads_data=len(window.ready) < window.own):
-                outcome = stepper.run(window, schedule(int(state.schedule_step), length.schedule_steps))
+                outcome = stepper.run(window, rate_factor)
             session.fitter.synchronize()
             self._record(window, outcome, time.perf_counter() - started)
             if state.bad_losses >= BAD_LOSSES_ALLOWED:
@@ -143,7 +145,8 @@ class Loop:
             self._diverge()
         if self._job.save_every:
             self.recovery.save()
-        save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks, session.info)
+        with self.recovery.between_steps(), as_fault():
+            save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
         self._validator.run_last()
         self._history.flush()
@@ -157,14 +160,13 @@ class Loop:
         self._validator.report(result)
 
     def _next_window(self, iterator: BatchIterator) -> Window:
-        with self._ranks.together():
-            window = next(iterator, None)
-            if window is None:
-                raise ConfigError(
-                    f"data gave no samples in epoch {self._state.position.epoch + 1}. "
-                    "An IterableDataset must start again each time that it is iterated."
-                )
-            window.read_ahead()
+        window = next(iterator, None)
+        if window is None:
+            raise ConfigError(
+                f"data gave no samples in epoch {self._state.position.epoch + 1}. "
+                "An IterableDataset must start again each time that it is iterated."
+            )
+        window.read_ahead()
         return window
 
     def _record(self, window: Window, outcome: StepOutcome, seconds: float) -> None:

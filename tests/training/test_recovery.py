@@ -62,3 +62,19 @@ def test_a_refusal_halfway_through_an_update_saves_nothing_of_it(tmp_path, capsy
     assert result.exit_code == 3 and "Step 2 is saved" in result.error
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
     assert "during its update" in capsys.readouterr().err
+
+
+def test_an_error_in_the_schedule_saves_the_finished_steps(tmp_path):
+    result = run(toy(tmp_path, scheduler=lambda: lambda step, total: [1.0, 0.5][step]))
+    assert result.exit_code == 1 and "IndexError" in result.error and "Step 2 is saved" in result.error
+
+
+def test_weights_that_cannot_be_saved_leave_a_checkpoint(tmp_path):
+    def model():
+        built = mlp()
+        built.register_state_dict_pre_hook(lambda *_: 1 / 0)
+        return built
+
+    result = run(toy(tmp_path / "failed", model=model))
+    assert result.exit_code == 1 and "Step 4 is saved" in result.error
+    assert_identical(trained(toy(tmp_path / "resumed", resume=tmp_path / "failed")), trained(toy(tmp_path / "whole")))
