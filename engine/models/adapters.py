@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..data.checks import import_extra, require_counts, require_fractions
 from ..data.corpus import listed
@@ -78,10 +79,37 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft finds the right value by itself
-            return peft.get_peft_model(model, config)
+            adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")[:200]
         raise ConfigError(f"The adapter does not fit the model: {cause}. Set adapter.targets. {advice}") from None
+    for module in adapted.modules():
+        _train_in_float32(module)
+    return adapted
+
+
+def _train_in_float32(module: nn.Module) -> None:
+    """peft leaves a new head in the model's dtype. bfloat16 loses small updates, and Adam divides by 0 in float16."""
+    own = list(module.parameters(recurse=False))
+    dtypes = [
+        weight.dtype for weight in own if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16)
+    ]
+    if dtypes:
+        module.float()
+        module.register_forward_pre_hook(_widened)
+        module.register_forward_hook(partial(_narrowed, dtypes[0]))
+
+
+def _widened(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_cast(value, torch.float32) for value in inputs)
+
+
+def _narrowed(dtype: torch.dtype, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+    return _cast(output, dtype)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _is_layer(module: nn.Module) -> bool:

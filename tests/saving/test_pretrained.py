@@ -112,6 +112,13 @@ def test_a_classifier_loads_with_its_label_names(tmp_path, base, adapter):
     assert AutoTokenizer.from_pretrained(tmp_path / "run/weights").pad_token_id == model.config.pad_token_id
 
 
+def test_a_new_head_on_a_16_bit_model_trains_in_float32(tmp_path, base):
+    model = partial(hf.load, base, "sequence_classification", dtype="float16")
+    job = table_job(tmp_path / "run", base, model=model, adapter=adapters.lora, optimizer=torch.optim.AdamW)
+    assert_scores_as_the_run(job)
+    assert {weight.dtype for weight in weights(job.folder).values()} == {torch.float32}
+
+
 def test_the_best_adapter_of_a_resumed_run_needs_no_earlier_folder(tmp_path, base):
     first = table_job(tmp_path / "first", base, adapter=adapters.lora, steps=1, save_every=1, keep_best="val_loss")
     trained(first)
