@@ -142,6 +142,8 @@ class Metrics:
                 f"metrics: {name} takes up to {MAX_CONFUSED_CLASSES} classes, and the model has {classes}. "
                 "Choose accuracy or perplexity."
             )
+        if name == "auroc" and task["task"] != "binary":
+            return _auroc_of_those_present(self._library, task)
         kind = getattr(self._library.text if known.takes == "logits" else self._library, known.class_name)
         with _naming(name):
             return kind(**known.options, **(task if known.takes in ("classes", "probabilities") else {}))
@@ -184,6 +186,22 @@ def _import_torchmetrics() -> Any:
     except ImportError as error:
         raise ConfigError("metrics need torchmetrics. Install it: pip install 'tightfit[finetune]'.") from error
     return torchmetrics
+
+
+def _auroc_of_those_present(library: Any, task: dict[str, Any]) -> Any:
+    """torchmetrics' macro average counts a class that validation lacks as 0, so a perfect model would score less."""
+    classes, labels = task.get("num_classes"), task.get("num_labels")
+    parent: Any = library.classification.MulticlassAUROC if classes else library.classification.MultilabelAUROC
+
+    class AUROC(parent):
+        def compute(self) -> Tensor:
+            targets = library.utilities.dim_zero_cat(self.target)
+            counts = targets.bincount(minlength=classes) if classes else targets.sum(0)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "No (positive|negative) samples")
+                return super().compute()[(counts > 0) & (counts < len(targets))].mean()
+
+    return AUROC(classes or labels, average="none")
 
 
 def _task_of(predictions: Predictions, outputs: Tensor) -> dict[str, Any]:

@@ -75,7 +75,9 @@ def test_regression_metrics(tmp_path):
 @pytest.mark.parametrize("labels", [1, 3])
 def test_logits_for_labels_of_0_and_1_are_cut_at_0(tmp_path, labels):
     data, model = partial(numbers, lambda x: (x[:, :labels] > 0).float()), partial(nn.Linear, 6, labels)
-    result = scored(tmp_path, ["accuracy", "f1"], model=model, data=data, loss=nn.BCEWithLogitsLoss, batch_size=1)
+    result = scored(
+        tmp_path, ["accuracy", "f1", "auroc"], model=model, data=data, loss=nn.BCEWithLogitsLoss, batch_size=1
+    )
     inputs = Points().inputs
     hits = (outputs(tmp_path, model(), inputs) > 0) == (inputs[:, :labels] > 0)
     assert result["val_accuracy"] == pytest.approx(hits.float().mean().item())
@@ -85,6 +87,14 @@ def test_a_torchmetrics_class_is_reported_under_its_name_with_each_of_its_values
     each = partial(torchmetrics.classification.MulticlassF1Score, 3, average=None)
     result = scored(tmp_path, {"each": each, "f1": None}, data=with_validation)
     assert sum(result[f"val_each_{k}"] for k in range(3)) / 3 == pytest.approx(result["val_f1"])
+
+
+def test_auroc_leaves_out_a_class_that_validation_lacks(tmp_path):
+    (val := Points(9)).labels = torch.arange(9) % 2
+    result = scored(tmp_path, ["auroc"], data=lambda: {"train": Points(), "val": val}, steps=1)
+    scores = outputs(tmp_path, mlp(), val.inputs).softmax(1)
+    each = [torchmetrics.functional.auroc(scores[:, k], (val.labels == k).long(), "binary") for k in (0, 1)]
+    assert result["val_auroc"] == pytest.approx(sum(each).item() / 2)
 
 
 def test_one_of_a_metrics_values_can_choose_the_best_weights(tmp_path):
