@@ -29,6 +29,7 @@ class Arguments:
     help: bool
     version: bool
     weights: str | None = None  # eval: the run that is named, and later its folder of weights
+    is_saved_job: bool = False  # `path` is the config of an earlier run, which the user did not name as a file
 
 
 class _Parser(argparse.ArgumentParser):

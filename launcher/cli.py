@@ -59,8 +59,15 @@ def _dispatch(arguments: Arguments) -> int:
     elif arguments.cfg:
         say(show_config(request, arguments.cfg, arguments.package))
     else:
+        _warn_of_dated_folder(request)
         return run_sweep(request, catalog, arguments.argv) if request.sweep else _run_one(request)
     return 0
+
+
+def _warn_of_dated_folder(request: Request) -> None:
+    if request.orders[0].config["resume"] == AUTO and not request.folder_is_named and is_first_rank():
+        key = "hydra.sweep.dir" if request.sweep else "hydra.run.dir"
+        say(f"warning: resume=auto finds nothing in a new dated folder. Name one with {key}.", error=True)
 
 
 def _report(folder: str | None) -> int:
@@ -77,8 +84,6 @@ def _run_one(request: Request) -> int:
     with catching_signals() as stop:
         if not is_first_rank():
             return run_order(replace(order, folder=request.folder), stop, None).exit_code
-        if order.config["resume"] == AUTO and not request.folder_is_named:
-            say("warning: resume=auto finds nothing in a new dated folder. Name one with hydra.run.dir.", error=True)
         with claimed(request.folder, request.folder_is_named) as folder:
             order = replace(order, folder=folder)
             return run_order(order, stop, Hooks(order)).exit_code

@@ -16,7 +16,7 @@ from .config.hydra_settings import Place, folder_key, is_plugin, resolved_folder
 from .config.job_file import find_job_file, read_job_file
 from .config.overrides import Axis, expand, read_overrides
 from .config.schema import STRATEGY_OF
-from .config.settings import RUN_FOLDER, Setting, flatten, fold, show
+from .config.settings import AUTO, RUN_FOLDER, Setting, flatten, fold, is_under, show
 from .jobs.order import Order
 
 _SWEPT = "hydra.sweeper.params."
@@ -66,8 +66,9 @@ class Request:
 
 
 def read_request(arguments: Arguments, catalog: Catalog) -> Request:
-    written = read_job_file(find_job_file(arguments.path, catalog.dirs)) if arguments.path else []
+    written = _written(arguments, catalog)
     axes = read_overrides(arguments.overrides, catalog.loader)
+    typed_keys = [axis.key for axis in axes]
     params = [s for s in (*written, *_firsts(axes)) if s.key.startswith(_SWEPT)]
     written = [setting for setting in written if setting not in params]
     axes = [axis for axis in axes if not axis.key.startswith(_SWEPT) or axis.is_swept]
@@ -90,9 +91,19 @@ def read_request(arguments: Arguments, catalog: Catalog) -> Request:
     is_given = any(setting.key == f"hydra.{key}.dir" for setting in (*written, *_firsts(axes)))
     named = is_given or "${now:" not in first.hydra_node[key]["dir"]
     folder = resolved_folder(first.hydra_node, first.config)
+    _check_mode(typed_keys, sweep, named)
     request = Request(list(orders.values()), space, first.hydra, sweep, folder, named)
     _check_sweep(request.orders) if sweep else _check_single_run(request)
     return request
+
+
+def _written(arguments: Arguments, catalog: Catalog) -> list[Setting]:
+    """The job file's settings, less those that are not meant for this command."""
+    written = read_job_file(find_job_file(arguments.path, catalog.dirs)) if arguments.path else []
+    dropped = ["nproc", "stages"] if arguments.is_saved_job and under_torchrun() else []
+    if arguments.command != "train" and any(s.key == "resume" and show(s.value).lower() == AUTO for s in written):
+        dropped.append("hydra.run.dir")  # it holds the training that the file's next launch continues
+    return [setting for setting in written if setting.key not in dropped]
 
 
 def _firsts(axes: list[Axis]) -> list[Setting]:
@@ -134,6 +145,17 @@ def _check_axes(axes: list[Axis], sweep: bool, search: bool) -> None:
             raise ConfigError(f"{axis.argument} serves sweeps only. Add -m, also for a single job.")
         if key == "objective" and not search and axis.values[0].value is not None:
             raise ConfigError("Only a search reads objective. Remove it, or add -m hydra/sweeper=optuna.")
+
+
+def _check_mode(typed_keys: list[str], sweep: bool, folder_is_named: bool) -> None:
+    """A script may name both folders, to serve a run and a sweep alike."""
+    for key in typed_keys:
+        if key == "hydra.run.dir" and sweep and not folder_is_named:
+            raise ConfigError("A sweep ignores hydra.run.dir. Name its folder with hydra.sweep.dir.")
+        if key == "hydra.sweep.dir" and not sweep and not folder_is_named:
+            raise ConfigError("A single run ignores hydra.sweep.dir. Name its folder with hydra.run.dir, or add -m.")
+        if is_under(key, ("hydra.sweep.subdir", "hydra.sweeper")) and not sweep:
+            raise ConfigError(f"{key} serves sweeps only. Add -m, or remove it.")
 
 
 def _check_each_key_is_used(jobs: list[Composed]) -> None:

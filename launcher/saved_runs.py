@@ -1,5 +1,6 @@
 """Turn a command that names an earlier run or sweep into one that names its job."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote
 from .config.overrides import read_overrides
 from .config.settings import AUTO, GROUPS
+from .jobs.folder import is_recorded
+from .request import read_request
 from .sweeps.folder import SWEEP_FILE, saved_command
 
 
@@ -37,7 +40,8 @@ def with_saved_job(arguments: Arguments, catalog: Catalog) -> Arguments:
     if resume is None or _names_job(arguments, catalog):
         return arguments
     if _resumes_itself(arguments):
-        folders = [resume] if (resume / ".hydra" / "job.json").is_file() else []  # not another Hydra program's
+        is_ours = (resume / ".hydra" / "job.json").is_file()  # not another Hydra program's
+        folders = [resume] if is_ours and not _is_whole_job(arguments, catalog, resume) else []
     else:
         folders = [resume, *resume.parents[:2]]  # it is a run's folder, its `checkpoints`, or one of those
     saved = next((file for file in map(_job_file, folders) if file.is_file()), None)
@@ -76,7 +80,14 @@ def _on_top_of(saved: Path, arguments: Arguments) -> Arguments:
     overrides = arguments.overrides
     if any(_sets(word, "strategy") for word in overrides) and not any(_sets(word, "budget") for word in overrides):
         overrides = [*overrides, "budget=auto"]  # what one strategy fitted in, another may not
-    return replace(arguments, path=str(saved), overrides=overrides)
+    return replace(arguments, path=str(saved), overrides=overrides, is_saved_job=True)
+
+
+def _is_whole_job(arguments: Arguments, catalog: Catalog, folder: Path) -> bool:
+    """Whether this very command started the folder's job. Its keys may not apply twice, as ``~KEY`` does not."""
+    with contextlib.suppress(ConfigError):
+        return is_recorded(replace(read_request(arguments, catalog).orders[0], folder=folder))
+    return False
 
 
 def _names_job(arguments: Arguments, catalog: Catalog) -> bool:

@@ -36,7 +36,8 @@ def settle(job: Composed, command: str) -> None:
     _fit_to_command(job, command)
     config = job.config
     _settle_processes(config)
-    _check_adascale(config, job.choices["optimizer"])
+    if command != "eval":
+        _check_adascale(config, job.choices["optimizer"])
     _settle_logger(job)
     if config["microbatches"] > config["batch_size"]:
         raise ConfigError(
@@ -103,9 +104,13 @@ def _check_figures(config: Config) -> None:
 def _settle_processes(config: Config) -> None:
     pipeline = config["strategy"]["name"] == "gpipe"
     if pipeline and config["nproc"] > 1:
-        raise ConfigError("strategy=gpipe runs a process per stage and takes no nproc. Use stages and accumulate.")
+        raise ConfigError(
+            "strategy=gpipe runs a process per stage and takes no nproc. Set nproc=1, and use stages and accumulate."
+        )
     if pipeline and config["shard"]:
-        raise ConfigError("strategy=gpipe gives each stage its own weights already, and ignores shard. Remove shard.")
+        raise ConfigError(
+            "strategy=gpipe gives each stage its own weights already, and ignores shard. Set shard=false."
+        )
     balance = config["strategy"].get("balance")
     if pipeline and isinstance(balance, list):
         if config["stages"] not in (None, len(balance)):

@@ -42,5 +42,5 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
 
 def share_as_baseline(order: Order, result: Result) -> None:
     """A sweep's own job under ``strategy=none`` saves the later ones from measuring it again."""
-    if order.sweep_folder is not None and order.strategy == "none" and order.command == "bench":
+    if order.sweep_folder is not None and order.is_plain and order.command == "bench":
         write_json(baseline_path(order.sweep_folder, order.workload()), result.to_json())

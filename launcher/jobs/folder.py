@@ -84,6 +84,7 @@ def begin(order: Order) -> None:
     """Record the order, and a result that stands if the launcher is killed."""
     try:
         refuse_foreign_files(order.folder)
+        _refuse_to_displace_training(order)
         resume = order.config["resume"]
         if order.continues:
             if not is_recorded(order):
@@ -100,6 +101,15 @@ def begin(order: Order) -> None:
         raise _unwritable(order.folder, error) from None
 
 
+def _refuse_to_displace_training(order: Order) -> None:
+    """Set aside, it would start from step 1 when its scheduler next runs it."""
+    if order.command != "train" and _read_json(order.folder / ".hydra" / "job.json").get("resumes_itself"):
+        raise ConfigError(
+            f"{order.folder} holds a job that resume=auto continues, and launch {order.command} would take its "
+            "place. Name another folder with hydra.run.dir."
+        )
+
+
 def record(order: Order) -> None:
     """.hydra/config.yaml is itself a job file that repeats the run, in whichever folder."""
 
@@ -112,7 +122,8 @@ def record(order: Order) -> None:
     job = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
     replace_text(hydra / "config.yaml", to_yaml(map_text(order.config, written)))
     replace_text(hydra / "overrides.yaml", to_yaml(overrides))
-    write_json(hydra / "job.json", job | {"strategy": order.strategy, "budget": order.config["budget"]})
+    job |= {"strategy": order.strategy, "budget": order.config["budget"], "sharded": order.is_sharded}
+    write_json(hydra / "job.json", job | {"resumes_itself": order.config["resume"] == AUTO})
 
 
 def is_recorded(order: Order) -> bool:

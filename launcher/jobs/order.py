@@ -47,6 +47,15 @@ class Order:
         return self.config["strategy"]["name"]
 
     @property
+    def is_sharded(self) -> bool:
+        return self.config["shard"] and self.config["nproc"] > 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the training that a slowdown is measured against."""
+        return self.strategy == "none" and not self.is_sharded
+
+    @property
     def gates(self) -> dict[str, Any]:
         return {name: limit for name, limit in self.config["expect"].items() if limit is not None}
 

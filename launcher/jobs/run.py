@@ -61,10 +61,10 @@ def _judge(order: Order, result: Result, stop: Stop) -> Result:
         checks += compare(order, result, plain_order.folder, plain)
     elif _needs_baseline(order):
         share_as_baseline(order, result)
-        plain = result if order.strategy == "none" else measure_baseline(order, stop)
+        plain = result if order.is_plain else measure_baseline(order, stop)
         if plain.status == "interrupted":
             return replace(result, status=plain.status, exit_code=plain.exit_code, error=plain.error)
-        if order.strategy != "none" and plain.step_seconds and (factor := slowdown(result, plain)):
+        if not order.is_plain and plain.step_seconds and (factor := slowdown(result, plain)):
             say(f"slowdown: {factor:.2f}x plain training's median of {plain.step_seconds * 1000:.1f} ms", order.folder)
     checks += check_gates(order, result, plain)
     for check in checks:

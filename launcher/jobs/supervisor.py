@@ -60,13 +60,20 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
         result = _death(result, ending.died, len(ranks), _oom_kills() > oom_kills, err.last_line)
     elif reported is None:
         result = next((report for report in ending.reports if report and report.exit_code), result)
-    if result is not reported:
+    if stop.signal and result is reported and _failed_with_all_saved(result):
+        # A scheduler signals every process, and the job may need one that dies of it, such as a video decoder.
+        result = replace(result, status="interrupted", exit_code=128 + stop.signal)
+    elif result is not reported:
         say(f"error: {result.error}", log, error=True)
     elif order.has_default_data and (result.status, result.exit_code, result.steps) == ("failed", 1, 0):
         say(_DEFAULT_DATA, log, error=True)
         result = replace(result, error=f"{result.error} {_DEFAULT_DATA}")
     save_result(order.folder, result)
     return result
+
+
+def _failed_with_all_saved(result: Result) -> bool:
+    return result.status == "failed" and f" Step {result.steps} is saved:" in (result.error or "")
 
 
 def _wait(ranks: list[Rank], out: Channel, err: Channel, timeout: float | None, stop: Stop) -> _Ending:

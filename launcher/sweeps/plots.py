@@ -67,7 +67,7 @@ def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour:
     points = sorted(
         ((row.result.peak_bytes or 0) / MIB, (row.result.step_seconds or 0) * 1000, index)
         for index, row in enumerate(rows)
-        if row.measured and row.result.strategy != "none"
+        if row.measured and not row.is_plain
     )
     if points:
         axes.plot([x for x, _, _ in points], [y for _, y, _ in points], marker="o", color=colour, label=name)
@@ -79,7 +79,7 @@ def _draw_line(axes: Axes, name: str, rows: list[Row], along: list[str], colour:
 
 
 def _pace(rows: list[Row]) -> float:
-    times = [row.result.step_seconds or 0 for row in rows if row.measured and row.result.strategy != "none"]
+    times = [row.result.step_seconds or 0 for row in rows if row.measured and not row.is_plain]
     return sum(times) / len(times) if times else math.inf
 
 
@@ -93,7 +93,7 @@ def _draw_refusals(axes: Axes, name: str, rows: list[Row], colour: str) -> None:
 
 
 def _draw_plain(axes: Axes, rows: list[Row]) -> None:
-    plain = [row.result for row in rows if row.measured and row.result.strategy == "none"]
+    plain = [row.result for row in rows if row.measured and row.is_plain]
     plain += [row.plain for row in rows if row.plain]
     points = {((result.peak_bytes or 0) / MIB, (result.step_seconds or 0) * 1000) for result in plain}
     if points:

@@ -22,7 +22,12 @@ class Row:
     identity: str = ""
     workload: str = ""
     budget: str = "auto"
-    plain: Result | None = None  # the same workload under strategy=none
+    is_sharded: bool = False
+    plain: Result | None = None  # the same workload under strategy=none, unsharded
+
+    @property
+    def is_plain(self) -> bool:
+        return self.result.strategy == "none" and not self.is_sharded
 
     @property
     def measured(self) -> bool:
@@ -41,7 +46,7 @@ class Row:
 def read_rows(folder: Path) -> list[Row]:
     numbered = [path for path in folder.iterdir() if path.is_dir() and path.name.isascii() and path.name.isdigit()]
     rows = [row for path in sorted(numbered, key=lambda path: int(path.name)) if (row := _read_row(path))]
-    plain = {row.workload: row.result for row in rows[::-1] if row.measured and row.result.strategy == "none"}
+    plain = {row.workload: row.result for row in rows[::-1] if row.measured and row.is_plain}
     for row in rows:
         found = plain.get(row.workload) or read_result(baseline_path(folder, row.workload))
         row.plain = found if found and found.step_seconds and found.status != "interrupted" else None
@@ -63,7 +68,8 @@ def _read_row(folder: Path) -> Row | None:
         job = json.loads((folder / ".hydra" / "job.json").read_text(encoding="utf-8"))
         result = result or Result(status=NOT_RUN, strategy=job["strategy"])
         result.strategy = result.strategy or job["strategy"]
-        return Row(int(folder.name), folder, result, job["overrides"], job["identity"], job["workload"], job["budget"])
+        recorded = [job[key] for key in ("overrides", "identity", "workload", "budget")] + [job.get("sharded", False)]
+        return Row(int(folder.name), folder, result, *recorded)
     except (OSError, ValueError, KeyError, TypeError):
         # CI artifacts often leave hidden folders out.
         return Row(int(folder.name), folder, result) if result else None

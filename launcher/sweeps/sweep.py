@@ -140,7 +140,7 @@ def _lacking_baselines(orders: list[Order], started: bool) -> Iterator[Order]:
         assert first.sweep_folder is not None
         varied = any(order.config[key] != first.config[key] for order in members for key in MEMORY_KEYS)
         trained = [order for order in members if not started or (result_of(order) or Result()).step_seconds]
-        plain = any(order.strategy == "none" and (started or order.config["budget"] == "auto") for order in trained)
+        plain = any(order.is_plain and (started or order.config["budget"] == "auto") for order in trained)
         known = is_finished(read_result(baseline_path(first.sweep_folder, workload)))
         is_timed = first.config["baseline"] and first.command not in ("plan", "eval")
         if is_timed and varied and trained and not plain and not known:

@@ -53,7 +53,7 @@ from tightfit.launcher.config.settings import GROUPS, flatten
         ("param_groups=[{lr:0}]", "`match`"),
         ("param_groups=[{match:a,lr:-1}]", "param_groups.0.lr=-1"),
         ("tensorboard=true logger=wandb", "two loggers"),
-        ("strategy=gpipe shard=true", "Remove shard"),
+        ("strategy=gpipe shard=true", "Set shard=false"),
         ("adapter.r=4", "adapter=lora"),
         ("resume=nowhere", "not a folder"),
         ("--config-dir nowhere", "not a folder"),

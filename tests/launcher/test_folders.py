@@ -35,6 +35,30 @@ def test_resume_auto_starts_then_continues_then_leaves_the_job_alone(stubbed):
 
 def test_resume_auto_says_when_its_folder_is_always_new(stubbed):
     assert "hydra.run.dir" in stubbed("resume=auto").output
+    assert "hydra.sweep.dir" in stubbed("-m", "resume=auto").output
+
+
+def test_resume_auto_repeats_a_command_that_removes_a_key(stubbed):
+    assert stubbed("resume=auto", "~optimizer.fused", RUN).code == 0
+    assert "is finished" in stubbed("resume=auto", "~optimizer.fused", RUN).output
+
+
+def test_another_command_leaves_the_folder_of_resume_auto_alone(stubbed):
+    write("job.yaml", "resume: auto\nhydra.run.dir: run\n")
+    assert stubbed("job.yaml").code == stubbed("plan", "job.yaml").code == 0
+    ran = stubbed("plan", "job.yaml", RUN)
+    assert ran.code == 2 and "would take its place" in ran.output
+    assert "is finished" in stubbed("job.yaml").output
+
+
+def test_a_saved_job_takes_another_count_of_processes(stubbed, configs, monkeypatch):
+    assert stubbed("nproc=2", "optimizer=adascale_sgd", RUN).code == 0
+    write("run/weights/model.safetensors")
+    Path("run/checkpoints/step-00000002").mkdir(parents=True)
+    assert configs("eval", "run", "nproc=1")[0]["nproc"] == 1
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert configs("resume=run")[0]["nproc"] == 3
 
 
 def test_a_sweep_leaves_a_job_that_is_still_running_elsewhere_alone(stubbed):

@@ -59,6 +59,13 @@ def test_a_signal_reaches_the_job_and_the_launcher_waits_for_its_checkpoint(wait
     wait_for(all_gone)
 
 
+def test_a_job_that_fails_of_a_warning_to_its_helper_is_interrupted(waiting):
+    launcher = waiting("+model.act=loses_helper", RUN)
+    launcher.send_signal(signal.SIGUSR1)
+    assert launcher.wait() == 128 + signal.SIGUSR1
+    assert result()["status"] == "interrupted" and "BrokenPipeError" in result()["error"]
+
+
 def test_a_killed_launcher_leaves_a_result_and_no_process(waiting):
     launcher = waiting("+model.act=deaf", "nproc=2", RUN)
     wait_for(Path("pids-1.txt").exists)

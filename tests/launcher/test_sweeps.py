@@ -79,3 +79,10 @@ def test_report_names_a_torn_or_newer_result(stubbed):
     torn, newer, whole = column("error")
     assert "cannot be read" in torn and "format 99" in newer and whole == ""
     assert stubbed("report", "sweep/2").code == 2
+
+
+def test_a_sharded_job_is_not_taken_for_plain_training(stubbed):
+    assert stubbed("-m", "strategy=none", "nproc=2", "shard=true,false", "hydra.sweep.dir=sweep").code == 0
+    sharded, plain = read_rows(Path("sweep"))
+    assert sharded.plain is plain.result
+    assert "plain training" in stubbed("strategy=none", "nproc=2", "shard=true", "expect.slowdown=2").output

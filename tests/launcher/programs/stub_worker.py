@@ -36,14 +36,16 @@ def save_and_exit(number, frame):
     (folder / "checkpoints" / "step-1").mkdir(parents=True, exist_ok=True)
     error = f"Stopped by a signal. Step 1 is saved: continue with resume={folder}"
     print(f"last words\nerror: {error}", file=sys.stderr)
+    if act == "loses_helper":
+        finish(steps=1, error=error.replace("Stopped by a signal", "BrokenPipeError"))
     finish(status="interrupted", exit_code=128 + number, error=error)
 
 
 if act == "die" or (act == "last_rank_dies" and rank != "0"):
     os.kill(os.getpid(), signal.SIGTERM)
-if act in ("wait", "deaf", "last_rank_dies") and not order["continues"]:
+if act in ("wait", "loses_helper", "deaf", "last_rank_dies") and not order["continues"]:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, save_and_exit if act == "wait" else signal.SIG_IGN)
+        signal.signal(number, save_and_exit if act in ("wait", "loses_helper") else signal.SIG_IGN)
     loader = subprocess.Popen(["sleep", "600"])
     Path(f"pids-{rank}.partial").write_text(f"{os.getpid()} {loader.pid}")
     Path(f"pids-{rank}.partial").rename(f"pids-{rank}.txt")
