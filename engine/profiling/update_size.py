@@ -4,8 +4,10 @@ Everything else can leave the device meanwhile, so this is what the step adds to
 """
 
 import copy
+import inspect
 import random
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -35,14 +37,15 @@ def update_bytes(optimizer: Optimizer, may_try_any: bool) -> int:
     weights = [weight for group in groups for weight in group["params"]]
     if isinstance(optimizer, LBFGS):  # It works on all the weights as one vector.
         return _OPERANDS * tensor_bytes(weights)
-    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    step = inspect.unwrap(type(optimizer).step)  # Whatever a script has wrapped around it is for the real steps.
+    is_stock = all(name.startswith("torch.optim.") for name in (type(optimizer).__module__, step.__module__))
     if is_stock and all(group.get("fused") for group in groups):
         return 0  # It runs in pieces.
     if is_stock or may_try_any:
         # It may need a closure, real values, or a kernel that has no shape function. A thread of its own has none of
         # this one's modes, and can have others though the runtime is paused.
         with suppress(Exception), ThreadPoolExecutor(1) as thread:
-            return thread.submit(_tried, optimizer).result()
+            return thread.submit(_tried, optimizer, step).result()
     return elementwise_bytes(weights)
 
 
@@ -57,7 +60,8 @@ def working_set(args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimat
     return sum(storage.nbytes() for storage in storages) + estimate.nbytes + estimate.workspace
 
 
-def _tried(optimizer: Optimizer) -> int:
+@torch.no_grad()
+def _tried(optimizer: Optimizer, step: Callable[[Optimizer], object]) -> int:
     twin = object.__new__(type(optimizer))
     with _MetaCopies():
         vars(twin).update(copy.deepcopy(attributes_without_hooks(optimizer), {id(optimizer): twin}))
@@ -69,8 +73,8 @@ def _tried(optimizer: Optimizer) -> int:
     try:
         with without_global_hooks(), torch.random.fork_rng([]), warnings.catch_warnings(), _Sizing() as sizing:
             warnings.simplefilter("ignore")
-            twin.step()
-            twin.step()  # The first one may only start the state.
+            step(twin)
+            step(twin)  # The first one may only start the state.
     finally:
         random.setstate(python_draws)
     return sizing.most_bytes
