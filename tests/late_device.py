@@ -46,7 +46,8 @@ class Copy:
         self.address, self.is_dead = device.untyped_storage().data_ptr(), False
         self.span = slice(device.storage_offset(), device.storage_offset() + len(device))
 
-    def run(self):
+    def run(self, in_flight):
+        """A download that a kernel has waited for has left the device. The host sees it only once it waits itself."""
         storage, device = self.storage(), None
         if storage is None and not self.is_dead:
             return  # It is awaited while its storage dies: callbacks run latest first, and ours has yet to.
@@ -54,6 +55,10 @@ class Copy:
             device = torch.empty(0, dtype=torch.uint8).set_(storage)[self.span]
         assert device is not None or not self.is_upload, "an upload wrote to memory that had been freed"
         target, source = (device, self.host) if self.is_upload else (self.host, device)
+        if self.is_upload:
+            land(in_flight)
+        else:
+            in_flight.append((target, target := torch.empty_like(target)))
         if source is None or not self.is_ordered:
             target.fill_(POISON)
         else:
@@ -63,6 +68,13 @@ class Copy:
         self.is_dead = True
 
 
+def land(in_flight):
+    with without_modes():
+        for host, arrived in in_flight:
+            host.copy_(arrived)
+    in_flight.clear()
+
+
 class LateStreams:
     """Kernels run at once on the CPU, so a copy that did not wait for them is taken to have raced with one."""
 
@@ -70,6 +82,7 @@ class LateStreams:
         self.ignored_wait, self.hardware = ignored_wait, hardware
         self.queued = {"upload": [], "download": []}
         self.done = {"upload": 0, "download": 0}
+        self.in_flight = []
         self.follows_compute = {"upload": False, "download": False}
         self.clocks = dict.fromkeys(("host", "compute", "upload", "download"), 0.0)
         self.copied = {"upload": 0, "download": 0}
@@ -103,6 +116,8 @@ class LateStreams:
         self.clocks["host"] = max(self.clocks["host"], event.time)
         if self.ignored_wait != ("host", event.stream):
             self._run_until(event)
+            if event.stream == "download":
+                land(self.in_flight)
 
     def copy(self, stream, target, source):
         host, device = (source, target) if stream == "upload" else (target, source)
@@ -133,6 +148,7 @@ class LateStreams:
     def finish(self):
         for stream in self.queued:
             self._run_until(self.mark(stream))
+        land(self.in_flight)
 
     def _ready(self, stream):
         return max(self.clocks[stream], self.clocks["host"])
@@ -143,7 +159,7 @@ class LateStreams:
             work, self.queued[stream][self.done[stream]] = self.queued[stream][self.done[stream]], None
             self.done[stream] += 1
             with without_modes():
-                work.run() if isinstance(work, Copy) else self._run_until(work)
+                work.run(self.in_flight) if isinstance(work, Copy) else self._run_until(work)
 
 
 class KernelClock(TorchDispatchMode):

@@ -57,6 +57,7 @@ def exercise(streams):
         tensor, storage, slot = spilled(2)
         with slot.window(0, 256, write=True) as piece:
             piece.add_(1)
+        del piece
         with slot.window(0, 256, write=False, on_host=True) as piece:
             assert piece.eq(3).all()
 
@@ -77,12 +78,13 @@ def exercise(streams):
         streams.finish()
 
         tensor, storage, slot = spilled(7)  # More pieces than the ring has buffers.
+        addends = iter(range(8))
         for piece in slot.windows([range(start, start + 32) for start in range(0, 256, 32)], write=True):
-            piece.add_(1)
+            piece.add_(next(addends))
         del piece
         slot.fetch(storage)
         slot.wait(storage)
-        assert tensor.eq(8).all()
+        assert tensor.tolist() == [7 + place // 32 for place in range(256)]
 
 
 def test_every_wait_is_needed():
@@ -119,6 +121,7 @@ def test_a_pool_that_was_opened_in_inference_mode_serves_training():
     with open_tier(streams) as tier:
         with torch.inference_mode():
             slot = tier.allocate(512)
-        slot.write(torch.ones(128).untyped_storage())
+        ones = torch.ones(128)
+        slot.write(ones.untyped_storage())
         with slot.window(0, 512, write=False) as piece:
             assert piece.view(torch.float32).eq(1).all()
