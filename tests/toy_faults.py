@@ -13,6 +13,7 @@ from toy_jobs import Augmented, Points, mlp
 
 from tightfit.engine.batches.iterator import Window
 from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.saving import weights
 from tightfit.engine.spec.errors import BudgetTooSmall
 
 
@@ -37,6 +38,10 @@ def die_at_disk_call(number):
 
     for module, name in ((zlib, "crc32"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
         setattr(module, name, counted(getattr(module, name)))
+
+
+def die_while_weights_are_written():
+    weights._describe = lambda *_: kill_self()
 
 
 def limit_file_size():

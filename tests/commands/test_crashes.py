@@ -4,7 +4,14 @@ import signal
 from functools import partial
 
 import pytest
-from toy_faults import MarksItsReaders, die_at_disk_call, kill_self, limit_file_size, signalled_model
+from toy_faults import (
+    MarksItsReaders,
+    die_at_disk_call,
+    die_while_weights_are_written,
+    kill_self,
+    limit_file_size,
+    signalled_model,
+)
 from toy_jobs import (
     after_steps,
     assert_identical,
@@ -48,9 +55,8 @@ def test_a_kill_in_the_middle_of_a_save_loses_no_finished_checkpoint(tmp_path, w
 
 
 def test_a_kill_while_the_weights_are_saved_leaves_none_that_are_torn(tmp_path, whole):
-    arm = partial(after_steps, 9, partial(die_at_disk_call, 50))
-    assert run_apart(noisy(tmp_path, save_every=100), prepare=arm) == [-signal.SIGKILL]
-    assert (tmp_path / ".weights.partial").exists() and not (tmp_path / "weights").exists()
+    assert run_apart(noisy(tmp_path, save_every=100), prepare=die_while_weights_are_written) == [-signal.SIGKILL]
+    assert list(tmp_path.glob(".*weights*/*.safetensors")) and not (tmp_path / "weights").exists()
     assert_identical(trained(noisy(tmp_path, resume=tmp_path)), whole)
 
 
