@@ -3,11 +3,14 @@
 import codecs
 import gzip
 import io
+import json
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +21,8 @@ _LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 # Unicode, and the code pages that Excel and Notepad save in.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp874", "cp932", "gb18030", "cp949", "big5"]
 _ENCODINGS += [f"cp{page}" for page in range(1250, 1258)]
-_SAMPLE_BYTES = 1 << 16
+_SAMPLE_LINES, _SAMPLE_LINE_BYTES = 256, 1 << 16
+JSON_KINDS = (".jsonl", ".json", ".ndjson")
 BROKEN_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -46,18 +50,14 @@ def kind_of(path: Path) -> str:
 
 
 def encoding_of(path: Path) -> str:
-    """Judged by the lines that leave ASCII, however late they come, since the encodings agree on the others."""
-    import chardet
-
-    sample = bytearray()
+    """JSON is Unicode by its standard. Other text is judged by its lines that leave ASCII, however late they come."""
     with reading(path), _open_bytes(path) as file:
-        while len(sample) < _SAMPLE_BYTES and (line := file.readline(_SAMPLE_BYTES)):
-            sample += b"" if line.isascii() else line
-    # A few damaged lines of UTF-8 are rows to name, and no reason to read all the others in a code page.
-    lines = sample.splitlines()
-    whole = [line for line in lines if "\ufffd" not in line.decode(errors="replace")]
-    if lines and not lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and 2 * len(whole) >= len(lines):
-        sample = bytearray(b"\n".join(whole))
+        if kind_of(path) in JSON_KINDS:
+            return json.detect_encoding(file.read(4))
+        import chardet
+
+        lines = iter(partial(file.readline, _SAMPLE_LINE_BYTES), b"")
+        sample = b"".join(islice(filterfalse(bytes.isascii, lines), _SAMPLE_LINES))
     return codecs.lookup(chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8").name
 
 

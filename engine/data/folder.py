@@ -16,6 +16,7 @@ from .info import NO_INFO, DataInfo, provided
 
 # By channel count: the mean and standard deviation of MNIST, and of ImageNet.
 STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+_VALIDATION = ("val", "valid", "validation")  # The first that exists is used.
 
 
 class ImageFiles(Dataset):
@@ -53,12 +54,13 @@ def image_folder(
     names = provided().labels or tuple(_class_names(folder / "train"))
     labels = {name: label for label, name in enumerate(names)}
     require_classes(str(folder / "train"), len(labels), classes)
-    splits = ["train", "val"] if (folder / "val").exists() else ["train"]
+    found = [folder / name for name in _VALIDATION if (folder / name).exists()]
+    splits = dict(zip(("train", "val"), (folder / "train", *found), strict=False))
     datasets = {
         split: ImageFiles(
-            _samples(folder / split, labels), channels, _transform(split, size, crop, channels), None if crop else size
+            _samples(images, labels), channels, _transform(split, size, crop, channels), None if crop else size
         )
-        for split in splits
+        for split, images in splits.items()
     }
     datasets["train"].info = DataInfo(labels=names, pixels=STATISTICS[channels])
     shed_library_pages()

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 from ..spec.errors import ConfigError
 from .checks import import_extra
-from .files import BROKEN_CHARACTER, kind_of, open_text, reading
+from .files import BROKEN_CHARACTER, JSON_KINDS, kind_of, open_text, reading
 
-JSON_KINDS, CSV_KINDS, ARROW_KINDS = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+CSV_KINDS, ARROW_KINDS = (".csv", ".tsv"), (".parquet", ".arrow")
 KINDS = (*JSON_KINDS, *CSV_KINDS, *ARROW_KINDS)
 ROW_CHARACTERS = 16_000_000  # the longest row
 _TOO_LONG = f"a row is longer than {ROW_CHARACTERS:,} characters, or never ends. Split it, or close its quote."

@@ -67,3 +67,15 @@ def test_a_text_folder_gives_each_visible_file_in_its_own_encoding(tmp_path):
     expected = (line * 3).encode()
     rows = text.files(str(tmp_path), length=len(expected) - 1, val_fraction=0)["train"]
     assert [bytes(row[0].tolist()) for row in rows] == [expected[:-1]] and "d.txt as cp1252" in rows.info.summary
+
+
+@pytest.mark.parametrize("name", ["val", "valid", "validation"])
+def test_the_validation_folder_goes_by_its_usual_names(tmp_path, name):
+    for split, count in (("train", 2), (name, 1)):
+        (tmp_path / split / "cat").mkdir(parents=True)
+        for number in range(count):
+            Image.fromarray(GREY).save(tmp_path / split / "cat" / f"{number}.png")
+    assert {split: len(images) for split, images in folder.image_folder(str(tmp_path)).items()} == {
+        "train": 2,
+        "val": 1,
+    }
