@@ -1,7 +1,9 @@
 """``fit``: a strategy and a budget inside a user's own script."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NoReturn, TypeVar, overload
 
 import torch
@@ -18,15 +20,17 @@ from .arguments import (
     check_left_to_script,
     check_pair,
     check_values,
-    checked_model,
     read_strategy,
     with_unit,
 )
 from .events import Events
 from .fitted import Fitted
 from .own_script import OwnScript
+from .placing import placed
 from .spelling import spelled_for_python
 from .supervisor import Supervisor
+
+log = logging.getLogger(__name__)
 
 Model = nn.Module | Callable[[], nn.Module]
 Stepper = Optimizer | Callable[[Any], Optimizer]
@@ -85,33 +89,42 @@ def fit(
             spill_cache,
         )
         if optimizer is not None:
-            return _Block(_fitting(model, optimizer, options, accumulate, clip_norm))
+            return _Block(partial(_fitting, model, optimizer, options, accumulate, clip_norm))
         check_left_to_script(accumulate, clip_norm, strategy_options)
-        may_move = device is None and options.device == "cpu" and torch.cuda.is_available()
-        return _Block(_learning(model, options, may_move))
+        return _Block(partial(_learning, model, options, device is not None))
 
 
 class _Block(AbstractContextManager[Given]):
-    """Names the mistake when it is taken for what entering it gives."""
+    """Names the mistake when it is never entered, or is taken for what entering it gives."""
 
-    def __init__(self, fitting: AbstractContextManager[Given]) -> None:
-        self._fitting = fitting
+    def __init__(self, make: Callable[[], AbstractContextManager[Given]]) -> None:
+        self._make, self._is_used = make, False
+        self._open: AbstractContextManager[Given] | None = None
 
     def __enter__(self) -> Given:
-        return self._fitting.__enter__()
+        self._is_used, fitting = True, self._make()
+        given = fitting.__enter__()
+        self._open = fitting
+        return given
 
     def __exit__(self, *error: Any) -> bool | None:
-        return self._fitting.__exit__(*error)
+        assert self._open is not None
+        fitting, self._open = self._open, None
+        return fitting.__exit__(*error)
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            log.warning("fit was called without `with`, so no budget holds. Train inside `with fit(model, ...):`.")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise ConfigError(NEEDS_BLOCK) if name in ("step", "describe", "model", "optimizer") else AttributeError(name)
 
 
 @contextmanager
-def _learning(model: Model, options: MemoryOptions, may_move: bool) -> Iterator[OwnScript]:
+def _learning(model: Model, options: MemoryOptions, is_device_given: bool) -> Iterator[OwnScript]:
     events = Events()
     script = OwnScript(options, events)
-    with spelled_for_python(), events.installed(), script._open(model, may_move):
+    with spelled_for_python(), events.installed(), script._open(model, is_device_given):
         yield script
 
 
@@ -123,7 +136,7 @@ def _fitting(
     with spelled_for_python(), events.installed():
         fitter = Fitter(options, in_own_process=False)
         try:
-            built = fitter.build(lambda: model if isinstance(model, nn.Module) else checked_model(model()))
+            built = placed(fitter, model)
             with fitter.runtime.building():  # Some optimizers make their state at once.
                 stepper = optimizer if isinstance(optimizer, Optimizer) else optimizer(built.parameters())
             check_pair(built, stepper)

@@ -3,16 +3,17 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..compat.dispatch import is_inside_backward
 from ..compat.patching import replaced
 from ..spec.errors import Unsupported
 
@@ -36,6 +37,9 @@ class Listener(Protocol):
 
     def before_wrapping(self, wrapper: nn.Module, module: nn.Module) -> None:
         """A module is about to become another's child."""
+
+    def on_other_thread(self, weights: Iterable[Tensor], trains: bool) -> None:
+        """Another thread is about to use them, and this is called there."""
 
 
 class Events:
@@ -63,6 +67,7 @@ class Events:
             patches.enter_context(replaced(torch.autograd, gradients))
             inference = self._entering(torch.inference_mode.__enter__)
             patches.enter_context(replaced(torch.inference_mode, {"__enter__": inference}))
+            patches.enter_context(replaced(torch.export, {"export": self._exporting(torch.export.export)}))
             patches.enter_context(register_module_module_registration_hook(self._on_registration))
             yield
 
@@ -88,11 +93,31 @@ class Events:
     def _calling(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(call)
         def heard(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._listener is None or threading.get_ident() != self._thread:
+            if self._listener is None:
                 return call(module, *args, **kwargs)
-            return self._listener.call(call, module, args, kwargs)
+            if threading.get_ident() == self._thread:
+                return self._listener.call(call, module, args, kwargs)
+            self._on_other_thread(module.parameters(), module.training and torch.is_grad_enabled())
+            return call(module, *args, **kwargs)
 
         return heard
+
+    def _on_other_thread(self, weights: Iterable[Tensor], trains: bool) -> None:
+        """A forked process has its own copy of the model, and autograd's threads work for the script's."""
+        if (listener := self._listener) and self._thread is not None and not is_inside_backward():
+            listener.on_other_thread(weights, trains)
+
+    def _exporting(self, export: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(export)
+        def refused(*args: Any, **kwargs: Any) -> Any:
+            if self.listener:
+                raise Unsupported(
+                    "torch.export, which torch.onnx.export calls too, cannot trace a model inside a fit block. "
+                    "Export it after the block."
+                )
+            return export(*args, **kwargs)
+
+        return refused
 
     def _backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
@@ -127,6 +152,8 @@ class Events:
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if listener := self.listener:
             listener.before_step(optimizer, any(map(callable, (*args[1:], kwargs.get("closure")))))
+        else:
+            self._on_other_thread((weight for group in optimizer.param_groups for weight in group["params"]), True)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         if listener := self.listener:

@@ -32,10 +32,8 @@ def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bo
         patches.enter_context(replaced(torch.serialization, {ZIP_LOADER: load}))
         save_file = safetensors.torch.save_file
         in_pieces = _saving(save_file, runtime, watch)
-        for module in list(sys.modules.values()):
-            names = [name for name in _SAVE_FILE if _names_of(module).get(name) is save_file]
-            if names:
-                patches.enter_context(replaced(module, dict.fromkeys(names, in_pieces)))
+        patches.callback(_rebind, in_pieces, save_file)  # Also in modules that are imported inside the block.
+        _rebind(save_file, in_pieces)
         for name in _LIGHTNINGS:
             if writers := sys.modules.get(f"{name}.plugins.io.torch_io"):
                 writer = writers.TorchCheckpointIO
@@ -44,6 +42,13 @@ def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bo
             pretrained = modeling.PreTrainedModel
             patches.enter_context(replaced(pretrained, {"save_pretrained": _from_host(pretrained.save_pretrained)}))
         yield
+
+
+def _rebind(save_file: Callable[..., None], other: Callable[..., None]) -> None:
+    for names in map(_names_of, list(sys.modules.values())):
+        for name in _SAVE_FILE:
+            if names.get(name) is save_file:
+                names[name] = other
 
 
 def _names_of(module: object) -> dict[str, Any]:

@@ -3,27 +3,30 @@
 A pass begins at a call of one of the model's modules with gradients on, and ends with backward.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..batches.containers import tensors_in
+from ..batches.containers import children_of
 from ..compat.dispatch import count_modes, is_inside_backward
+from ..compat.modes import without_transforms
 from ..control.fitter import Fitter
 from ..control.learner import Learner
 from ..control.overrun import Way
 from ..profiling.units import find_units
-from ..spec.errors import ConfigError
+from ..runtime.pointer_guards import end_loans
+from ..spec.errors import ConfigError, Unsupported
 from ..spec.options import MemoryOptions
 from ..strategies.offload import check_slices
-from .arguments import check_not_parallel, checked_model
+from .arguments import check_not_parallel
 from .events import Events
-from .supervisor import Supervisor
+from .placing import placed
+from .supervisor import OTHER_THREAD, Supervisor
 
 # The runtime looks away only if twice the tensors' peak fits.
 _DEEPER = 1.5
@@ -52,28 +55,29 @@ class OwnScript:
         )
 
     @contextmanager
-    def _open(self, model: nn.Module | Callable[[], nn.Module], may_move: bool) -> Iterator[None]:
-        """With ``may_move``, the budget is for the GPU if the script sends the model there before it uses it."""
+    def _open(self, model: nn.Module | Callable[[], nn.Module], is_device_given: bool) -> Iterator[None]:
+        """With no device given, a model stays where the script has it, or sends it before it uses it."""
         with self._session:
-            if may_move and isinstance(model, nn.Module):
+            if is_device_given or not isinstance(model, nn.Module):
+                self._start(model)
+            elif self._options.device == "cpu" and torch.cuda.is_available():
                 self.model = model
                 check_not_parallel(*model.modules())
                 self._session.enter_context(self._events.heard_by(_Waiting(model, self._start_on)))
             else:
-                self._start(lambda: model if isinstance(model, nn.Module) else checked_model(model()))
+                self._start(model, moves=False)
             yield
 
     def _start_on(self, device: torch.device) -> "_LearningSupervisor":
         self._session.close()
         self._options = replace(self._options, device=str(device))
-        return self._start(None)
+        return self._start(self.model, moves=False)
 
-    def _start(self, build: Callable[[], nn.Module] | None) -> "_LearningSupervisor":
+    def _start(self, model: nn.Module | Callable[[], nn.Module], moves: bool = True) -> "_LearningSupervisor":
         options, session = self._options, self._session
         fitter = Fitter(options, in_own_process=False)
         session.callback(fitter.close, keep_tensors=True)
-        if build is not None:
-            self.model = fitter.build(build)
+        self.model = placed(fitter, model, moves)
         check_not_parallel(*self.model.modules())
         if options.strategy.name == "offload":
             check_slices(options.strategy.slices, len(find_units(self.model)))
@@ -90,6 +94,7 @@ class _LearningSupervisor(Supervisor):
         self._awake: ExitStack | None = None
         self._entry: tuple[nn.Module, bool] | None = None  # of the pass under way, and whether it was training
         self._calls, self._most_calls = 0, float("inf")
+        self._waits_for_tensors = True
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
@@ -105,7 +110,8 @@ class _LearningSupervisor(Supervisor):
 
     def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._entry is None or (module is self._entry[0] and self._starts_over(module)):
-            self._outside_a_pass(module, args, kwargs)
+            with without_transforms():
+                self._outside_a_pass(module, args, kwargs)
         self._calls += 1
         if self._calls > self._most_calls:
             self._watch()
@@ -137,16 +143,19 @@ class _LearningSupervisor(Supervisor):
         is_training = torch.is_grad_enabled()
         if (self._depth and not is_training) or (weight := next(module.parameters(), None)) is None:
             return
-        if not (is_training and weight in self._roster) or is_inside_backward():
+        is_ours = weight in self._roster if self._depth else self._roster.claims(weight)
+        if not (is_training and is_ours) or is_inside_backward() or torch.jit.is_tracing():
             self._watch()
             return
+        inputs = list(_tensors_among([*args, *kwargs.values()]))
+        if self._waits_for_tensors and (args or kwargs) and not inputs and next(module.children(), None) is not None:
+            return  # The size of a batch of texts or graphs shows at an inner module, and the pass begins there.
         if not self._overrun.is_under_way and self._is_past_budget():
             self._watch()
             self._overrun.begin(0)
-        size = sum(
-            tensor.numel() * tensor.element_size() for tensor in tensors_in((args, kwargs)) if not tensor.is_nested
-        )
+        size = sum(tensor.numel() * tensor.element_size() for tensor in inputs if not tensor.is_nested)
         with self._explaining_errors():
+            end_loans(self._runtime.interceptor)
             may_look_away = self.learner.prepare((id(module), module.training), size, not self._must_finish)
             self._entry, self._calls = (module, module.training), 0
             if may_look_away and (self._awake is None or (self._may_switch() and self.learner.look_away())):
@@ -172,6 +181,7 @@ class _LearningSupervisor(Supervisor):
         self.learner.note_backward()
 
     def _after_backward(self) -> None:
+        self._waits_for_tensors &= self._entry is not None or self.learner.has_seen_a_pass
         self._end_pass(is_whole=True)
 
     def _abandon(self) -> None:
@@ -217,7 +227,9 @@ class _LearningSupervisor(Supervisor):
     def _sleep(self) -> None:
         if self._awake is not None:
             awake, self._awake = self._awake, None
+            has_fast_path = torch.backends.mha.get_fastpath_enabled()  # The script may have set it meanwhile.
             awake.close()
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
 
 class _Waiting:
@@ -238,6 +250,10 @@ class _Waiting:
     def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
         return run()
 
+    def on_other_thread(self, weights: Iterable[Tensor], trains: bool) -> None:
+        if trains and any(id(weight) in self._weights and weight.requires_grad for weight in weights):
+            raise Unsupported(OTHER_THREAD)
+
     def _ignore(self, *_: Any) -> None:
         pass
 
@@ -245,3 +261,17 @@ class _Waiting:
 
     def _first_weight(self, module: nn.Module) -> nn.Parameter | None:
         return next((weight for weight in module.parameters() if id(weight) in self._weights), None)
+
+
+def _tensors_among(inputs: list[Any]) -> Iterator[Tensor]:
+    """A module takes any argument: a tree whose nodes know their parents, or a config with values left to fill."""
+    seen: dict[int, Any] = {}
+    while inputs:
+        item = inputs.pop()
+        if isinstance(item, Tensor):
+            yield item
+        elif id(item) not in seen:
+            with suppress(Exception):
+                if children := children_of(item):
+                    seen[id(item)] = item
+                    inputs += children.values()

@@ -4,29 +4,37 @@ A refusal waits for a moment at which the model is whole: the end of a module's 
 the end of an optimizer's step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..batches.containers import tensors_in
+from ..compat.tensors import inner_tensors, storage_of
 from ..control.fitter import Fitter
 from ..control.overrun import Overrun, Way
 from ..control.roster import Roster
 from ..profiling.update_size import update_bytes
 from ..runtime.grouped_updates import grouped_updates
 from ..runtime.loader import Loader
-from ..spec.errors import ConfigError
+from ..runtime.operators import is_plain
+from ..runtime.pointer_guards import end_loans
+from ..spec.errors import ConfigError, Unsupported
 from ..spec.options import MemoryOptions
 from .arguments import check_not_parallel
 from .events import Events
 from .files import files_within_budget
 from .leaving import prepare_to_leave, warn_if_passed
 from .spelling import spelled_for_python
+
+OTHER_THREAD = (
+    "The model is used on another thread than the one that opened the fit block, where it cannot be held to the "
+    "budget. Open the block on the thread that uses the model."
+)
 
 
 class Supervisor:
@@ -132,6 +140,14 @@ class Supervisor:
         if next(module.parameters(), None) in self._roster:
             check_not_parallel(wrapper)
 
+    def on_other_thread(self, weights: Iterable[Tensor], trains: bool) -> None:
+        """No operator is seen there, so it may only read weights that are on the device."""
+        for weight in filter(self._roster.__contains__, weights):
+            values = (self._runtime.storages.find(storage_of(part)) for part in inner_tensors(weight) if is_plain(part))
+            is_away = not nn.parameter.is_lazy(weight) and any(v and (v.pending or not v.resident) for v in values)
+            if is_away or (trains and weight.requires_grad):
+                raise Unsupported(OTHER_THREAD)
+
     # What a block that learns does in its own way
 
     def _watch(self) -> bool:
@@ -142,6 +158,7 @@ class Supervisor:
         return self._events.listener is not None
 
     def _before_call(self, module: nn.Module) -> None:
+        end_loans(self._runtime.interceptor)
         if not any(self._closures):  # A step that raised has left its mark.
             self._closures.clear()
             self._must_finish = False

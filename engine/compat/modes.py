@@ -21,6 +21,11 @@ def off_the_stack(mode: TorchFunctionMode) -> AbstractContextManager[Any]:
     return _pop_mode_temporarily() if _get_current_function_mode() is mode else nullcontext()
 
 
+def without_transforms() -> AbstractContextManager[Any]:
+    """Inside ``torch.func.grad`` or ``jvp``, each new tensor is otherwise a wrapper that has no storage."""
+    return torch._C._DisableFuncTorch()
+
+
 def are_modes_bypassed() -> bool:
     """Whether this is inside ``dispatch.without_modes``."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)

@@ -1,7 +1,7 @@
 """Whose memory a tensor uses, and who holds the tensor."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .tensors import storage_of
 
@@ -14,6 +14,11 @@ def owns_storage(tensor: Tensor) -> bool:
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors over one storage, also while that has no memory and so no address."""
     return storage_of(tensor)._cdata
+
+
+def count_views(storage: UntypedStorage) -> int:
+    """How many tensors lie over a storage. A NumPy array that shares it holds one."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ class Learner:
         self._followed: Decision | None = None
         self._hooks, self._executor = ExitStack(), ExitStack()
         self._hooked: list[int] | None = None
+        self._left_over: set[Value] = set()  # what the script held when the last planned pass began
         # The pass under way
         self._key: Hashable = None
         self._entry: Hashable = None
@@ -141,6 +142,7 @@ class Learner:
             self._rows.follow(pattern.rule)
             if pattern.follower is not None and runtime.kernels.are_real:
                 self._hook(pattern.trained)
+                self._demote_keepsakes()
                 self._arrange(pattern)
                 is_last = self._passes - self._stepped_at + 1 >= self._passes_per_step
                 states = self._roster.states
@@ -180,6 +182,8 @@ class Learner:
         if self._options.strategy.name == "auto" or self._last_traced is None:
             return 0
         pattern, enforcer = self._last_traced, self._enforcer
+        if max(pattern.trained, default=-1) >= len(self._roster.states):  # The model has lost weights since.
+            return 0
         problem = self._problem(pattern, StepShape(passes=1 if pattern.summed else 2))
         try:
             return decide(problem, self._options.budget, enforcer.process_budget, math.inf, 0).minimum_bytes
@@ -335,6 +339,7 @@ class Learner:
         pattern.follower = Follower(runtime.storages, runtime.kernels, decision.plan, trace, pattern.named)
         self._follow(decision)
         self._arrange(pattern, reclaim=True)
+        runtime.ledger.admit(0)  # What the script has kept from earlier steps is no part of the plan's peak.
         runtime.ledger.peak_bytes = runtime.ledger.resident_bytes
 
     def _ordinary_peak(self) -> int:
@@ -379,6 +384,13 @@ class Learner:
         gradients = (roster.gradient(index) for index in pattern.trained)
         self._set_aside([value for value in gradients if value and value not in homes], plan, pattern.decision)
         self._runtime.rehome(homes, reclaim)
+
+    def _demote_keepsakes(self) -> None:
+        """What the script keeps from pass to pass, such as a copy of the best weights, leaves before the weights do."""
+        ledger = self._runtime.ledger
+        for value in [value for value in ledger.transient if value in self._left_over]:
+            ledger.requeue(value, ledger.streamed)
+        self._left_over = set(ledger.transient)
 
     def _set_aside(self, unplanned: list[Value], plan: Plan, decision: Decision) -> None:
         """Gradients that the pass does not use leave first, and at once if the plan needs their room."""

@@ -2,6 +2,8 @@
 
 import functools
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,15 +12,50 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_any_mode_on
+from ..compat.modes import without_transforms
 from ..compat.patching import replaced
 from ..compat.serialization import SAVERS, STORAGE_WRITER
 from ..compat.tensors import address_of, storage_of
+from ..memory.tier import CAN_SWAP, as_bytes, swap
 from ..residency.graph import Value
+from ..residency.ledger import Queue
 from .interceptor import Interceptor
 from .operators import is_plain
 
 # How many addresses a caller is taken to gather for one use. Earlier ones are shed only at the next operator.
 _ADDRESSES_AT_ONCE = 8
+
+
+class _Loans:
+    """Values that stay on the device only for as long as NumPy has arrays over their memory."""
+
+    def __init__(self) -> None:
+        self.queues: dict[Value, Queue] = {}  # where each waited before
+        self.arrays: Counter[Value] = Counter()
+        self.returned: list[Value] = []  # one for each array that has died, which it may do at any moment
+
+
+_LOANS: weakref.WeakKeyDictionary[Interceptor, _Loans] = weakref.WeakKeyDictionary()
+
+
+def end_loans(interceptor: Interceptor) -> None:
+    """Let the tensors leave again whose arrays are gone. Call between operators."""
+    loans, storages = _LOANS.get(interceptor), interceptor.storages
+    if loans is None or not (loans.returned and interceptor.kernels.are_real):
+        return
+    with interceptor.paused():
+        while loans.returned:
+            value = loans.returned.pop()
+            loans.arrays[value] -= 1
+            if loans.arrays[value]:
+                continue
+            del loans.arrays[value]
+            if (queue := loans.queues.pop(value, None)) is not None and (storage := value.payload.storage) is not None:
+                if not storage.resizable():  # PyTorch takes it to be shared for good.
+                    storages.ledger.make_room(0, value.nbytes)
+                    swap(storage, storage.clone())
+                value.payload.exposed = False
+                storages.settle(value, queue)
 
 
 def _read(interceptor: Interceptor, value: Value) -> None:
@@ -43,10 +80,23 @@ def _address(interceptor: Interceptor, value: Value) -> None:
 
 def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
-    _read(interceptor, value)
+    interceptor.storages.linger(value)
+    interceptor.storages.reclaim(value)  # A later plan would take the slot from under the library.
     _address(interceptor, value)
     interceptor.executor.on_share(value)
     interceptor.storages.pin(value)
+    if loans := _LOANS.get(interceptor):
+        loans.queues.pop(value, None)
+
+
+def _lend(interceptor: Interceptor, value: Value) -> None:
+    """Like ``_share``, until the arrays are gone."""
+    loans = _LOANS.setdefault(interceptor, _Loans())
+    end_loans(interceptor)
+    queue = loans.queues.get(value, value.queue)
+    _share(interceptor, value)
+    if queue is not None and CAN_SWAP:
+        loans.queues[value] = queue
 
 
 def _in_turn(interceptor: Interceptor, value: Value) -> None:
@@ -61,7 +111,6 @@ _GUARDS = {
     "data_ptr": _address,
     **({"const_data_ptr": _address} if hasattr(Tensor, "const_data_ptr") else {}),
     "untyped_storage": _address,
-    "numpy": _share,
     "__dlpack__": _share,
 }
 
@@ -69,10 +118,48 @@ _GUARDS = {
 @contextmanager
 def guarded(interceptor: Interceptor) -> Iterator[None]:
     methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
+    methods["numpy"] = _numpy(interceptor)
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
     savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in SAVERS}
-    with replaced(Tensor, methods), replaced(torch.serialization, savers):
+    copier = {"clone": _clone(interceptor)}
+    with replaced(Tensor, methods), replaced(torch.serialization, savers), replaced(UntypedStorage, copier):
         yield
+
+
+def _numpy(interceptor: Interceptor) -> Callable[..., Any]:
+    convert = Tensor.numpy
+    lend = _wrap(convert, _lend, interceptor)
+
+    @functools.wraps(convert)
+    def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (_is_watched(interceptor) and tensor.is_cpu):  # From a GPU it refuses, or copies by an operator.
+            return convert(tensor, *args, **kwargs)
+        array = None
+        try:
+            return (array := lend(tensor, *args, **kwargs))
+        finally:
+            loans, value = _LOANS.get(interceptor), _find(interceptor, tensor)
+            if loans and value and value in loans.queues:
+                loans.arrays[value] += 1
+                if array is None:
+                    loans.returned.append(value)
+                else:
+                    weakref.finalize(array, loans.returned.append, value)
+
+    return numpy
+
+
+def _clone(interceptor: Interceptor) -> Callable[[UntypedStorage], UntypedStorage]:
+    """``deepcopy`` copies a tensor's storage. Only a copy that an operator has made counts, and can leave."""
+    own_clone = UntypedStorage.clone
+
+    def clone(storage: UntypedStorage) -> UntypedStorage:
+        if not _is_watched(interceptor) or storage.device != interceptor.storages.device.torch_device:
+            return own_clone(storage)
+        with without_transforms():
+            return storage_of(as_bytes(storage).clone())
+
+    return clone
 
 
 def _cuda_array_interface(interceptor: Interceptor) -> property:
@@ -114,9 +201,9 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
     @functools.wraps(method)
     def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if _is_watched(interceptor) and (value := _find(interceptor, holder)):
-            if guard in (_address, _share) and isinstance(holder, Tensor):
+            if guard in (_address, _share, _lend) and isinstance(holder, Tensor):
                 interceptor.rows.before_write(holder)
-            with interceptor.paused():
+            with without_transforms(), interceptor.paused():
                 guard(interceptor, value)
             interceptor.executor.on_read()
         return method(holder, *args, **kwargs)
@@ -132,6 +219,6 @@ def _is_watched(interceptor: Interceptor) -> bool:
 def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:
     if isinstance(holder, UntypedStorage):
         return interceptor.storages.find(holder)
-    if torch.nn.parameter.is_lazy(holder) or not is_plain(holder):
+    if torch.nn.parameter.is_lazy(holder) or not is_plain(tensor := torch.func.debug_unwrap(holder)):
         return None
-    return interceptor.storages.find(storage_of(holder))
+    return interceptor.storages.find(storage_of(tensor))

@@ -1,0 +1,235 @@
+"""What scripts do around their training steps, inside a `fit` block."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import torch
+from late_device import LateDevice
+from own_scripts import WIDTH, batches, net
+from torch import nn
+from torch.nn import functional as F
+
+from tightfit.engine import Unsupported, fit
+from tightfit.engine.compat.dispatch import count_modes
+from tightfit.engine.compat.tensors import storage_of
+from tightfit.engine.control import fitter
+from tightfit.engine.memory.tier import CAN_SWAP
+
+needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch cannot repoint a storage")
+
+
+@pytest.fixture
+def late_device(monkeypatch):
+    """Its tensors have no memory while they are away."""
+    monkeypatch.setattr(fitter, "select_device", lambda name: LateDevice())
+
+
+def small():
+    model = net(depth=4)
+    return model, torch.optim.Adam(model.parameters())
+
+
+def train(model, optimizer, count):
+    for x, y in batches(count):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def assert_keeps_its_result(script, **how):
+    torch.manual_seed(0)
+    expected = script(lambda model: contextlib.nullcontext())
+    torch.manual_seed(0)
+    torch.testing.assert_close(script(functools.partial(fit, **how)), expected, rtol=0, atol=0)
+
+
+def matrices(tensors):
+    return [tensor for tensor in tensors if tensor.shape == (WIDTH, WIDTH)]
+
+
+def count_away(tensors):
+    return sum(storage_of(tensor).nbytes() == 0 for tensor in matrices(tensors))
+
+
+def test_copies_of_the_best_weights_count_and_leave_first(late_device):
+    model, optimizer = small()
+    with fit(model, budget="60%"):
+        train(model, optimizer, 1)
+        expected = [weight.tolist() for weight in matrices(model.parameters())]
+        kept = [copy.deepcopy(model.state_dict()) for _ in range(6)]
+        train(model, optimizer, 4)
+        assert count_away(tensor for state in kept for tensor in state.values()) >= 22
+    assert [weight.tolist() for weight in matrices(kept[-1].values())] == expected
+
+
+@needs_swap
+def test_weights_that_were_logged_through_numpy_can_leave_again(late_device):
+    model, optimizer = small()
+    with fit(model, strategy="offload"):
+        train(model, optimizer, 3)
+        *logged, held = (weight.detach().numpy()[1:] for weight in matrices(model.parameters()))
+        del logged
+        train(model, optimizer, 1)
+        assert count_away(model.parameters()) >= 2
+        assert held.tolist() == matrices(model.parameters())[-1][1:].tolist()
+
+
+def test_an_array_follows_its_weight_through_a_new_plan():
+    model, optimizer = small()
+    with fit(model, strategy="offload"):
+        train(model, optimizer, 3)
+        arrays = [weight.detach().numpy() for weight in model.parameters()]
+        train(model, torch.optim.RMSprop(model.parameters()), 3)
+    assert [array.tolist() for array in arrays] == [weight.tolist() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("view", ["array", "mapped state_dict"])
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_a_view_from_before_the_block_follows_its_weight(tmp_path, view, is_fitted):
+    model, _ = small()
+    if view == "array":
+        views = [weight.detach().numpy() for weight in model.parameters()]
+    else:
+        torch.save(model.state_dict(), tmp_path / "weights")
+        model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+        views = [weight.detach() for weight in model.parameters()]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with fit(model, optimizer if is_fitted else None) as fitted:
+        fitted.step(lambda: model(torch.randn(8, WIDTH)).square().sum()) if is_fitted else train(model, optimizer, 1)
+    assert [view.tolist() for view in views] == [weight.tolist() for weight in model.parameters()]
+    assert view == "array" or not CAN_SWAP or all(storage_of(view).resizable() for view in views)
+
+
+def per_sample_gradients(model, x):
+    def loss(weights, row):
+        return torch.func.functional_call(model, weights, row[None]).sum()
+
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    return torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+
+
+def printed_slope(model, x):
+    return torch.func.grad(lambda x: (y := model(x)).sum() * len(repr(y[0, 0].tolist())))(x).detach()
+
+
+def traced(model, x):
+    return torch.jit.trace(model, x)(x + 1).detach()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("use", "budget"), [(per_sample_gradients, "auto"), (printed_slope, "50%"), (traced, "auto")])
+def test_a_model_can_be_transformed_between_steps(late_device, use, budget):
+    def script(block):
+        model, optimizer = small()
+        with block(model):
+            train(model, optimizer, 4)
+            result = use(model.eval(), torch.randn(2, WIDTH))
+            train(model.train(), optimizer, 1)
+        return result, model.state_dict()
+
+    assert_keeps_its_result(script, budget=budget)
+
+
+def test_weights_that_are_assigned_inside_the_block_get_a_plan():
+    model, _ = small()
+    with fit(model, budget="50%") as block:
+        model.load_state_dict(small()[0].state_dict(), assign=True)
+        train(model, torch.optim.Adam(model.parameters()), 3)
+        assert "predicted peak" in block.describe()
+
+
+@dataclasses.dataclass
+class Tree:
+    features: torch.Tensor
+    parent: object = None
+
+
+class Graph:
+    def __init__(self, features):
+        self.features = self.parent = features
+
+
+@pytest.mark.parametrize("kind", [Tree, Graph])
+def test_a_larger_batch_is_noticed_in_any_container(kind):
+    class Reader(nn.Sequential):
+        def forward(self, batch):
+            return super().forward(batch.features)
+
+    model, modes = Reader(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    model[1].register_forward_hook(lambda *_: modes.append(count_modes()))
+    with fit(model):
+        for rows in (1, 1, 1, 2**14):
+            batch = kind(torch.ones(rows, 4))
+            batch.parent = batch
+            model.zero_grad()
+            model(batch).sum().backward()
+    assert modes[-2:] == [0, 1]
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_a_models_own_to_is_not_called_for_nothing(is_fitted):
+    model, optimizer = small()
+    model.to = lambda device: 1 / 0
+    with fit(model, optimizer if is_fitted else None) as fitted:
+        assert fitted.model is model
+
+
+def test_a_wrapper_around_an_optimizer_needs_no_state():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.param_groups, self.step, self.zero_grad = inner.param_groups, inner.step, inner.zero_grad
+
+    model, optimizer = small()
+    wrapper = Wrapper(optimizer)
+    with fit(model):
+        train(model, wrapper, 1)
+
+
+def test_another_thread_may_only_read_what_is_on_the_device():
+    model, optimizer = small()
+    x = torch.randn(8, WIDTH)
+    with ThreadPoolExecutor(1) as thread, fit(model, strategy="offload"):
+        thread.submit(torch.no_grad()(model.forward), x).result()
+        for use in (functools.partial(model, x), optimizer.step):
+            with pytest.raises(Unsupported, match="Open the block on the thread"):
+                thread.submit(use).result()
+        train(model, optimizer, 3)
+        with pytest.raises(Unsupported, match="another thread"):
+            thread.submit(model.eval(), x).result()
+
+
+def test_export_is_refused_by_name():
+    model, _ = small()
+    with fit(model), pytest.raises(Unsupported, match="Export it after the block"):
+        torch.export.export(model, (torch.randn(8, WIDTH),))
+
+
+def test_what_the_script_sets_or_imports_inside_the_block_stays_its_own(monkeypatch, request):
+    request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
+    monkeypatch.setitem(sys.modules, "imported_late", library := types.ModuleType("imported_late"))
+    model, optimizer = small()
+    with fit(model):
+        library.save_file = safetensors.torch.save_file
+        torch.backends.mha.set_fastpath_enabled(False)
+        train(model, optimizer, 3)
+        assert not torch.backends.mha.get_fastpath_enabled()
+    assert library.save_file is safetensors.torch.save_file
+
+
+def test_a_block_can_be_entered_again_and_one_that_never_is_says_so(caplog):
+    model, optimizer = small()
+    block = fit(model)
+    for _ in range(2):
+        with block:
+            train(model, optimizer, 1)
+    del block
+    assert "no budget holds" not in caplog.text
+    fit(model, budget="1GiB")
+    assert "no budget holds" in caplog.text
