@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 import zlib
 
 import torch
@@ -42,6 +43,14 @@ def die_at_disk_call(number):
 
 def die_while_weights_are_written():
     weights._describe = lambda *_: kill_self()
+
+
+class KillsItsWorker(Points):
+    def __getitem__(self, index):
+        if index == 17 and torch.utils.data.get_worker_info():
+            time.sleep(1)  # for the batches before this one to arrive
+            kill_self()
+        return super().__getitem__(index)
 
 
 def limit_file_size():

@@ -90,7 +90,7 @@ class Reader(Dataset[Batch | TightfitError]):
         keys = self._keys(places)
         loaded = self._in_workers(keys, workers) if workers else map(self.__getitem__, keys)
         try:
-            for batch in loaded:
+            while (batch := _next(loaded)) is not None:
                 if isinstance(batch, TightfitError):
                     raise batch
                 yield batch
@@ -156,7 +156,16 @@ class Reader(Dataset[Batch | TightfitError]):
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # the loader draws a seed, which must not come from the model's stream
         )
-        return iter(loader)
+        # PyTorch's handler raises wherever the job is when a worker dies. Without it the next read does, between steps.
+        handler, batches = signal.getsignal(signal.SIGCHLD), iter(loader)
+        if signal.getsignal(signal.SIGCHLD) is not handler:
+            signal.signal(signal.SIGCHLD, handler)
+        return batches
+
+
+@as_fault()
+def _next(batches: Iterator[Batch | TightfitError]) -> Batch | TightfitError | None:
+    return next(batches, None)
 
 
 @contextlib.contextmanager

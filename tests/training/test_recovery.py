@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from toy_faults import Spoiled, spoiled_data
+from toy_faults import KillsItsWorker, Spoiled, spoiled_data
 from toy_jobs import assert_identical, metric, mlp, noisy, result_of, run, run_apart, toy, trained, weights
 
 from tightfit.engine.batches.iterator import Window
@@ -29,6 +29,14 @@ def test_an_error_in_the_data_saves_the_finished_steps(tmp_path, monkeypatch, ca
     assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "failed")), trained(job(tmp_path / "whole")))
     assert metric(tmp_path / "resumed", "val_loss") == metric(tmp_path / "whole", "val_loss")
     assert f"Step {step} is saved" in result.error
+
+
+def test_a_killed_worker_costs_no_finished_step(tmp_path):
+    assert run_apart(toy(tmp_path / "failed", data=KillsItsWorker, steps=6, workers=1)) == [1]
+    result = result_of(tmp_path / "failed")
+    assert result["steps"] >= 1 and f"Step {result['steps']} is saved" in result["error"]
+    resumed = trained(toy(tmp_path / "resumed", steps=6, resume=tmp_path / "failed"))
+    assert_identical(resumed, trained(toy(tmp_path / "whole", steps=6)))
 
 
 def test_a_label_that_the_loss_cannot_take_saves_the_finished_steps(tmp_path):
