@@ -91,10 +91,12 @@ def _fit_to_eval(config: Config, typed: set[str]) -> None:
 
 def _check_figures(config: Config) -> None:
     known = ["val_loss", "val_accuracy", *(f"val_{metric_name(metric)}" for metric in config["metrics"])]
+    # A class of torchmetrics may report several figures, as val_NAME_0 and val_NAME_1.
+    families = tuple(f"val_{metric_name(metric)}_" for metric in config["metrics"] if not isinstance(metric, str))
     named = {f"expect.{name}": name for name, limit in config["expect"].items() if limit is not None}
     named |= {f"objective={name}": name for name in config["objective"]}
     for key, name in named.items():
-        if name.startswith("val_") and name not in known:
+        if name.startswith("val_") and name not in known and not name.startswith(families):
             raise ConfigError(
                 f"{key} names no figure of this job.{suggest(name, known, 0.8)} It reports "
                 f"{', '.join(dict.fromkeys(known))}; metrics=[{name.removeprefix('val_')}] would add it."
