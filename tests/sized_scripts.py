@@ -57,12 +57,12 @@ def saving_and_loading(budget):
 
 
 def wide_activations(budget):
-    """The loss needs more than any of the model's operators, and its gradient more again."""
+    """The loss needs more than any of the model's operators, and its gradient more again. It has no pieces."""
     model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, 4096))
     optimizer = torch.optim.AdamW(model.parameters())
     with fit(model, budget=budget):
         for _ in range(3):
-            nn.functional.cross_entropy(model(torch.randn(6144, 2)), torch.zeros(6144, dtype=torch.long)).backward()
+            model(torch.randn(6144, 2)).log_softmax(0).mean().backward()
             optimizer.step()
 
 
