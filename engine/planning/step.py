@@ -68,8 +68,8 @@ def with_updates(
             update.writes += (parameter.storage, *states)
             update.seconds += costs.kernel_seconds(0, parameter.nbytes * (3 + 2 * len(states)))
             update.workspace = 2 * min(parameter.nbytes, piece_bytes(parameter.nbytes, costs.overlaps))
-            if parameter is largest:  # Its gradient is counted already.
-                update.workspace = max(update.workspace, shape.update_bytes - parameter.nbytes)
+            if parameter is largest:  # All of its operands, since a plan may have sent any of them away.
+                update.workspace = max(update.workspace, shape.update_bytes)
     return step
 
 

@@ -73,3 +73,8 @@ def test_a_step_that_the_host_bounds_gets_few_actions_and_no_more_early_updates_
     problem = problem_of(stack(40, width=8192, weight=65536, product=1e-5), CPU)
     plan, _ = solve(problem, 0.95)
     assert len(plan.early) + sum(map(len, plan.actions.values())) + len(plan.absent) <= 12
+
+
+def test_the_leanest_plan_has_room_for_all_operands_of_a_foreign_optimizer():
+    problem = problem_of(stack(), CPU, update_bytes=900 * MIB)
+    assert problem.simulate(auto.leanest(problem)).peak_with_workspace >= 900 * MIB
