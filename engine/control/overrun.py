@@ -126,10 +126,11 @@ class Overrun:
     def refusal(self, minimum: int) -> BudgetTooSmall:
         size = format_bytes(self._enforcer.process_budget.size)
         given = f"auto ({size} is free)" if self._budget == Budget() else str(self._budget)
+        floor, operator = round(self._enforcer.process_budget.floor / MIB), round(self._stand_in.most_bytes / MIB)
         return BudgetTooSmall(
-            f"budget={given} is too small: the process takes {format_bytes(self._enforcer.process_budget.floor)} "
-            f"beside the tensors that can leave, and one operator needs up to "
-            f"{format_bytes(self._stand_in.most_bytes)}. "
+            f"budget={given} is too small: the process takes {floor}MiB beside the tensors that can leave, one "
+            f"operator needs up to {operator}MiB, and the rest of the work and a reserve take "
+            f"{math.ceil(minimum / MIB) - floor - operator}MiB. "
             f"Rerun with budget={format_bytes(minimum, round_up=True)}, or lower batch_size.{self._on_products()}",
             minimum,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import own_scripts
 import pytest
@@ -188,6 +189,8 @@ def test_a_refusal_leaves_the_model_as_it_was(first_call):
             seen.append(model(torch.randn(8192, 64)).sum().item())
         train(model, optimizer, 1)
     assert refusal.value.minimum_bytes > 2**26 and not seen and not optimizer.state
+    _, *parts, minimum = map(int, re.findall(r"(\d+)MiB", str(refusal.value)))
+    assert sum(parts) == minimum
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
 
