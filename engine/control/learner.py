@@ -9,7 +9,7 @@ a plan of its own. The optimizer's step is not traced: a plan only says which of
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,7 +24,6 @@ from ..profiling.recorder import Recorder
 from ..profiling.units import find_regions, find_units
 from ..profiling.unsplit import recorder_for
 from ..residency.graph import Value
-from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Kind, Parameter, Storage, Trace
 from ..runtime.follower import Follower
 from ..runtime.rows.rule import ChainFinder, Rule
@@ -142,8 +141,7 @@ class Learner:
             self._rows.follow(pattern.rule)
             if pattern.follower is not None and runtime.kernels.are_real:
                 self._hook(pattern.trained)
-                self._demote_keepsakes()
-                self._arrange(pattern)
+                self._arrange(pattern, kept=self._kept_by_script())
                 is_last = self._passes - self._stepped_at + 1 >= self._passes_per_step
                 states = self._roster.states
                 pattern.follower.begin_pass((lambda number: states[pattern.trained[number]]) if is_last else None)
@@ -365,7 +363,7 @@ class Learner:
         gradients = (self._roster.gradient(index) or Value(0) for index in pattern.summed)
         pattern.named[:] = [*self._runtime.weights, *gradients]
 
-    def _arrange(self, pattern: _Pattern, reclaim: bool = False) -> None:
+    def _arrange(self, pattern: _Pattern, reclaim: bool = False, kept: Sequence[Value] = ()) -> None:
         """Put every tensor that outlives a pass where the plan wants it."""
         assert pattern.decision
         roster, plan, storages = self._roster, pattern.decision.plan, pattern.trace.storages
@@ -382,22 +380,22 @@ class Learner:
         for index, states in enumerate(roster.states):
             homes.update((value, number < absent[index]) for number, value in enumerate(states))
         gradients = (roster.gradient(index) for index in pattern.trained)
-        self._set_aside([value for value in gradients if value and value not in homes], plan, pattern.decision)
+        unused = [value for value in gradients if value and value not in homes]
+        for value in unused:
+            self._runtime.storages.settle(value, self._runtime.ledger.streamed)
+        self._set_aside([value for value in dict.fromkeys((*unused, *kept)) if value not in homes], pattern.decision)
         self._runtime.rehome(homes, reclaim)
 
-    def _demote_keepsakes(self) -> None:
-        """What the script keeps from pass to pass, such as a copy of the best weights, leaves before the weights do."""
-        ledger = self._runtime.ledger
-        for value in [value for value in ledger.transient if value in self._left_over]:
-            ledger.requeue(value, ledger.streamed)
-        self._left_over = set(ledger.transient)
+    def _kept_by_script(self) -> list[Value]:
+        """What has outlived a whole pass on the device, such as a copy of the best weights."""
+        earlier, self._left_over = self._left_over, set(self._runtime.ledger.transient)
+        return [value for value in self._runtime.ledger.transient if value in earlier]
 
-    def _set_aside(self, unplanned: list[Value], plan: Plan, decision: Decision) -> None:
-        """Gradients that the pass does not use leave first, and at once if the plan needs their room."""
-        storages, ledger = self._runtime.storages, self._runtime.ledger
+    def _set_aside(self, unplanned: list[Value], decision: Decision) -> None:
+        """Tensors that the pass does not use leave at once if the plan needs their room."""
+        plan, ledger = decision.plan, self._runtime.ledger
         spare = plan.limit - (decision.outcome.peak_with_workspace if plan.counts_workspace else decision.outcome.peak)
         for value in unplanned:
-            storages.settle(value, ledger.streamed)
             if value.resident and (spare := spare - value.nbytes) < 0:
                 ledger.spill(value)
 

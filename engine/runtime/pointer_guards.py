@@ -51,7 +51,7 @@ def end_loans(interceptor: Interceptor) -> None:
                 continue
             del loans.arrays[value]
             if (queue := loans.queues.pop(value, None)) is not None and (storage := value.payload.storage) is not None:
-                if not storage.resizable():  # PyTorch takes it to be shared for good.
+                if not (storage.resizable() or value.payload.slot):  # PyTorch takes it to be shared for good.
                     storages.ledger.make_room(0, value.nbytes)
                     swap(storage, storage.clone())
                 value.payload.exposed = False
@@ -81,7 +81,9 @@ def _address(interceptor: Interceptor, value: Value) -> None:
 def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
     interceptor.storages.linger(value)
-    interceptor.storages.reclaim(value)  # A later plan would take the slot from under the library.
+    # A later plan would take a weight's slot from under the library. A data set keeps its own, which workers may read.
+    if value.queue is not None and value.queue is not interceptor.ledger.transient:
+        interceptor.storages.reclaim(value)
     _address(interceptor, value)
     interceptor.executor.on_share(value)
     interceptor.storages.pin(value)
