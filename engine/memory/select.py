@@ -41,8 +41,8 @@ def select_device(name: str) -> Device:
         raise ConfigError(f"device={name} is not known. Use auto, cpu, cuda or cuda:N.")
     if not count:
         raise ConfigError(f"device={name} needs a CUDA GPU, and PyTorch finds none. Use device=cpu or device=auto.")
-    # Unless told which, the processes of one job take a GPU each.
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    # Unless told which, the processes of one job take a GPU each, and a script keeps the one that it has set.
+    index = int(number or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     if index >= count:
         raise ConfigError(
             f"device={name} needs CUDA GPU {index}, but only 0 to {count - 1} are visible. "

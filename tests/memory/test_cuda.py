@@ -11,7 +11,7 @@ from harness import assert_identical, hard_case, train_fitted, train_plain
 
 from tightfit.engine.commands.failures import describe_failure
 from tightfit.engine.control.fitter import Fitter
-from tightfit.engine.memory import cuda
+from tightfit.engine.memory import cuda, select
 from tightfit.engine.memory.select import name_for_process
 from tightfit.engine.runtime.workspace import measured_workspace
 from tightfit.engine.spec.errors import ConfigError
@@ -165,6 +165,16 @@ def test_each_process_takes_a_gpu_of_its_own(monkeypatch):
         name_for_process("auto", 0, 3)
     with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
         name_for_process("cuda:0", 0, 2)
+
+
+def test_a_script_keeps_the_gpu_that_it_has_set(monkeypatch):
+    for name, answer in {"is_available": True, "device_count": 3, "current_device": 1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    monkeypatch.setattr(select, "Cuda", str)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    assert [select.select_device(name) for name in ("auto", "cuda", "cuda:0")] == ["cuda:1", "cuda:1", "cuda:0"]
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    assert select.select_device("cuda") == "cuda:2"
 
 
 @pytest.mark.parametrize(
