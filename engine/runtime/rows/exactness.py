@@ -72,7 +72,7 @@ def _is_same_anywhere(operator: Any, args: tuple[Any, ...], kwargs: tuple[tuple[
 
     def sample(kind: _Kind) -> Tensor:
         dtype, device, has_rows = kind
-        values = torch.randn(_SAMPLES if has_rows else (), generator=generator, dtype=torch.float64)
+        values = torch.randn(_SAMPLES if has_rows else (), generator=generator, dtype=torch.float64, device="cpu")
         return (2 * values).to(device, dtype)
 
     def spaced(tensor: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ import torch
 from row_chains import LOSSES, assert_same_bits, head, plain, run, runtime_on
 from torch.nn import functional as F
 
-from tightfit.engine.runtime.rows import ends
+from tightfit.engine.runtime.operators import describe
+from tightfit.engine.runtime.rows import ends, exactness
 
 HALVES = [None, torch.bfloat16]
 
@@ -60,3 +61,10 @@ def test_validation_runs_in_pieces(without_gradients, products):
 def test_a_label_out_of_range_raises_what_pytorch_raises():
     with pytest.raises(IndexError, match="out of bounds"):
         run(lambda z, y: plain(z, y + 2000), True)
+
+
+def test_a_kernel_is_tried_whatever_the_scripts_default_device():
+    call = describe(torch.ops.aten.sqrt.default), (torch.ones(2, 2, dtype=torch.float64),), {}
+    exactness._is_same_anywhere.cache_clear()
+    with torch.device("meta"):
+        assert exactness.is_elementwise_exact(*call)
