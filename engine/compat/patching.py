@@ -5,12 +5,13 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | made in | on | while | in order to |
 |---|---|---|---|
 | runtime/pointer_guards | Tensor | the runtime watches | load a storage that is read with no operator |
-| runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save one storage at a time |
+| runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save or copy one storage at a time |
 | runtime/grouped_updates | each optimizer's module | a script steps itself | update a few weights at a time |
 | compat/dispatch | TorchDispatchMode | the runtime idles | wake it when another mode is entered |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
 | compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
 | api/events | Module, autograd, inference_mode | a ``fit`` block is open | hear of a script's passes and moves |
+| api/events | torch.export | a ``fit`` block is open | refuse it by name |
 | api/files | load, save_file, save_pretrained | a ``fit`` block is open | read and write a tensor at a time |
 | models/nf4 | torchao's chunk size | a layer is quantized | need less memory for the same result |
 | control/overrun | Tensor | a refused script runs by shapes | keep it from reading a made-up value |

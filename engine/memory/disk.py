@@ -5,12 +5,15 @@ writes to it need no write-back, and code that reads it behind the runtime's bac
 Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
 """
 
+import ctypes
 import errno
 import mmap
+import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,6 +26,7 @@ _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
 _FAULT_AROUND = 64 * 2**10
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class DiskTier:
         self._slot_type = _MappedSlot if mapped and CAN_SWAP and device.type == "cpu" else _CopiedSlot
         self._file: SpillFile | None = None
         self._mapped_bytes = 0
+        self._segments: list[_Segment] = []
+        _OPEN.add(self)
         self.writer = ThreadPoolExecutor(1, "tightfit-writer")  # Its thread starts with the first write.
         self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
         self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
@@ -53,8 +59,19 @@ class DiskTier:
 
     def close(self) -> None:
         self.writer.shutdown()
+        self.keep_writes_private()
+        _OPEN.discard(self)
         if self._file:
             self._file.close()
+
+    def keep_writes_private(self) -> None:
+        """From now on a write to a mapped slot stays in its process, as one to ordinary memory does after a fork."""
+        while self._segments:
+            segment = self._segments.pop()
+            start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(segment.mapping)))
+            access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+            length, offset = ctypes.c_size_t(len(segment.mapping)), ctypes.c_int64(segment.offset)
+            ctypes.CDLL(None).mmap(start, length, access, kind, segment.file.descriptor, offset)
 
     def _grow(self, size: int, advice: int) -> tuple[_Segment, int]:
         self._file = self._file or SpillFile(choose_spill_dir(self._spill_dir))
@@ -65,7 +82,17 @@ class DiskTier:
         mapping = mmap.mmap(self._file.descriptor, length, offset=offset)
         with suppress(OSError):
             mapping.madvise(advice)
-        return _Segment(self._file, offset, mapping), length
+        self._segments.append(_Segment(self._file, offset, mapping))
+        return self._segments[-1], length
+
+
+def _after_fork() -> None:
+    for tier in _OPEN:
+        tier.keep_writes_private()
+
+
+_OPEN: WeakSet[DiskTier] = WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class _DiskSlot(Slot):

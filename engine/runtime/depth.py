@@ -14,20 +14,26 @@ class DepthGuard:
 
     def __init__(self, blocks: Sequence[nn.Module], on_deeper: Callable[[], None]) -> None:
         self._blocks, self._on_deeper = blocks, on_deeper
-        self._calls = self._most_watched = 0
+        self._most_watched = 0
 
     @contextmanager
     def counting(self, is_watched: bool) -> Iterator[None]:
         """Around one pass."""
-        self._calls = 0
-        with ExitStack() as hooks:
-            for block in self._blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._count))
-            yield
-        if is_watched:
-            self._most_watched = max(self._most_watched, self._calls)
+        calls, is_counting = 0, True
 
-    def _count(self, *_: object) -> None:
-        self._calls += 1
-        if self._calls > _DEEPER * self._most_watched:
-            self._on_deeper()
+        # A function, since a model that copies itself copies its hooks, and would copy a method's object too.
+        def count(*_: object) -> None:
+            nonlocal calls
+            calls += 1
+            if is_counting and calls > _DEEPER * self._most_watched:
+                self._on_deeper()
+
+        try:
+            with ExitStack() as hooks:
+                for block in self._blocks:
+                    hooks.enter_context(block.register_forward_pre_hook(count))
+                yield
+        finally:
+            is_counting = False
+        if is_watched:
+            self._most_watched = max(self._most_watched, calls)

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
+import os
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -233,3 +235,31 @@ def test_a_block_can_be_entered_again_and_one_that_never_is_says_so(caplog):
     assert "no budget holds" not in caplog.text
     fit(model, budget="1GiB")
     assert "no budget holds" in caplog.text
+
+
+def test_a_forked_childs_writes_stay_in_the_child():
+    def overwrite_in_a_child():
+        if not (child := os.fork()):
+            for weight in model.parameters():
+                ctypes.memset(storage_of(weight).data_ptr(), 0, weight.nbytes)
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    model = net()
+    before = [weight.clone() for weight in model.parameters()]
+    with fit(model, budget="30%"):
+        for x, y in batches(4):
+            F.cross_entropy(model(x), y).backward()
+            model.zero_grad()
+        overwrite_in_a_child()
+    overwrite_in_a_child()
+    assert all(map(torch.equal, model.parameters(), before))
+
+
+def test_a_loss_function_may_copy_the_model():
+    model, (x, y) = net(), next(iter(batches(1)))
+    with fit(model, torch.optim.SGD(model.parameters(), 0.1)) as fitted:
+        losses = [
+            fitted.step(lambda: F.cross_entropy(model(x) + copy.deepcopy(model)(x).detach(), y)) for _ in range(5)
+        ]
+    assert losses[-1] < losses[0]
