@@ -57,6 +57,13 @@ class Decision:
     def step_seconds(self) -> float:
         return self.problem.step_seconds(self.plan, self.outcome)
 
+    @cached_property
+    def replay_allowance(self) -> float:
+        """Replays count at their timed seconds, which on a GPU include a launch that the trace leaves out."""
+        trace = self.problem.trace_of(self.plan)
+        launches = self.problem.costs.launch * sum(not operator.is_view for operator in trace.operators)
+        return self.plan.max_recompute * (trace.seconds + launches)
+
     @property
     def slowdown(self) -> float:
         plain = self.problem.plain

@@ -107,6 +107,7 @@ class BudgetEnforcer:
 
     def follow(self, decision: Decision, gradients: Gradients | None) -> None:
         self._decision, self._gradients = decision, gradients
+        self._runtime.ledger.replay_allowance = decision.replay_allowance
         expected = self.process_budget.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
         self.predicted_peak = max(expected, self._peak())
         self._comfort = max(self.process_budget.comfort(expected), self.predicted_peak)

@@ -354,10 +354,9 @@ class Learner:
 
     def _follow(self, decision: Decision) -> None:
         if decision is not self._followed:
-            self._followed, ledger = decision, self._runtime.ledger
+            self._followed = decision
             self._enforcer.follow(decision, None)
-            ledger.follow(decision.plan)
-            ledger.replay_allowance = decision.plan.max_recompute * decision.problem.trace_of(decision.plan).seconds
+            self._runtime.ledger.follow(decision.plan)
 
     def _name(self, pattern: _Pattern) -> None:
         gradients = (self._roster.gradient(index) or Value(0) for index in pattern.summed)

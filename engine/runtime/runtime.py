@@ -127,7 +127,6 @@ class Runtime:
         gradients.absent_states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
         gradients.absent_sums = {s.owner for s in absent if s.kind is Kind.GRADIENT and s.owner is not None}
         self.ledger.follow(plan)
-        self.ledger.replay_allowance = plan.max_recompute * trace.seconds
         self.arrange(gradients, reclaim=True)
 
     def arrange(self, gradients: Gradients, reclaim: bool = False) -> None:
