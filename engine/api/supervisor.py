@@ -125,10 +125,10 @@ class Supervisor:
 
     def before_move(self, module: nn.Module, device: torch.device) -> None:
         """What arrives is counted, and leaves again as more arrives."""
-        is_to_gpu = device.type == "cuda" and self._runtime.device.torch_device.type == "cpu"
-        if is_to_gpu and any(weight in self._roster for weight in module.parameters()):
+        ours = self._runtime.device.torch_device
+        if device.type == "cuda" and device != ours and any(weight in self._roster for weight in module.parameters()):
             raise ConfigError(
-                f'The script moves the model to {device}, and the budget is for the CPU. Pass device="{device}" to fit.'
+                f'The script moves the model to {device}, and the budget is for {ours}. Pass device="{device}" to fit.'
             )
         self._watch()
 

@@ -33,6 +33,7 @@ class Cuda(Device):
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
+        self._earlier_device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         torch.cuda.set_device(device)
         properties = torch.cuda.get_device_properties(device)
         self.name = properties.name
@@ -135,6 +136,8 @@ class Cuda(Device):
         self.synchronize()
         self.confine(float("inf"), float("inf"))
         self._allocator.close()
+        if self._earlier_device is not None:
+            torch.cuda.set_device(self._earlier_device)
 
 
 class _CudaStreams:

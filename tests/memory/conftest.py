@@ -71,6 +71,7 @@ class FakeGpu:
     def torch(self):
         functions = {
             "set_device": lambda device: None,
+            "is_initialized": lambda: False,
             "get_device_properties": lambda device: SimpleNamespace(
                 name="paper", uuid=self.uuid[4:], total_memory=self.total, is_integrated=self.is_integrated
             ),
