@@ -81,6 +81,8 @@ class StagedTier:
 
 
 class _PinnedSlot(Slot):
+    allocates_at_fetch = True
+
     def __init__(self, tier: StagedTier, pool: Tensor, offset: int, nbytes: int) -> None:
         self._tier, self._streams, self._pool, self._offset = tier, tier.streams, pool, offset
         self._host = pool[offset : offset + nbytes]

@@ -22,6 +22,8 @@ class Slot(ABC):
 
     # Whether the storage's memory is the slot itself, so that its address stays valid while it is absent.
     addressable = False
+    # Whether ``fetch`` takes the storage's memory, and not only ``wait``.
+    allocates_at_fetch = False
 
     @abstractmethod
     def write(self, storage: UntypedStorage) -> None:

@@ -231,6 +231,9 @@ class _Simulation:
         self.copied[value] = self.clocks.start_upload(value.nbytes, self.copied.get(value, 0.0))
         self.uploaded += value.nbytes
 
+    def yet_to_take(self, value: Value) -> int:
+        return 0
+
     def wait(self, value: Value) -> None:
         self.clocks.wait(self.copied.get(value, 0.0))
 

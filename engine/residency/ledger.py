@@ -42,6 +42,9 @@ class Backend(Protocol):
     def fetch(self, value: Value) -> None:
         """Start bringing a saved value back."""
 
+    def yet_to_take(self, value: Value) -> int:
+        """The bytes that a fetched value takes only when it is waited for."""
+
     def wait(self, value: Value) -> None:
         """Order what follows after the value's fetch."""
 
@@ -264,7 +267,7 @@ class Ledger:
             self.make_room(value.nbytes)
             self._load(value)
         else:
-            self._relieve(value.nbytes)
+            self._relieve(self.backend.yet_to_take(value))
         value.pending = False
         self.backend.wait(value)
 

@@ -26,7 +26,8 @@ class Estimate:
 
 
 class Estimates:
-    def __init__(self) -> None:
+    def __init__(self, is_for_gpu: bool = False) -> None:
+        self._is_for_gpu = is_for_gpu
         self._known: dict[Hashable, Estimate] = {}
         # Some kernels return buffers that their shape functions leave out: the most seen, over what was inferred.
         self._excess: dict[str, float] = {"aten.mkldnn_rnn_layer.default": 12}
@@ -37,9 +38,7 @@ class Estimates:
         if estimate is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
-            inferred = _output_bytes(info, args, kwargs) if info.allocates else 0
-            nbytes = int(inferred * self._excess.get(info.name, 1))
-            estimate = self._known[key] = Estimate(nbytes, workspace_bound(info, args, inferred), inferred=inferred)
+            estimate = self._known[key] = self._first(info, args, kwargs)
         return estimate
 
     def correct(self, info: OperatorInfo, estimate: Estimate, nbytes: int) -> None:
@@ -48,6 +47,20 @@ class Estimates:
             estimate.nbytes = nbytes
         if nbytes > estimate.inferred > 4096:
             self._excess[info.name] = max(self._excess.get(info.name, 1), nbytes / estimate.inferred)
+
+    def _first(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Estimate:
+        if self._is_for_gpu and _ends_on_host((*args, *kwargs.values())):
+            # A view with gaps is gathered on the GPU before it is copied.
+            gathered = [t for t in tensors_in(args) if is_plain(t) and not (t.is_cpu or t.is_contiguous())]
+            return Estimate(0, tensor_bytes(gathered))
+        inferred = _output_bytes(info, args, kwargs) if info.allocates else 0
+        nbytes = int(inferred * self._excess.get(info.name, 1))
+        return Estimate(nbytes, workspace_bound(info, args, inferred), inferred=inferred)
+
+
+def _ends_on_host(items: tuple[Any, ...]) -> bool:
+    named = [item for item in items if isinstance(item, torch.device)]
+    return all(device.type == "cpu" for device in named or (tensor.device for tensor in tensors_in(items)))
 
 
 def _signature(items: Iterable[Any]) -> tuple[Any, ...]:

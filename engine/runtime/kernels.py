@@ -24,7 +24,7 @@ class Kernels:
         """Without ``times_all``, a real step times an operator only when its shapes are new."""
         self._device, self.times_all = device, times_all
         self._stand_in: StandIn | None = None
-        self.estimates = Estimates()
+        self.estimates = Estimates(is_for_gpu=device.torch_device.type != "cpu")
         self.seconds = 0.0  # of the timed calls
 
     @property

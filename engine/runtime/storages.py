@@ -235,6 +235,9 @@ class Storages:
         if (storage := value.payload.storage) is not None:
             value.payload.slot.fetch(storage)
 
+    def yet_to_take(self, value: Value) -> int:
+        return 0 if value.payload.slot.allocates_at_fetch else value.nbytes
+
     def wait(self, value: Value) -> None:
         value.payload.slot.wait(value.payload.storage)
 
