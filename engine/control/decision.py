@@ -54,6 +54,14 @@ class Decision:
         return sum(trace.storages[index].nbytes for index in trace.persistent if index not in self.plan.absent)
 
     @cached_property
+    def mapped_bytes(self) -> int:
+        """Of the activations that go to the CPU's slow tier."""
+        storages = self.problem.trace_of(self.plan).storages
+        spilled = {index for actions in self.plan.actions.values() for action, index in actions if action == "spill"}
+        sizes = (storages[index].nbytes for index in spilled if storages[index].kind is Kind.ACTIVATION)
+        return 0 if self.problem.costs.overlaps else sum(sizes)
+
+    @cached_property
     def step_seconds(self) -> float:
         return self.problem.step_seconds(self.plan, self.outcome)
 

@@ -72,7 +72,7 @@ class BudgetEnforcer:
             return int(self.process_budget.floor + self.share_bytes)
         outcome = self._decision.outcome
         tensors = int(self.share_bytes) + outcome.peak_with_workspace - outcome.peak
-        comfort = self.process_budget.comfort(self.process_budget.expected_peak(tensors, self._decision.staying_bytes))
+        comfort = self.process_budget.comfort(self._expected_peak(tensors))
         return self.process_budget.budget_for(comfort - self.process_budget.floor, self.predicted_peak or 0)
 
     def reached(self) -> int:
@@ -108,7 +108,7 @@ class BudgetEnforcer:
     def follow(self, decision: Decision, gradients: Gradients | None) -> None:
         self._decision, self._gradients = decision, gradients
         self._runtime.ledger.replay_allowance = decision.replay_allowance
-        expected = self.process_budget.expected_peak(decision.outcome.peak_with_workspace, decision.staying_bytes)
+        expected = self._expected_peak(decision.outcome.peak_with_workspace)
         self.predicted_peak = max(expected, self._peak())
         self._comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
         if decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace):
@@ -185,6 +185,10 @@ class BudgetEnforcer:
             )
             self.process_budget.floor = max(self._device.used_bytes() - tensors, 0) + self.is_shape_only * _UNSEEN_FLOOR
             self.process_budget.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+
+    def _expected_peak(self, tensors: int) -> int:
+        assert self._decision
+        return self.process_budget.expected_peak(tensors, self._decision.staying_bytes, self._decision.mapped_bytes)
 
     def _confine(self) -> None:
         self._is_unconfined = False

@@ -12,6 +12,7 @@ _SPARE = 16 * MIB
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
 # Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
 _REUSE, _REUSE_SHARE = 32 * MIB, 0.6
+_BESIDE_MAPPED = 48 * MIB
 # How far a process may pass its expected peak before it pays for giving freed memory back.
 _LEEWAY = 0.08
 
@@ -33,9 +34,13 @@ class ProcessBudget:
         """The room less a share for reuse, without which each step would fault its memory in many times over."""
         return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
-    def expected_peak(self, tensor_peak: int, staying: int) -> int:
-        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed."""
-        return min(self.floor + tensor_peak + _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)), self.ceiling)
+    def expected_peak(self, tensor_peak: int, staying: int, mapped: int = 0) -> int:
+        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed.
+
+        Activations that come back ``mapped`` from the spill file cannot use the freed memory, which waits beside them.
+        """
+        reuse = _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)) + min(mapped, _BESIDE_MAPPED)
+        return min(self.floor + tensor_peak + reuse, self.ceiling)
 
     def comfort(self, expected_peak: int) -> int:
         """Up to here, freed memory is kept for reuse."""
