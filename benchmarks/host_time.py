@@ -7,6 +7,7 @@ a fast GPU. Each row runs in a process of its own, in turns with a plain loop, a
 """
 
 import argparse
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple
 from turns import in_turns
 
 WARM_UP = 8
+BOUNDS = ("hooks", "uncalled", "mode", "counting")  # what watching costs with nothing of Tightfit in it
 
 
 class Row(NamedTuple):
     label: str
-    way: str  # plain, hooks, mode, or a budget for fit
+    way: str  # plain, one of BOUNDS, or a budget for fit
     lora: bool = False
     lengths: tuple[int, ...] = (32,)
 
@@ -29,7 +31,9 @@ class Row(NamedTuple):
 ROWS = {
     "plain": Row("a plain loop, against itself", "plain"),
     "hooks": Row("empty saved-tensor hooks", "hooks"),
+    "uncalled": Row("a dispatch mode that is on and not called", "uncalled"),
     "mode": Row("an empty dispatch mode", "mode"),
+    "counting": Row("a mode that only looks up inputs and counts outputs", "counting"),
     "fits": Row("`fit`, everything fits", "auto"),
     "most": Row("`fit` at 95%", "95%"),
     "half": Row("`fit` at 50%", "50%"),
@@ -53,12 +57,33 @@ def build(lora: bool) -> Any:
 def around(way: str) -> AbstractContextManager[Any]:
     import torch
 
-    from tightfit.engine.compat.dispatch import DispatchMode
+    from tightfit.engine.compat.dispatch import DispatchMode, call_unseen, kernel_of, uncalled
+    from tightfit.engine.compat.tensors import storage_of
 
     class Empty(DispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return func(*args, **kwargs or {})
 
+    class Unseen(DispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call_unseen(func, args, kwargs or {})  # only `detach` comes here
+
+    live: dict[int, Any] = {}
+
+    class Counting(DispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            for item in args:
+                if type(item) in (torch.Tensor, torch.nn.Parameter):
+                    live.get(id(storage_of(item)))
+            result = kernel_of(func)(*args, **kwargs or {})
+            if type(result) is torch.Tensor and (key := id(storage := storage_of(result))) not in live:
+                live[key] = weakref.ref(storage, partial(live.pop, key)), storage.nbytes()
+            return result
+
+    if way == "uncalled":
+        return uncalled(Unseen(), lambda: None)
+    if way == "counting":
+        return Counting()
     if way == "hooks":
         return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
     return Empty() if way == "mode" else nullcontext()
@@ -85,7 +110,7 @@ def stepper(row: Row) -> Iterator[Callable[[], object]]:
         optimizer.step()
         optimizer.zero_grad()
 
-    if row.way in ("plain", "hooks", "mode"):
+    if row.way in ("plain", *BOUNDS):
         yield own_step
         return
     with fit(model, optimizer, row.way) as fitted:
