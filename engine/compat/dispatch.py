@@ -1,17 +1,18 @@
 """PyTorch's dispatcher: modes that see every operator, and ways to work unseen by them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .patching import replaced
+from .patching import replaced, shadowed
 
 _KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
-_PLAIN = (Tensor,)
+PLAIN_TYPES = (Tensor,)  # what a mode is told of the arguments of `detach`, though none is of a subclass
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
 without_modes = torch._C._DisableTorchDispatch
@@ -26,6 +27,11 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def dispatching_to(mode: DispatchMode, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have PyTorch call a function in place of a mode's own method. It looks that up on the object, at each call."""
+    return shadowed(mode, "__torch_dispatch__", MethodType(function, mode))
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
@@ -37,7 +43,7 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
 
 def has_own_dispatch(types: Any) -> bool:
     """Whether a tensor subclass among an operator's arguments handles operators itself."""
-    return types != _PLAIN and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+    return types != PLAIN_TYPES and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
 
 
 def is_any_mode_on() -> bool:

@@ -309,7 +309,8 @@ class Fitter:
         enforcer.follow(decision, self._gradients)
         if not enforcer.is_shape_only:
             runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
-        runtime.kernels.times_all = runtime.storages.times_replays = self._measure
+        runtime.kernels.time_all(self._measure)
+        runtime.storages.times_replays = self._measure
         if is_first:
             self.reset_measures()
 

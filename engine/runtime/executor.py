@@ -4,7 +4,7 @@
 ``Tracer`` and ``Follower``. The interceptor hands every operator to the one that is at work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Executor:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
 
     # What a phase may do in its own way
+
+    def dispatch_before(self, whole_way: Callable[..., Any]) -> Callable[..., Any]:
+        """The function that PyTorch calls for each operator, given the interceptor's own."""
+        return whole_way
 
     def skips(self, name: str) -> bool:
         """Move past the next operator if there is nothing to do for it. Otherwise ``advance`` must."""

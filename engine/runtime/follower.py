@@ -1,7 +1,6 @@
 """Run a pass under its plan, at little more than a comparison and a count for most operators.
 
-An operator takes the short way if nothing is planned before it, its inputs are resident, and what the table says it
-allocates fits. Its outputs are then only counted. Anything else goes the executor's whole way.
+An operator's first call goes the executor's whole way, and fills its row of the table. Later ones can go the short way.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,10 +18,11 @@ from .estimates import Estimate
 from .events import Event
 from .executor import Executor
 from .kernels import Kernels
-from .operators import SCALARS, OperatorInfo, tensors_in
+from .operators import OperatorInfo
 from .packed_masks import keep_as_bits
+from .short_way import NO_ROW, Dispatch, short_way
 from .storages import Storages
-from .table import Entry, Signature
+from .table import Entry, signature_of
 
 
 class Follower(Executor):
@@ -34,6 +34,8 @@ class Follower(Executor):
         self._plan = plan
         self._cursor = Cursor(self.ledger, plan, trace, weights)
         self._table: list[Entry | None] = [None] * (len(trace.operators) + 1)
+        self._entries: dict[int, Entry] = {}  # by their estimate's id, so that like operators share one
+        self._rows = [NO_ROW] * (len(trace.operators) + 2)  # of the operators that may go the short way
 
     @property
     def has_kept_to_plan(self) -> bool:
@@ -60,62 +62,14 @@ class Follower(Executor):
         cursor.position += 1
         return True
 
-    def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cursor, storages = self._cursor, self.storages
-        position = cursor.position
-        if cursor.is_lost:
-            return super().shortcut(info, args, kwargs)
-        if cursor.uneventful[position] != info.name or storages.lingering:
-            return NotImplemented
-        if storages.dead:
-            storages.bury()
-        if info.is_lone_view:
-            if not storages.is_ready(args[0], False):
-                return NotImplemented
-            cursor.position = position + 1
-            return info.call(*args, **kwargs)
-        entry, recorded = self._table[position], self._plan.recorded
-        if entry is None or self.kernels.sees_all:
-            return NotImplemented
-        if info.replayable and (recorded is None or position in recorded) and not is_in_backward():
-            return NotImplemented
-        signature = self._signature((*args, *kwargs.values()) if kwargs else args, info.changes_arguments)
-        if signature != entry.signature and (signature is None or not entry.bounds(signature, kwargs)):
-            return NotImplemented
-        estimate, ledger = entry.estimate, self.ledger
-        needed = estimate.nbytes + estimate.workspace
-        if ledger.resident_bytes + (needed if ledger.counts_workspace else estimate.nbytes) > ledger.limit:
-            return NotImplemented
-        if storages.device.shortfall(needed, ledger.resident_bytes) > 0:
-            return NotImplemented
-        cursor.position = position + 1
-        result = info.call(*args, **kwargs)
-        ledger.clock += estimate.seconds or 0.0
-        if position in cursor.makes:
-            cursor.bind([storages.value_of(tensor) for tensor in tensors_in(result) if storages.count(tensor)])
-        elif type(result) is Tensor:
-            storages.count(result)
-        else:
-            for tensor in tensors_in(result):
-                storages.count(tensor)
-        return result
+    def dispatch_before(self, whole_way: Dispatch) -> Dispatch:
+        return short_way(self._rows, self._cursor, self.storages, self.kernels, whole_way)
 
-    def _signature(self, items: Sequence[Any], are_written: bool) -> Signature | None:
-        """None unless every tensor among the items is ready."""
-        signature: Signature = []
-        is_ready = self.storages.is_ready
-        for item in items:
-            if type(item) in SCALARS:
-                signature.append(item)
-            elif isinstance(item, Tensor):
-                if not is_ready(item, are_written) or item.is_nested:
-                    return None
-                signature.append((item.shape, item.dtype))
-            elif type(item) is list and (inner := self._signature(item, are_written)) is not None:
-                signature.append(inner)
-            else:
-                return None
-        return signature
+    def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        position, result = self._cursor.position, super().shortcut(info, args, kwargs)
+        if result is not NotImplemented and not self._cursor.is_lost:
+            self._rows[position] = info.func, info.call, None, False
+        return result
 
     # The whole way
 
@@ -132,18 +86,24 @@ class Follower(Executor):
         info, position = event.info, self._cursor.position - 1
         if self._cursor.is_lost or not info.is_predictable:
             return super()._estimate(event)
-        if (signature := self._signature((*event.args, *event.kwargs.values()), False)) is None:
+        if (signature := signature_of((*event.args, *event.kwargs.values()), self.storages, False)) is None:
             return super()._estimate(event)
         if (entry := self._table[position]) and signature == entry.signature:
             return entry.estimate
-        if entry and entry.bounds(signature, event.kwargs):
+        if entry and (signature == entry.admitted or entry.admits(signature, event.kwargs)):
             return replace(entry.estimate)  # A copy, which this call's smaller outputs may correct.
-        entry = self._table[position] = Entry(info, signature, super()._estimate(event))
-        return entry.estimate
+        estimate = super()._estimate(event)
+        if (entry := self._entries.get(id(estimate))) is None or entry.signature != signature:
+            entry = self._entries[id(estimate)] = Entry(info, signature, estimate)
+        self._table[position] = entry
+        is_recorded = self._plan.recorded is None or position in self._plan.recorded
+        if self._cursor.uneventful[position] and not (info.replayable and is_recorded and not is_in_backward()):
+            self._rows[position] = info.func, info.call, entry, position in self._cursor.makes
+        return estimate
 
     def _pin_parts(self, event: Event) -> None:
         super()._pin_parts(event)
-        self._table[self._cursor.position - 1] = None
+        self._table[self._cursor.position - 1], self._rows[self._cursor.position - 1] = None, NO_ROW
 
     def _enter_outputs(self, event: Event, estimate: Estimate) -> None:
         super()._enter_outputs(event, estimate)

@@ -12,6 +12,7 @@ import torch
 from ..compat.dispatch import (
     DispatchMode,
     call_unseen,
+    dispatching_to,
     has_own_dispatch,
     without_autocast,
     without_modes,
@@ -77,7 +78,8 @@ class Interceptor(DispatchMode):
     def using(self, executor: Executor) -> Iterator[None]:
         before, self.executor = self.executor, executor
         try:
-            yield
+            with dispatching_to(self, executor.dispatch_before(Interceptor.__torch_dispatch__)):
+                yield
         finally:
             self.executor = before
 
@@ -101,6 +103,7 @@ def _note_fork() -> None:
     """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
     for interceptor in _ALL:
         interceptor.looks_away = True
+        vars(interceptor).pop("__torch_dispatch__", None)
 
 
 _ALL: WeakSet[Interceptor] = WeakSet()

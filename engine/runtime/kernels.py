@@ -22,8 +22,9 @@ class StandIn(Protocol):
 class Kernels:
     def __init__(self, device: Device, times_all: bool = False) -> None:
         """Without ``times_all``, a real step times an operator only when its shapes are new."""
-        self._device, self.times_all = device, times_all
+        self._device, self._times_all = device, times_all
         self._stand_in: StandIn | None = None
+        self.sees_all = times_all  # whether no kernel may be called but through here
         self.estimates = Estimates(is_for_gpu=device.torch_device.type != "cpu")
         self.seconds = 0.0  # of the timed calls
 
@@ -31,19 +32,17 @@ class Kernels:
     def are_real(self) -> bool:
         return self._stand_in is None
 
-    @property
-    def sees_all(self) -> bool:
-        """Whether no kernel may be called but through here."""
-        return self.times_all or self._stand_in is not None
+    def time_all(self, times_all: bool) -> None:
+        self._times_all, self.sees_all = times_all, times_all or not self.are_real
 
     def replace_by(self, stand_in: StandIn | None) -> None:
         """This holds at once, also for an operator that is making room. None brings the real kernels back."""
-        self._stand_in = stand_in
+        self._stand_in, self.sees_all = stand_in, self._times_all or stand_in is not None
 
     def call(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
         if self._stand_in and (result := self._stand_in.result(info, args, kwargs, estimate)) is not NotImplemented:
             return result
-        if not self.times_all and (estimate.seconds is not None or self._device.asynchronous):
+        if not self._times_all and (estimate.seconds is not None or self._device.asynchronous):
             return info.call(*args, **kwargs)
         result, seconds = self._device.timed(lambda: info.call(*args, **kwargs))
         self.seconds += seconds

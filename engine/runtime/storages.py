@@ -18,7 +18,7 @@ from ..spec.errors import Unsupported
 DROPPED = "This tensor was dropped from memory, to be recomputed at its next use by an operator."
 
 
-class _Reference(weakref.ref[UntypedStorage]):
+class Reference(weakref.ref[UntypedStorage]):
     __slots__ = ("key", "nbytes", "value")
     key: int
     nbytes: int
@@ -31,7 +31,7 @@ class Holding:
     __slots__ = ("exposed", "reference", "slot", "strong")
 
     def __init__(self) -> None:
-        self.reference: _Reference | None = None
+        self.reference: Reference | None = None
         self.strong: UntypedStorage | None = None
         self.slot: Slot | None = None
         self.exposed = False  # something outside PyTorch may write to it at any time
@@ -55,19 +55,19 @@ class Storages:
         self.lingering: list[Value] = []  # locked until the next operator has run
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
-        self._known: dict[int, _Reference] = {}
-        self._counted: list[_Reference] = []
+        self.known: dict[int, Reference] = {}  # by the storage's id
+        self.counted: list[Reference] = []  # those that were entered with no value
         # A storage can die at any moment, also while the ledger is half-way through a change, so deaths queue up.
-        self.dead: list[_Reference] = []
+        self.dead: list[Reference] = []
 
     def find(self, storage: UntypedStorage) -> Value | None:
-        reference = self._known.get(id(storage))
+        reference = self.known.get(id(storage))
         if reference is None or reference() is not storage:
             return None
         return reference.value or self._track(reference, storage)
 
     def enter(self, storage: UntypedStorage, queue: Queue | None, is_counted: bool = True) -> Value:
-        reference = self._known[id(storage)] = _Reference(storage, self.dead.append)
+        reference = self.known[id(storage)] = Reference(storage, self.dead.append)
         reference.key = id(storage)
         reference.nbytes = storage.nbytes() if is_counted and storage.device == self._where else 0
         return self._add(reference, storage, queue)
@@ -76,12 +76,12 @@ class Storages:
         """Count an operator's output if its storage is new, and say so. It gets a value when one is asked for."""
         storage = storage_of(tensor)
         key = id(storage)
-        if (reference := self._known.get(key)) is not None and reference() is storage:
+        if (reference := self.known.get(key)) is not None and reference() is storage:
             return False
-        reference = self._known[key] = _Reference(storage, self.dead.append)
+        reference = self.known[key] = Reference(storage, self.dead.append)
         reference.key, reference.value = key, None
         reference.nbytes = nbytes = storage.nbytes() if storage.device == self._where else 0
-        self._counted.append(reference)
+        self.counted.append(reference)
         ledger = self.ledger
         ledger.resident_bytes = total = ledger.resident_bytes + nbytes
         if total > ledger.peak_bytes:
@@ -94,18 +94,20 @@ class Storages:
         Call ``bury`` first.
         """
         try:
-            reference = self._known.get(id(storage_of(tensor)))
+            reference = self.known.get(id(storage_of(tensor)))
         except (NotImplementedError, RuntimeError, TypeError):  # sparse, or another layout with no one storage
             return False
-        if reference is None:
-            return False
-        if (value := reference.value) is None:
-            return True
+        return reference is not None and (reference.value is None or self.is_usable(reference.value, is_written))
+
+    def is_usable(self, value: Value, is_written: bool) -> bool:
+        """``is_ready`` for a storage that has a value. It notes the use."""
         if not value.resident or value.pending or value in self.updated:
             return False
         if is_written and (value.saved or value.recipe or value.consumers):
             return False
-        self.ledger.touch(value)
+        value.used = self.ledger.clock
+        if value.queue is not None:
+            value.queue.move_to_end(value)
         return True
 
     def value_of(self, tensor: Tensor, queue: Queue | None = None) -> Value:
@@ -119,7 +121,7 @@ class Storages:
         return value
 
     def value_of_argument(self, tensor: Tensor) -> Value:
-        value = self._known[id(storage_of(tensor))].value
+        value = self.known[id(storage_of(tensor))].value
         assert value is not None, "an operator's arguments are found before it runs"
         return value
 
@@ -132,14 +134,14 @@ class Storages:
 
     def values(self) -> list[Value]:
         self.before_eviction()
-        return [reference.value for reference in self._known.values() if reference.value]
+        return [reference.value for reference in self.known.values() if reference.value]
 
     def bury(self) -> None:
         """Tell the ledger of the storages that died."""
         while self.dead:
             reference = self.dead.pop()
-            if self._known.get(reference.key) is reference:
-                del self._known[reference.key]
+            if self.known.get(reference.key) is reference:
+                del self.known[reference.key]
             if (value := reference.value) is None:
                 self.ledger.resident_bytes -= reference.nbytes
                 continue
@@ -149,7 +151,7 @@ class Storages:
             self.ledger.release(value)
 
     def end_pass(self) -> None:
-        self._counted = [reference for reference in self._counted if not reference.value and reference() is not None]
+        self.counted[:] = [reference for reference in self.counted if not reference.value and reference() is not None]
         self.ledger.end_pass()
 
     def settle(self, value: Value, queue: Queue | None) -> None:
@@ -207,10 +209,10 @@ class Storages:
     # The ledger's backend
 
     def before_eviction(self) -> None:
-        for reference in self._counted:
+        for reference in self.counted:
             if reference.value is None and (storage := reference()) is not None:
                 self._track(reference, storage)
-        self._counted.clear()
+        self.counted.clear()
 
     def shortfall(self, nbytes: int) -> int:
         return self.device.shortfall(nbytes, self.ledger.resident_bytes)
@@ -280,11 +282,11 @@ class Storages:
             if holding.slot is not None:
                 self._release_slot(holding)
 
-    def _track(self, reference: _Reference, storage: UntypedStorage) -> Value:
+    def _track(self, reference: Reference, storage: UntypedStorage) -> Value:
         self.ledger.resident_bytes -= reference.nbytes
         return self._add(reference, storage, self.ledger.transient)
 
-    def _add(self, reference: _Reference, storage: UntypedStorage, queue: Queue | None) -> Value:
+    def _add(self, reference: Reference, storage: UntypedStorage, queue: Queue | None) -> Value:
         value = reference.value = Value(reference.nbytes, Holding())
         value.payload.reference = reference
         self.ledger.add(value, queue if value.nbytes >= SMALLEST_MOVED and storage.resizable() else None)

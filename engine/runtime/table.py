@@ -4,13 +4,16 @@ A batch that is shorter than an earlier one runs the same operators on smaller t
 from the table, where asking PyTorch's shape functions would cost many times the operator itself.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .estimates import Estimate
-from .operators import OperatorInfo
+from .operators import SCALARS, OperatorInfo
+from .storages import Storages
 
 # Arguments for which a smaller number never means a larger result.
 _SIZES = frozenset({"size", "sizes", "shape", "input_sizes", "output_size", "end", "pad", "repeats", "split_sizes"})
@@ -27,6 +30,17 @@ class Entry:
     info: OperatorInfo
     signature: Signature
     estimate: Estimate
+    admitted: Signature = field(init=False)  # the last signature that was found to be within the entry's
+    writes: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.admitted, self.writes = self.signature, self.info.changes_arguments
+
+    def admits(self, signature: Signature, keywords: dict[str, Any]) -> bool:
+        """Like ``bounds``, and remembered: a model's blocks share their entries."""
+        if is_bounded := self.bounds(signature, keywords):
+            self.admitted = signature
+        return is_bounded
 
     def bounds(self, signature: Signature, keywords: dict[str, Any]) -> bool:
         """Whether a call with this signature needs no more memory than the entry's did."""
@@ -44,6 +58,23 @@ class Entry:
             elif not (info.is_pointwise or _is_within(now, then, _name(info, place, len(signature), keywords))):
                 return False
         return True
+
+
+def signature_of(items: Sequence[Any], storages: Storages, are_written: bool) -> Signature | None:
+    """None unless every tensor among the items is ready."""
+    signature: Signature = []
+    for item in items:
+        if type(item) in SCALARS:
+            signature.append(item)
+        elif isinstance(item, Tensor):
+            if not storages.is_ready(item, are_written) or item.is_nested:
+                return None
+            signature.append((item.shape, item.dtype))
+        elif type(item) is list and (inner := signature_of(item, storages, are_written)) is not None:
+            signature.append(inner)
+        else:
+            return None
+    return signature
 
 
 def _name(info: OperatorInfo, place: int, count: int, keywords: dict[str, Any]) -> str:

@@ -1,0 +1,105 @@
+"""The dispatch function of a planned pass: it compares an operator with its row of the table, runs it, and counts.
+
+An operator goes this way if nothing is planned before it, its inputs are resident, and what its row says it allocates
+fits. Any other goes the interceptor's whole way.
+
+It runs between kernels, with the processor's caches cold, where a Python call costs several times its usual price.
+Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``bury``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..compat.dispatch import PLAIN_TYPES
+from ..compat.tensors import storage_of
+from .cursor import Cursor
+from .kernels import Kernels
+from .operators import SCALARS, tensors_in
+from .storages import Reference, Storages
+from .table import Entry, signature_of
+
+Dispatch = Callable[..., Any]  # as a mode's ``__torch_dispatch__``, unbound
+# For a storage that was made elsewhere, and for a sparse or nested tensor.
+_NOT_READY = (KeyError, NotImplementedError, RuntimeError, TypeError)
+# The operator, its kernel, its entry (None for a view), and whether the plan names what it makes. A plain tuple
+# unpacks faster than a named one.
+Row = tuple[Any, Any, Entry | None, bool]
+NO_ROW: Row = (None, None, None, False)
+
+
+def short_way(rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, whole_way: Dispatch) -> Dispatch:
+    ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
+    lingering, is_usable, note_death = storages.lingering, storages.is_usable, dead.append
+    device, where = storages.device, storages.device.torch_device
+
+    def dispatch(mode: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        position = cursor.position
+        expected, call, entry, is_named = rows[position]
+        if func is not expected or cursor.is_lost or lingering or (types and types != PLAIN_TYPES):
+            return whole_way(mode, func, types, args, kwargs)
+        while dead:
+            if (reference := dead[-1]).value is not None or known.get(reference.key) is not reference:
+                storages.bury()
+                break
+            del dead[-1], known[reference.key]
+            ledger.resident_bytes -= reference.nbytes
+
+        if entry is None:
+            try:
+                is_ready = (value := known[id(storage_of(args[0]))].value) is None or is_usable(value, False)
+            except _NOT_READY:
+                is_ready = False
+            if not is_ready:
+                return whole_way(mode, func, types, args, kwargs)
+            cursor.position = position + 1
+            return call(*args, **kwargs) if kwargs else call(*args)
+
+        signature: list[Any] = []
+        is_ready = True
+        try:
+            for item in (*args, *kwargs.values()) if kwargs else args:
+                if (kind := type(item)) is Tensor or kind is Parameter:
+                    if (value := known[id(storage_of(item))].value) is not None and not is_usable(value, entry.writes):
+                        is_ready = False
+                    signature.append((item.shape, item.dtype))
+                elif kind in SCALARS or (kind is list and item and type(item[0]) is int):
+                    signature.append(item)
+                elif (others := signature_of((item,), storages, entry.writes)) is not None:
+                    signature += others
+                else:
+                    is_ready = False
+        except _NOT_READY:
+            is_ready = False
+        estimate = entry.estimate
+        needed, resident = estimate.nbytes + estimate.workspace, ledger.resident_bytes
+        if (
+            not is_ready
+            or (signature != entry.admitted and not entry.admits(signature, kwargs or {}))
+            or resident + (needed if ledger.counts_workspace else estimate.nbytes) > ledger.limit
+            or kernels.sees_all
+            or (entry.writes and mode.rows.sources)
+            or device.shortfall(needed, resident) > 0
+        ):
+            return whole_way(mode, func, types, args, kwargs)
+
+        cursor.position = position + 1
+        result = call(*args, **kwargs) if kwargs else call(*args)
+        ledger.clock += estimate.seconds or 0.0
+        if is_named or type(result) is not Tensor:
+            made = [tensor for tensor in tensors_in(result) if storages.count(tensor)]
+            if is_named:
+                cursor.bind([storages.value_of(tensor) for tensor in made])
+        elif (key := id(storage := storage_of(result))) not in known or known[key]() is not storage:
+            reference = known[key] = Reference(storage, note_death)
+            reference.key, reference.value = key, None
+            reference.nbytes = nbytes = storage.nbytes() if storage.device == where else 0
+            counted.append(reference)
+            ledger.resident_bytes = resident = ledger.resident_bytes + nbytes
+            if resident > ledger.peak_bytes:
+                ledger.peak_bytes = resident
+        return result
+
+    return dispatch
