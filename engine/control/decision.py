@@ -86,7 +86,7 @@ def decide(
     leanest = planner.leanest(problem)
     lowest = problem.simulate(leanest)
     least = min(lowest.peak_with_workspace * leanest.spare_room, problem.ordinary.peak_with_workspace)
-    minimum = process_budget.budget_for(max(least, lowest.peak_with_workspace), reached)
+    minimum = process_budget.budget_for(problem.needed_bytes(max(least, lowest.peak_with_workspace)), reached)
     process = Room(process_budget.room, counts_workspace=True)
     if budget.share in (None, 1) and process.holds(problem.ordinary):
         rooms = [process]
@@ -99,7 +99,7 @@ def decide(
             Room(process_budget.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True),
             process,
         ]
-    for room in rooms if reached <= process_budget.size else ():
+    for room in rooms if max(reached, process_budget.floor + problem.solver_bytes) <= process_budget.size else ():
         plan = planner.plan(problem, room)
         outcome = problem.simulate(plan)
         if room.holds(outcome) and process.holds(outcome):

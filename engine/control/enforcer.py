@@ -170,6 +170,15 @@ class BudgetEnforcer:
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
+    def make_space_to_plan(self, nbytes: int) -> None:
+        """Profiling may have left the process at its ceiling. If too little can leave, the decision refuses."""
+        if nbytes and not self.is_shape_only:
+            with self._runtime.interceptor.paused():
+                self._device.trim()
+                if (excess := self._device.used_bytes() + nbytes - self.process_budget.ceiling) > 0:
+                    self._runtime.ledger.evict(excess)
+                    self._device.trim()
+
     def measure_floor(self) -> None:
         if self._is_other_machine:
             self.process_budget.floor = _GPU_CONTEXT + _GPU_UNSEEN_FLOOR

@@ -63,6 +63,7 @@ class Splitting:
     def decide(self, problem: Problem, rule: Rule | ChainFinder | None) -> Decision:
         """For a pass that was traced under ``rule``; or raise BudgetTooSmall."""
         budget, enforcer = self._options.budget, self._enforcer
+        enforcer.make_space_to_plan(problem.solver_bytes)
         decision = decide(problem, budget, enforcer.process_budget, enforcer.share_bytes, enforcer.reached())
         if isinstance(rule, Rule):
             plan = decision.plan
@@ -129,8 +130,9 @@ class Splitting:
         return ChainFinder(splits_products, room)
 
     def _minimum(self, problem: Problem, reached: int) -> int:
+        self._enforcer.make_space_to_plan(problem.solver_bytes)
         least = problem.simulate(auto.leanest(problem)).peak_with_workspace
-        return self._enforcer.process_budget.budget_for(least, reached)
+        return self._enforcer.process_budget.budget_for(problem.needed_bytes(least), reached)
 
 
 class LearnedRules:

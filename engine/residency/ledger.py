@@ -145,6 +145,10 @@ class Ledger:
         """Make room under the limit for bytes that the process holds already, such as a batch's labels."""
         self._evict_to(self.limit - nbytes)
 
+    def evict(self, nbytes: int) -> None:
+        """Free this much, or all that can leave."""
+        self._evict_to(self.resident_bytes - nbytes)
+
     def borrow(self, nbytes: int, workspace: int = 0) -> None:
         """Make room for bytes that are gone again before the next operator, and count them in the peak."""
         self.make_room(nbytes, workspace)
@@ -230,7 +234,7 @@ class Ledger:
     def _relieve(self, nbytes: int) -> None:
         while (short := self.backend.shortfall(nbytes)) > 0:
             before = self.resident_bytes
-            self._evict_to(before - short)
+            self.evict(short)
             if self.resident_bytes == before:
                 self.backend.exhausted(nbytes)
                 return

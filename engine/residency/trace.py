@@ -32,7 +32,7 @@ class Kind(Enum):
     INPUT = "input"  # made outside the pass, by an owner who may read it at any time: it never leaves
 
 
-@dataclass
+@dataclass(slots=True)
 class Storage:
     nbytes: int
     kind: Kind
@@ -53,7 +53,7 @@ class Packing(NamedTuple):
     seconds: float  # each way
 
 
-@dataclass
+@dataclass(slots=True)
 class Operator:
     """Storages are named by their index in the trace."""
 

@@ -5,7 +5,6 @@ No candidate depends on the budget, and the fastest of those that fit is taken. 
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from heapq import heappop, heappush
 from statistics import median
 
@@ -38,7 +37,9 @@ def plan(problem: Problem, room: Room) -> Plan:
     search, (lowest, level) = _Search(problem, room), _lowest(problem, room.counts_workspace)
     if level <= room.nbytes:
         search.offer(checkpoint.leanest(problem))
-        search.descend()
+        for early in _early_sets(problem):  # One at a time, since a deep model's descents take much memory.
+            search.descend(early)
+            problem.forget_steps()
         search.offer(lowest)
     best = search.best or lowest
     is_own = best.strategy == "auto"
@@ -70,14 +71,14 @@ class _Search:
         if self._room.holds(outcome) and (seconds := self._problem.step_seconds(plan, outcome)) < self._best_seconds:
             self.best, self._best_seconds, self._last_pass_seconds = plan, seconds, outcome.seconds
 
-    def descend(self) -> None:
+    def descend(self, early: frozenset[int]) -> None:
         """Always take the most promising descent a rung further, until none can beat the best plan."""
-        descents = list(_descents(self._problem, self._room.counts_workspace))
-        rungs = [descent.rungs() for _, descent in descents]
+        descents = _descents(self._problem, early, self._room.counts_workspace)
+        rungs = [descent.rungs() for descent in descents]
         queue = [(0.0, number, math.inf) for number in range(len(descents))]
         while queue and queue[0][0] < self._last_pass_seconds:
             bound, number, level = heappop(queue)
-            early, descent = descents[number]
+            descent = descents[number]
             if level <= self._room.nbytes:
                 plan, estimate = _schedule(descent, int(level), early)
                 if estimate < _ESTIMATE_ERROR * self._last_pass_seconds:
@@ -87,17 +88,15 @@ class _Search:
                 heappush(queue, (max(bound, descent.least_seconds()), number, lower))
 
 
-def _descents(problem: Problem, workspace: bool) -> Iterator[tuple[frozenset[int], Descent]]:
+def _descents(problem: Problem, early: frozenset[int], workspace: bool) -> list[Descent]:
     costs, burst = problem.costs, _burst(problem.one_pass)
     if costs.overlaps:
         policies = [Policy(toll, burst) for toll in _TOLLS]
     else:
         has_idle_core = any(serial.idle_seconds(problem.one_pass, costs))
         policies = [Policy(1.0, burst), *[Policy(0.2, burst)] * has_idle_core]
-    for early in _early_sets(problem):
-        replays = Replays(problem.step_with(early), costs)
-        for policy in policies:
-            yield early, _descent(problem, early, replays, policy, workspace)
+    replays = Replays(problem.step_with(early), costs)
+    return [_descent(problem, early, replays, policy, workspace) for policy in policies]
 
 
 def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: Policy, workspace: bool) -> Descent:

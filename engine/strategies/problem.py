@@ -11,6 +11,9 @@ from ..residency.plan import Plan
 from ..residency.trace import Kind, Trace
 from ..spec.options import Strategy
 
+# What the solver's own tables take for each operator and each storage of a trace. 1.7 to 2.3 KiB were measured.
+_SOLVER_BYTES = 2560
+
 
 @dataclass(frozen=True)
 class Room:
@@ -56,6 +59,17 @@ class Problem:
         return replace(self, one_pass=self.one_pass.whole) if self.one_pass.whole else self
 
     @property
+    def solver_bytes(self) -> int:
+        """What planning takes of the device's memory, which is nothing on a GPU."""
+        return (
+            0 if self.costs.overlaps else _SOLVER_BYTES * (len(self.one_pass.operators) + len(self.one_pass.storages))
+        )
+
+    def needed_bytes(self, tensor_peak: float) -> float:
+        """Beside the floor. While the solver works the tensors can leave, but Python keeps a third of its memory."""
+        return max(self.solver_bytes, tensor_peak + self.solver_bytes / 3)
+
+    @property
     def timings(self) -> tuple[bool, ...]:
         """Whether to step in backward, which saves memory, or after it, which is a little faster."""
         return (True, False) if self.early else (False,)
@@ -67,6 +81,10 @@ class Problem:
         if early not in self._steps:
             self._steps[early] = with_updates(self.one_pass, self.shape, early, self.costs)
         return self._steps[early]
+
+    def forget_steps(self) -> None:
+        """Each is a copy of the trace, and is made again if it is asked for."""
+        self._steps.clear()
 
     def trace_of(self, plan: Plan) -> Trace:
         return self.step_with(plan.early)

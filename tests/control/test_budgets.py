@@ -4,16 +4,19 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from contextlib import closing
 
 import pytest
 import torch
+from torch import nn
 
+from tightfit.engine import fit
 from tightfit.engine.control.fitter import Fitter, StepShape
 from tightfit.engine.memory import process
 from tightfit.engine.spec.budget import MIB, Budget
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
-from tightfit.engine.strategies import region
+from tightfit.engine.strategies import auto, region
 from tightfit.engine.strategies.problem import Room
 
 MODEL = """
@@ -26,6 +29,16 @@ def model(width=1024):
 def huge():
     swell = [nn.Unflatten(1, (1, 8)), nn.Upsample(2**23), nn.AvgPool1d(2**21), nn.Flatten()]
     return nn.Sequential(nn.Linear(1024, 8), *swell)
+
+def costly_to_plan():
+    from tightfit.engine.strategies import auto, problem
+
+    def plan(*args, real=auto.plan):
+        tables = b"x" * (200 * 2**20)
+        return real(*args)
+
+    auto.plan, problem.Problem.solver_bytes = plan, 200 * 2**20
+    return model()
 
 def data():
     return torch.utils.data.TensorDataset(torch.ones(64, 1024), torch.arange(64) % 4)
@@ -65,6 +78,30 @@ def test_the_budget_named_in_a_refusal_trains_and_is_tight(launch, strategy):
     assert result["predicted_peak_bytes"] == pytest.approx(result["peak_bytes"], rel=0.1)
     # Ordinary training holds 320 MiB of weights, gradients and state.
     assert least < result["floor_bytes"] + 200 * MIB
+
+
+def test_tensors_make_way_for_the_solver(launch):
+    least = launch("budget=1MiB", "batch_size=64", model="costly_to_plan")[1]["minimum_budget_bytes"]
+    done, result = launch(f"budget={least}B", "batch_size=64", "steps=2", model="costly_to_plan")
+    assert done.returncode == 0, done.stderr
+    assert least - 60 * MIB < result["peak_bytes"] <= least
+
+
+def test_the_solver_takes_no_more_memory_than_is_kept_for_it(monkeypatch):
+    taken = []
+
+    def plan(problem, room, real=auto.plan):
+        tracemalloc.start()
+        result = real(problem, room)
+        taken.append(tracemalloc.get_traced_memory()[1] / problem.solver_bytes)
+        tracemalloc.stop()
+        return result
+
+    monkeypatch.setattr(auto, "plan", plan)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(60)))
+    with fit(model, torch.optim.Adam(model.parameters()), budget="40%") as fitted:
+        fitted.step(lambda: model(torch.ones(256, 64)).sum())
+    assert 0.3 < max(taken) <= 1
 
 
 def test_an_operator_larger_than_the_budget_is_refused_without_passing_it(launch):
