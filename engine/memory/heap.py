@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import struct
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,9 @@ _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_MXFAST: 0, _M_ARENA_MAX: 1
 _ORDINARY = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20, _M_MXFAST: 128}
 # Address space beyond the heap's use, which takes no memory until it is touched.
 _RESERVE = 512 * 2**20
+# By the system's setting for huge pages, the advice that leaves the heap as it was.
+_AFTERWARDS = {"madvise": "MADV_NOHUGEPAGE", "always": "MADV_HUGEPAGE"}
+_LAPSE_SECONDS = 2.0
 # How glibc 2.26 to 2.41 keep the settings of a thread's cache: its bins, its largest block, and its blocks per bin.
 _CACHE_BINS = 64
 _CACHE_SETTINGS = struct.pack("3N", _CACHE_BINS, 1032, 7)
@@ -40,21 +44,59 @@ class Heap:
     def __init__(self) -> None:
         _set(_KEEPING)
         _set_cache_bins(0)
-        self._start = _heap_start() if _IS_GLIBC and _huge_pages_are_by_request() else None
+        start = _heap_start() if _IS_GLIBC and _huge_page_setting() in _AFTERWARDS else None
+        self._huge_pages = None if start is None else _HugePages(start)
         self._end = 0
 
     def prepare(self) -> None:
         """Before allocations. What the heap grows by has small pages again, so it is grown ahead."""
-        if self._start is not None and _LIBC.sbrk(0) != self._end:
-            _LIBC.free(_LIBC.malloc(_RESERVE))
-            self._end = _LIBC.sbrk(0)
-            _LIBC.madvise(self._start, self._end - self._start, mmap.MADV_HUGEPAGE)
+        if self._huge_pages is not None:
+            if has_moved := _LIBC.sbrk(0) != self._end:
+                _LIBC.free(_LIBC.malloc(_RESERVE))
+                self._end = _LIBC.sbrk(0)
+            self._huge_pages.renew(has_moved)
 
     def close(self) -> None:
         _set(_ORDINARY)
         _set_cache_bins(_CACHE_BINS)
-        if self._start is not None and self._end:
-            _LIBC.madvise(self._start, _LIBC.sbrk(0) - self._start, mmap.MADV_NOHUGEPAGE)
+        if self._huge_pages is not None:
+            self._huge_pages.close()
+
+
+class _HugePages:
+    """Huge pages for the heap, which lapse unless they are renewed.
+
+    The kernel's khugepaged fills the holes in such a heap, by 16 MiB every 10 seconds. While operators run, that is
+    noticed and given back. While the planner, a data loader or the script itself is at work, it would pass the budget.
+    """
+
+    def __init__(self, start: int) -> None:
+        self._start = start
+        self._are_on = self._is_renewed = False
+        self._closed = threading.Event()
+        self._watch = threading.Thread(target=self._let_lapse, name="tightfit-heap", daemon=True)
+        self._watch.start()
+
+    def renew(self, has_moved: bool) -> None:
+        self._is_renewed = True
+        if has_moved or not self._are_on:
+            self._are_on = True
+            self._advise(mmap.MADV_HUGEPAGE)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watch.join()
+        self._advise(getattr(mmap, _AFTERWARDS[_huge_page_setting()]))
+
+    def _let_lapse(self) -> None:
+        while not self._closed.wait(_LAPSE_SECONDS):
+            if self._are_on and not self._is_renewed:
+                self._advise(mmap.MADV_NOHUGEPAGE)
+                self._are_on = False
+            self._is_renewed = False
+
+    def _advise(self, advice: int) -> None:
+        _LIBC.madvise(self._start, _LIBC.sbrk(0) - self._start, advice)
 
 
 def _set(options: dict[int, int]) -> None:
@@ -84,9 +126,10 @@ def _cache_bins_setting() -> ctypes.c_size_t | None:
     return ctypes.c_size_t.from_address(found[0]) if len(found) == 1 else None
 
 
-def _huge_pages_are_by_request() -> bool:
+@cache
+def _huge_page_setting() -> str:
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    return setting.exists() and "[madvise]" in setting.read_text()
+    return setting.read_text().partition("[")[2].partition("]")[0] if setting.exists() else "never"
 
 
 def _heap_start() -> int | None:

@@ -50,6 +50,14 @@ class _Simulation:
             self._enter(index)
 
     def run(self, explain_at: int | None) -> Outcome:
+        try:
+            return self._steady_step(explain_at)
+        finally:  # Without its cycles it is freed now, and not at the garbage collector's next full round.
+            for value in self.values:
+                value.queue = value.recipe = None
+            del self.ledger
+
+    def _steady_step(self, explain_at: int | None) -> Outcome:
         """A step inherits copies from the one before, both finished and under way, so the second is the one to time."""
         first = self._step(explain_at)
         if not first.finished or (self.plan.absent | self.plan.named).isdisjoint(self.trace.persistent):

@@ -1,6 +1,8 @@
 """Malloc's settings while a job runs."""
 
 import platform
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -28,13 +30,33 @@ def test_a_freed_block_is_cached_only_while_the_heap_is_closed():
     assert is_cached()
 
 
-@pytest.mark.skipif(not (KNOWN_GLIBC and heap._huge_pages_are_by_request()), reason="huge pages are not by request")
-def test_the_heap_is_on_huge_pages_until_it_is_closed():
-    def flags():
-        return Path("/proc/self/smaps").read_text().rpartition("[heap]")[2].partition("VmFlags:")[2].split("\n")[0]
+by_request = pytest.mark.skipif(
+    not (KNOWN_GLIBC and heap._huge_page_setting() == "madvise"), reason="huge pages are not by request"
+)
 
+
+def is_on_huge_pages():
+    flags = Path("/proc/self/smaps").read_text().rpartition("[heap]")[2].partition("VmFlags:")[2].split("\n")[0]
+    return "hg" in flags.split()
+
+
+@by_request
+def test_the_heap_is_on_huge_pages_until_it_is_closed():
     opened = heap.Heap()
     opened.prepare()
-    assert "hg" in flags().split()
+    assert is_on_huge_pages()
     opened.close()
-    assert "hg" not in flags().split()
+    assert not is_on_huge_pages()
+
+
+@by_request
+def test_huge_pages_lapse_while_nothing_is_allocated_and_come_back_with_the_next_operator(monkeypatch):
+    monkeypatch.setattr(heap, "_LAPSE_SECONDS", 0.5)
+    with closing(heap.Heap()) as opened:
+        opened.prepare()
+        deadline = time.monotonic() + 30
+        while is_on_huge_pages() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not is_on_huge_pages()
+        opened.prepare()
+        assert is_on_huge_pages()
