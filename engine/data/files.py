@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -57,7 +57,7 @@ def encoding_of(path: Path) -> str:
         import chardet
 
         lines = iter(partial(file.readline, _SAMPLE_LINE_BYTES), b"")
-        sample = b"".join(islice(filterfalse(bytes.isascii, lines), _SAMPLE_LINES))
+        sample = b"".join(islice((line for line in lines if not line.isascii()), _SAMPLE_LINES))
     return codecs.lookup(chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8").name
 
 

@@ -119,7 +119,7 @@ def record(order: Order) -> None:
     hydra = order.folder / ".hydra"
     hydra.mkdir(parents=True, exist_ok=True)
     overrides = [f"{key}={value}" for key, value in order.overrides.items()]
-    job = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
+    job: dict[str, object] = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
     replace_text(hydra / "config.yaml", to_yaml(map_text(order.config, written)))
     replace_text(hydra / "overrides.yaml", to_yaml(overrides))
     job |= {"strategy": order.strategy, "budget": order.config["budget"], "sharded": order.is_sharded}
