@@ -69,9 +69,11 @@ def describe_figures(figures: Mapping[str, float | None]) -> str:
 
 
 def _progress_bar() -> Any:
+    import rich.console
     from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
     columns = ("{task.description}", BarColumn(bar_width=None), "{task.fields[figures]}", TimeRemainingColumn())
-    bar = Progress(*columns, auto_refresh=False, transient=True)
+    # Rich's shared console remembers whether the output was a terminal when another library first used it.
+    bar = Progress(*columns, console=rich.console.Console(), auto_refresh=False, transient=True)
     bar.add_task("", total=1.0, figures="")
     return bar

@@ -16,11 +16,13 @@ KNOWN_GLIBC = platform.libc_ver()[0] == "glibc" and "2.26" <= platform.libc_ver(
 def test_a_freed_block_is_cached_only_while_the_heap_is_closed():
     def is_cached():
         """A cached block counts as in use: the next block's header still says so."""
-        blocks = [heap._LIBC.malloc(1000) for _ in range(32)]
-        middle = next(block for block in blocks if block - 1008 in blocks and block + 1008 in blocks)
+        blocks, middle = {heap._LIBC.malloc(1000) for _ in range(32)}, 0  # which empties the cache's bin
+        while not {middle - 1008, middle} <= blocks:  # The first ones fill the holes that earlier tests left.
+            blocks.add(newest := heap._LIBC.malloc(1000))
+            middle = newest - 1008
         heap._LIBC.free(middle)
         is_in_use = heap.ctypes.c_size_t.from_address(middle + 1000).value & 1
-        for block in set(blocks) - {middle}:
+        for block in blocks - {middle}:
             heap._LIBC.free(block)
         return bool(is_in_use)
 
