@@ -7,7 +7,6 @@ a fast GPU. Each row runs in a process of its own, in turns with a plain loop, a
 """
 
 import argparse
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from turns import in_turns
 
 WARM_UP = 8
-BOUNDS = ("hooks", "uncalled", "mode", "counting")  # what watching costs with nothing of Tightfit in it
+BOUNDS = ("hooks", "mode", "key")  # what watching costs with nothing of Tightfit in it
 
 
 class Row(NamedTuple):
@@ -31,9 +30,8 @@ class Row(NamedTuple):
 ROWS = {
     "plain": Row("a plain loop, against itself", "plain"),
     "hooks": Row("empty saved-tensor hooks", "hooks"),
-    "uncalled": Row("a dispatch mode that is on and not called", "uncalled"),
     "mode": Row("an empty dispatch mode", "mode"),
-    "counting": Row("a mode that only looks up inputs and counts outputs", "counting"),
+    "key": Row("an empty fallback on a dispatch key, which views skip", "key"),
     "fits": Row("`fit`, everything fits", "auto"),
     "most": Row("`fit` at 95%", "95%"),
     "half": Row("`fit` at 50%", "50%"),
@@ -57,36 +55,22 @@ def build(lora: bool) -> Any:
 def around(way: str) -> AbstractContextManager[Any]:
     import torch
 
-    from tightfit.engine.compat.dispatch import DispatchMode, call_unseen, kernel_of, uncalled
-    from tightfit.engine.compat.tensors import storage_of
+    from tightfit.engine.compat.dispatch import kernel_of
+    from tightfit.engine.compat.taps import ModeTap, open_tap
 
-    class Empty(DispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return func(*args, **kwargs or {})
+    def only_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return kernel_of(func)(*args, **kwargs)
 
-    class Unseen(DispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return call_unseen(func, args, kwargs or {})  # only `detach` comes here
+    @contextmanager
+    def but_for_views() -> Iterator[None]:
+        with (tap := open_tap(only_call)).on(), tap.hiding_views():
+            yield
 
-    live: dict[int, Any] = {}
-
-    class Counting(DispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            for item in args:
-                if type(item) in (torch.Tensor, torch.nn.Parameter):
-                    live.get(id(storage_of(item)))
-            result = kernel_of(func)(*args, **kwargs or {})
-            if type(result) is torch.Tensor and (key := id(storage := storage_of(result))) not in live:
-                live[key] = weakref.ref(storage, partial(live.pop, key)), storage.nbytes()
-            return result
-
-    if way == "uncalled":
-        return uncalled(Unseen(), lambda: None)
-    if way == "counting":
-        return Counting()
     if way == "hooks":
         return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
-    return Empty() if way == "mode" else nullcontext()
+    if way == "mode":
+        return ModeTap(only_call).on()
+    return but_for_views() if way == "key" else nullcontext()
 
 
 @contextmanager

@@ -24,6 +24,20 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def mode_tap(monkeypatch):
+    """The runtime sees operators as it does on a torch that has no dispatch key to spare."""
+    from tightfit.engine.compat import taps
+
+    monkeypatch.setattr(taps, "_claim_key", list)
+
+
+@pytest.fixture(params=["key", "mode"])
+def either_tap(request):
+    if request.param == "mode":
+        request.getfixturevalue("mode_tap")
+
+
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu:

@@ -37,6 +37,14 @@ class Event(NamedTuple):
     time: float
 
 
+def address_of(storage):
+    """Zero for one that has left the device."""
+    try:
+        return storage.data_ptr()
+    except RuntimeError:
+        return 0
+
+
 class Copy:
     """Like a queued copy on a GPU, it does not keep its device memory alive."""
 
@@ -51,7 +59,7 @@ class Copy:
         storage, device = self.storage(), None
         if storage is None and not self.is_dead:
             return  # It is awaited while its storage dies: callbacks run latest first, and ours has yet to.
-        if storage is not None and storage.data_ptr() == self.address:
+        if storage is not None and address_of(storage) == self.address:
             device = torch.empty(0, dtype=torch.uint8).set_(storage)[self.span]
         assert device is not None or not self.is_upload, "an upload wrote to memory that had been freed"
         target, source = (device, self.host) if self.is_upload else (self.host, device)
@@ -163,7 +171,7 @@ class LateStreams:
 
 
 class KernelClock(TorchDispatchMode):
-    """Entered outside the runtime, it sees the operators that really run, replays included."""
+    """Entered outside a runtime that is a mode too, it sees the operators that really run, replays included."""
 
     def __init__(self, streams):
         super().__init__()

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from ..batches.batch import Batch, Dimensions, growth
 from ..batches.containers import map_tensors, tensors_in
-from ..compat.dispatch import count_modes
 from ..compat.tensors import version_of
 from ..control.fitter import Fitter
 from ..spec.errors import ConfigError
@@ -76,7 +75,7 @@ class Fitted:
         runtime = self._fitter.runtime
         if runtime.is_idle:
             runtime.has_woken = True  # The script's own work may have sent tensors away.
-            if count_modes() == 1:  # A mode of the script's own has to leave first.
+            if runtime.interceptor.tap.may_switch(is_on=True):
                 self._runtime_on.close()
                 self._is_runtime_on = False
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..batches.containers import children_of
-from ..compat.dispatch import count_modes, is_inside_backward
+from ..compat.dispatch import is_inside_backward
 from ..compat.modes import without_transforms
 from ..control.fitter import Fitter
 from ..control.learner import Learner
@@ -216,9 +216,9 @@ class _LearningSupervisor(Supervisor):
         return self._is_watching()
 
     def _may_switch(self) -> bool:
-        """Dispatch modes leave in the order in which they came, and these two restore the dispatcher's settings."""
-        is_alone = count_modes() == (self._awake is not None)
-        return is_alone and not (torch.is_inference_mode_enabled() or is_inside_backward())
+        """Inference mode and backward put the dispatcher's settings back when they end."""
+        may_switch = self._runtime.interceptor.tap.may_switch(is_on=self._awake is not None)
+        return may_switch and not (torch.is_inference_mode_enabled() or is_inside_backward())
 
     def _wake(self) -> None:
         self._awake, self._most_calls = ExitStack(), float("inf")

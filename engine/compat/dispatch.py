@@ -1,21 +1,21 @@
 """PyTorch's dispatcher: modes that see every operator, and ways to work unseen by them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from types import MethodType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .patching import replaced, shadowed
-
-_KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
-PLAIN_TYPES = (Tensor,)  # what a mode is told of the arguments of `detach`, though none is of a subclass
+# PyTorch sets this key aside for fake tensors written in C++, and has no kernel on it.
+TAP_KEY = torch._C._parse_dispatch_key("Fake")  # type: ignore[attr-defined, unused-ignore]
+_KEY = torch._C.DispatchKey
+_SEEING = torch._C.DispatchKeySet(TAP_KEY).add(_KEY.Python).add(_KEY.PythonTLSSnapshot).add(_KEY.PreDispatch)
+_PLAIN_TYPES = (Tensor,)  # what a mode is told of the arguments of `detach`, though none is of a subclass
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
-without_modes = torch._C._DisableTorchDispatch
+without_modes = partial(torch._C._ExcludeDispatchKeyGuard, _SEEING)  # nor a tap, nor a subclass
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction
 
@@ -25,11 +25,6 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # The wrapper that hides a mode from the compiler would cost more than the mode itself.
         return False
-
-
-def dispatching_to(mode: DispatchMode, function: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Have PyTorch call a function in place of a mode's own method. It looks that up on the object, at each call."""
-    return shadowed(mode, "__torch_dispatch__", MethodType(function, mode))
 
 
 def schema_of(operator: Any) -> Any:
@@ -43,11 +38,7 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
 
 def has_own_dispatch(types: Any) -> bool:
     """Whether a tensor subclass among an operator's arguments handles operators itself."""
-    return types != PLAIN_TYPES and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
-
-
-def is_any_mode_on() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack())
+    return types != _PLAIN_TYPES and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
 
 
 def count_modes() -> int:
@@ -67,41 +58,3 @@ def is_in_backward() -> bool:
 def call_unseen(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with without_modes():
         return kernel_of(func)(*args, **kwargs)
-
-
-class _PassThrough(DispatchMode):
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return NotImplemented if has_own_dispatch(types) else call_unseen(func, args, kwargs or {})
-
-
-@contextmanager
-def uncalled(mode: DispatchMode, on_other_mode: Callable[[], None]) -> Iterator[None]:
-    """Have a mode on the stack, and the dispatcher not call it until ``call_modes``.
-
-    Some of PyTorch's formulas (the gradient of ``prod``, for one) take another route while any mode is on, and round
-    differently there. This runs at plain speed, and still to the same bits as under the mode.
-    """
-    enter = TorchDispatchMode.__enter__
-
-    def entering(other: TorchDispatchMode) -> Any:
-        on_other_mode()  # It would not be called either.
-        return enter(other)
-
-    # `detach` calls the top mode directly, taking it off the stack meanwhile. Putting it back on an empty stack
-    # would switch dispatch on again, hence the one below.
-    with _PassThrough(), mode, replaced(TorchDispatchMode, {"__enter__": entering}):
-        _include_keys(False)
-        yield
-
-
-def call_modes() -> bool:
-    """End what ``uncalled`` began, and say whether that lasts: backward and inference mode put the setting back."""
-    _include_keys(True)
-    return torch._C._current_graph_task_id() == -1 and not torch.is_inference_mode_enabled()
-
-
-def _include_keys(included: bool) -> None:
-    for key in _KEYS:
-        torch._C._dispatch_tls_set_dispatch_key_included(key, included)

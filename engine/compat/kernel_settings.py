@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .dispatch import without_modes
+
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_grad_enabled, torch._C._set_grad_enabled),  # Only then does the CPU's LSTM return its workspace.
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -17,6 +19,15 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     *(
         (partial(torch._C._get_fp32_precision_getter, *key), partial(torch._C._set_fp32_precision_setter, *key))
         for key in (("mkldnn", "matmul"), ("cuda", "matmul"), ("cuda", "conv"))
+    ),
+    # Autocast applies to the operators that a kernel calls, unless it has cast the kernel's own arguments.
+    *(
+        (partial(read, device), partial(write, device))
+        for device in ("cpu", "cuda")
+        for read, write in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
     ),
 ]
 
@@ -39,7 +50,7 @@ def native_half_types() -> list[torch.dtype]:
     """The half-precision types that this CPU has matrix arithmetic for."""
     if not torch.backends.mkldnn.is_available():
         return []
-    with torch._C._DisableTorchDispatch():
+    with without_modes():
         native = {
             torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
             torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),

@@ -15,6 +15,11 @@ def swap(first: UntypedStorage, second: UntypedStorage) -> None:
     first._swap_data_ptr_(second)  # type: ignore[attr-defined, unused-ignore]
 
 
+def hollow(nbytes: int, device: torch.device) -> UntypedStorage:
+    """A storage that has a size and no memory."""
+    return torch._C._construct_storage_from_data_pointer(0, device, nbytes)  # type: ignore[return-value, unused-ignore]
+
+
 def bar_access(storage: UntypedStorage, error: str | None) -> None:
     """Have a read of a freed storage raise this error, where it would follow a null pointer; None lifts the bar."""
     if CAN_BAR and error:

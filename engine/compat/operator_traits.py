@@ -13,3 +13,15 @@ UNDECLARED_WRITES = {
 CUDNN_DROPOUT_STATE = "_cudnn_init_dropout_state"
 # They keep state of their own.
 STATEFUL = {"_cudnn_rnn", CUDNN_DROPOUT_STATE, "miopen_rnn"}
+# On the CPU these functions, and the methods of their names, select from memory with no operator.
+DIRECT_COMPOSITES = ("quantile", "nanquantile")
+
+# By their full names: views that read no element, and that call no other operators than these.
+BARE_VIEWS = frozenset(
+    f"aten.{name}" if "." in name else f"aten.{name}.default"
+    for name in (
+        *("view", "_unsafe_view", "_reshape_alias", "alias", "detach", "as_strided", "expand", "permute", "t"),
+        *("transpose.int", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"),
+        *("slice.Tensor", "select.int", "narrow", "split.Tensor", "split_with_sizes", "unbind.int"),
+    )
+)

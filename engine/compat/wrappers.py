@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .dispatch import without_autocast, without_modes
 
@@ -37,11 +36,6 @@ class Wrapper(Tensor):
 def tensors_on(storage: UntypedStorage) -> int:
     """How many tensors use a storage, those that only autograd holds included."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
-
-
-def is_mode_on(mode: object) -> bool:
-    """Whether it sees this thread's operators."""
-    return any(other is mode for other in _get_current_dispatch_mode_stack())
 
 
 def is_storing_gradient() -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage
 
 from ..residency.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
-from .tier import CAN_SWAP, PoolAllocator, Slot, as_bytes, free, memory_at, swap
+from .tier import CAN_SWAP, PoolAllocator, Slot, as_bytes, free, memory_at, reallocate, swap
 
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
@@ -216,7 +216,7 @@ class _CopiedSlot(_DiskSlot):
         free(storage)
 
     def wait(self, storage: UntypedStorage) -> None:
-        storage.resize_(self._nbytes)
+        reallocate(storage, self._nbytes)
         self._read(as_bytes(storage), 0)
 
     @contextmanager

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..residency.trace import WINDOW_PIECES
-from .tier import PoolAllocator, Slot, Tier, as_bytes, free
+from .tier import PoolAllocator, Slot, Tier, as_bytes, free, reallocate
 
 Stream = Literal["compute", "upload", "download"]
 _POOL = 256 * 2**20
@@ -106,7 +106,7 @@ class _PinnedSlot(Slot):
         free(storage)
 
     def fetch(self, storage: UntypedStorage) -> None:
-        storage.resize_(len(self._host))
+        reallocate(storage, len(self._host))
         self._lend(storage, self._upload(as_bytes(storage), self._host, self._written))
 
     def wait(self, storage: UntypedStorage) -> None:

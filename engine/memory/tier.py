@@ -10,9 +10,11 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..compat.memory import CAN_SWAP, bar_access, swap
+from ..compat.memory import CAN_SWAP, bar_access, hollow, swap
 
-__all__ = ["CAN_SWAP", "PoolAllocator", "Slot", "Tier", "as_bytes", "bar_access", "free", "memory_at", "refill", "swap"]
+__all__ = ["CAN_SWAP", "bar_access", "swap"]
+
+ABSENT = "This tensor has left the device, and comes back at its next use by an operator."
 
 Region = TypeVar("Region")
 
@@ -139,14 +141,26 @@ def memory_at(address: int, nbytes: int) -> memoryview:
 
 
 def free(storage: UntypedStorage) -> None:
-    if storage.resizable():
-        storage.resize_(0)
+    """Where PyTorch allows, the storage keeps its size, so that a tensor on it can still be viewed."""
+    if CAN_SWAP:
+        swap(storage, hollow(storage.nbytes(), storage.device))
     else:
-        swap(storage, UntypedStorage(0, device=storage.device))
+        storage.resize_(0)
+    bar_access(storage, ABSENT)
+
+
+def reallocate(storage: UntypedStorage, nbytes: int) -> None:
+    """Give a freed storage memory again, with any contents."""
+    bar_access(storage, None)
+    if CAN_SWAP:
+        swap(storage, UntypedStorage(nbytes, device=storage.device))
+    else:
+        storage.resize_(nbytes)
 
 
 def refill(storage: UntypedStorage, source: UntypedStorage) -> None:
     """Give a freed storage the contents of one that is not used again."""
+    bar_access(storage, None)
     if CAN_SWAP:
         swap(storage, source)
     else:

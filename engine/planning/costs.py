@@ -52,7 +52,7 @@ class Costs:
         """The host's time for an operator, outside its kernel."""
         if operator.host_seconds is not None:
             return operator.host_seconds
-        return self.host.operator / (2 if operator.is_view else 1) + self.host.watch * is_watched
+        return self.host.operator * (1 + (operator.views - operator.is_view) / 2) + self.host.watch * is_watched
 
     def piece_count(self, nbytes: int) -> int:
         return -(-nbytes // piece_bytes(nbytes, self.overlaps))

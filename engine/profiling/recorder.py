@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..compat.autograd import next_node_number, running_node_number
+from ..compat.taps import HIDDEN_VIEWS
 from ..residency.graph import Value
 from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
@@ -37,6 +38,7 @@ class Recorder:
         self._visited: dict[int, None] = {}
         self._sequence_numbers: list[int] = []  # of autograd, at each forward operator
         self._is_half = False
+        self._views = 0
         self.in_backward = False
         self.reads_data = False  # whether the operators that run may depend on the values in the tensors
 
@@ -52,6 +54,9 @@ class Recorder:
         self.reads_data = True
 
     def operator(self, event: Event) -> None:
+        if event.info.name in HIDDEN_VIEWS:
+            self._views += 1
+            return
         reads = self._name(event.reads)
         self._made.update(event.made)
         self._locate(reads)
@@ -63,10 +68,12 @@ class Recorder:
             makes=self._name(event.made),
             needs=self._name(event.recipe.inputs) if event.recipe else None,
             packing=event.packing,
+            views=self._views,
             waits=event.info.reads_data,
             unit=self._unit,
             backward=self.in_backward,
         )
+        self._views = 0
         self.reads_data |= event.info.reads_data
         self._is_half |= getattr(event.result, "dtype", None) in (torch.float16, torch.bfloat16)
         if event.estimate:

@@ -68,6 +68,7 @@ class Operator:
     packing: Packing | None = None
     seconds: float = 0.0  # of its kernel
     host_seconds: float | None = None  # if it is not an ordinary operator's
+    views: int = 0  # that come just before it, and that the trace leaves out
     waits: bool = False  # whether the host reads its result, and so waits for the device
     workspace: int = 0
     unit: int = 0

@@ -4,7 +4,7 @@
 ``Tracer`` and ``Follower``. The interceptor hands every operator to the one that is at work.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
 from ..compat.operator_traits import CUDNN_DROPOUT_STATE
+from ..compat.taps import Handler
 from ..compat.tensors import is_zero_tensor, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED
@@ -21,19 +22,22 @@ from .events import Event
 from .kernels import Kernels
 from .operators import SCALARS, OperatorInfo, is_plain, tensors_in
 from .replay import make_recipe
+from .rows.splitter import RowSplitter
 from .storages import Storages
 
 
 class Executor:
     # Whether gradients are only looked at, in a pass that will be undone.
     is_trial = False
+    # Whether it does without seeing the commonest views, which traces leave out.
+    hides_views = False
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
 
     # What a phase may do in its own way
 
-    def dispatch_before(self, whole_way: Callable[..., Any]) -> Callable[..., Any]:
+    def dispatch_before(self, whole_way: Handler, rows: RowSplitter) -> Handler:
         """The function that PyTorch calls for each operator, given the interceptor's own."""
         return whole_way
 
@@ -76,7 +80,7 @@ class Executor:
     # One operator
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of an operator that needs nothing, or else NotImplemented. About every second one is a view."""
+        """The result of an operator that needs nothing, or else NotImplemented."""
         storages = self.storages
         if not info.is_lone_view or storages.lingering:
             return NotImplemented
@@ -222,6 +226,9 @@ class Executor:
 
 
 def _is_worth_recording(event: Event) -> bool:
+    # ctc_loss, tensor_split and packed sequences read such lengths with no operator, so they must not be dropped.
+    if any(tensor.dtype is torch.int64 and tensor.dim() == 1 and tensor.is_cpu for tensor in tensors_in(event.result)):
+        return False
     is_large = False
     for value in (*event.made, *event.written):
         nbytes = value.payload.storage.nbytes()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
+from ..compat.taps import Handler
 from ..residency.graph import Recipe, Value
 from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Trace
@@ -20,12 +21,15 @@ from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo
 from .packed_masks import keep_as_bits
-from .short_way import NO_ROW, Dispatch, short_way
+from .rows.splitter import RowSplitter
+from .short_way import NO_ROW, short_way
 from .storages import Storages
 from .table import Entry, signature_of
 
 
 class Follower(Executor):
+    hides_views = True
+
     def __init__(
         self, storages: Storages, kernels: Kernels, plan: Plan, trace: Trace, weights: Sequence[Value]
     ) -> None:
@@ -62,8 +66,8 @@ class Follower(Executor):
         cursor.position += 1
         return True
 
-    def dispatch_before(self, whole_way: Dispatch) -> Dispatch:
-        return short_way(self._rows, self._cursor, self.storages, self.kernels, whole_way)
+    def dispatch_before(self, whole_way: Handler, rows: RowSplitter) -> Handler:
+        return short_way(self._rows, self._cursor, self.storages, self.kernels, rows, whole_way)
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position, result = self._cursor.position, super().shortcut(info, args, kwargs)

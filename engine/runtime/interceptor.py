@@ -3,28 +3,20 @@
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
 
-from ..compat.dispatch import (
-    DispatchMode,
-    call_unseen,
-    dispatching_to,
-    has_own_dispatch,
-    without_autocast,
-    without_modes,
-    without_torch_function,
-)
+from ..compat.dispatch import call_unseen, kernel_of, without_autocast, without_modes, without_torch_function
+from ..compat.modes import are_modes_bypassed
+from ..compat.taps import open_tap
 from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo, describe
 from .rows.splitter import RowSplitter
 from .storages import Storages
-
-_NO_KWARGS: dict[str, Any] = {}
 
 
 class Splitter(Protocol):
@@ -34,31 +26,33 @@ class Splitter(Protocol):
         """The operator's result, or NotImplemented to have it run whole. Its own operators are offered to it too."""
 
 
-class Interceptor(DispatchMode):
+class Interceptor:
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
-        super().__init__()
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
         self.executor = Executor(storages, kernels)
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
-        self.rows = RowSplitter(storages, self)
+        self.tap = open_tap(self._dispatch)
+        self.rows = RowSplitter(storages, self.tap)
         self.busy = False
         self.looks_away = False
         storages.on_death = lambda value: self.executor.on_death(value)
         _ALL.add(self)
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if types and has_own_dispatch(types):
-            return NotImplemented  # The subclass runs first, and the operators that it calls come here.
-        kwargs = kwargs or _NO_KWARGS
+    @property
+    def is_watching(self) -> bool:
+        """Whether an operator that is called here is seen. Other threads, such as a data loader's, have no tap."""
+        return not self.busy and self.tap.is_on() and not self.looks_away
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.looks_away:
             return call_unseen(func, args, kwargs)
+        if are_modes_bypassed():  # So PyTorch works on a wrapper or a fake tensor as if it were a plain one.
+            return kernel_of(func)(*args, **kwargs)
         info = describe(func)
         if self.rows.is_on and (result := self.rows.intercept(info, args, kwargs)) is not NotImplemented:
             return result
         if splitter := self.splitters.get(info.name):
-            with self:
+            with self.tap.reentered():
                 if (result := splitter(info, args, kwargs)) is not NotImplemented:
                     return result
         if (result := self.executor.shortcut(info, args, kwargs)) is not NotImplemented:
@@ -76,12 +70,13 @@ class Interceptor(DispatchMode):
 
     @contextmanager
     def using(self, executor: Executor) -> Iterator[None]:
-        before, self.executor = self.executor, executor
+        before = self.executor, self.tap.handler
+        self.executor, self.tap.handler = executor, executor.dispatch_before(self._dispatch, self.rows)
         try:
-            with dispatching_to(self, executor.dispatch_before(Interceptor.__torch_dispatch__)):
+            with self.tap.hiding_views() if executor.hides_views else nullcontext():
                 yield
         finally:
-            self.executor = before
+            self.executor, self.tap.handler = before
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -100,10 +95,9 @@ class Interceptor(DispatchMode):
 
 
 def _note_fork() -> None:
-    """A data loader's worker inherits the mode, and must not write to the spill file that it shares."""
+    """A data loader's worker inherits the tap, and must not write to the spill file that it shares."""
     for interceptor in _ALL:
-        interceptor.looks_away = True
-        vars(interceptor).pop("__torch_dispatch__", None)
+        interceptor.looks_away, interceptor.tap.handler = True, call_unseen
 
 
 _ALL: WeakSet[Interceptor] = WeakSet()

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..compat.dispatch import is_any_mode_on
-from ..compat.modes import without_transforms
+from ..compat.modes import are_modes_bypassed, without_transforms
 from ..compat.patching import replaced
 from ..compat.serialization import SAVERS, STORAGE_WRITER
 from ..compat.tensors import address_of, storage_of
 from ..memory.tier import CAN_SWAP, as_bytes, swap
 from ..residency.graph import Value
 from ..residency.ledger import Queue
+from .composite_guards import composites_guarded
 from .interceptor import Interceptor
 from .operators import is_plain
 
@@ -115,17 +115,35 @@ _GUARDS = {
     "untyped_storage": _address,
     "__dlpack__": _share,
 }
+_TO_NUMBER = ("__bool__", "__index__", "__int__", "__float__", "__complex__")
 
 
 @contextmanager
 def guarded(interceptor: Interceptor) -> Iterator[None]:
     methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
+    methods |= {name: _as_element(getattr(Tensor, name), interceptor) for name in _TO_NUMBER}
     methods["numpy"] = _numpy(interceptor)
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
     savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in SAVERS}
     copier = {"clone": _clone(interceptor)}
-    with replaced(Tensor, methods), replaced(torch.serialization, savers), replaced(UntypedStorage, copier):
+    with (
+        replaced(Tensor, methods),
+        replaced(torch.serialization, savers),
+        replaced(UntypedStorage, copier),
+        composites_guarded(interceptor),
+    ):
         yield
+
+
+def _as_element(convert: Callable[[Tensor], Any], interceptor: Interceptor) -> Callable[[Tensor], Any]:
+    """It calls an operator, which ``torch.tensor`` hides while it reads the elements of a list."""
+    read = _wrap(convert, _read, interceptor)
+
+    @functools.wraps(convert)
+    def to_number(tensor: Tensor) -> Any:
+        return read(tensor) if are_modes_bypassed() else convert(tensor)
+
+    return to_number
 
 
 def _numpy(interceptor: Interceptor) -> Callable[..., Any]:
@@ -134,7 +152,7 @@ def _numpy(interceptor: Interceptor) -> Callable[..., Any]:
 
     @functools.wraps(convert)
     def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (_is_watched(interceptor) and tensor.is_cpu):  # From a GPU it refuses, or copies by an operator.
+        if not (interceptor.is_watching and tensor.is_cpu):  # From a GPU it refuses, or copies by an operator.
             return convert(tensor, *args, **kwargs)
         array = None
         try:
@@ -156,7 +174,7 @@ def _clone(interceptor: Interceptor) -> Callable[[UntypedStorage], UntypedStorag
     own_clone = UntypedStorage.clone
 
     def clone(storage: UntypedStorage) -> UntypedStorage:
-        if not _is_watched(interceptor) or storage.device != interceptor.storages.device.torch_device:
+        if not interceptor.is_watching or storage.device != interceptor.storages.device.torch_device:
             return own_clone(storage)
         with without_transforms():
             return storage_of(as_bytes(storage).clone())
@@ -180,7 +198,7 @@ def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[...,
     """``torch.save`` gathers every storage before it writes any. It asks each one's size just before each use."""
 
     def wrapper(*args: Any, **kwargs: Any) -> None:
-        if not _is_watched(interceptor):
+        if not interceptor.is_watching:
             return save(*args, **kwargs)
         names = ("nbytes", STORAGE_WRITER)
         uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in names}
@@ -202,7 +220,7 @@ def _identity_or_address(storage: UntypedStorage) -> int:
 def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:
     @functools.wraps(method)
     def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        if _is_watched(interceptor) and (value := _find(interceptor, holder)):
+        if interceptor.is_watching and (value := _find(interceptor, holder)):
             if guard in (_address, _share, _lend) and isinstance(holder, Tensor):
                 interceptor.rows.before_write(holder)
             with without_transforms(), interceptor.paused():
@@ -211,11 +229,6 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
         return method(holder, *args, **kwargs)
 
     return wrapper
-
-
-def _is_watched(interceptor: Interceptor) -> bool:
-    """Other threads, such as a data loader's, have no mode and only tensors of their own."""
-    return not interceptor.busy and is_any_mode_on() and not interceptor.looks_away
 
 
 def _find(interceptor: Interceptor, holder: Tensor | UntypedStorage) -> Value | None:

@@ -1,5 +1,7 @@
 """The residency runtime as a whole: switch it on, give it a plan, and run passes under that plan."""
 
+import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,12 +10,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from ..compat.dispatch import call_modes, is_any_mode_on, uncalled
 from ..compat.higher_order import noticing_higher_order_operators
 from ..compat.pretrained import loading_on_this_thread
 from ..compat.tensors import inner_tensors
 from ..memory.device import Device
-from ..memory.tier import Tier
+from ..memory.tier import ABSENT, Tier
 from ..residency.graph import Value
 from ..residency.plan import Plan
 from ..residency.trace import Kind, Trace
@@ -27,11 +28,11 @@ from .list_operators import split_list_operators
 from .operators import is_plain
 from .pointer_guards import guarded
 from .replay import View
-from .storages import DROPPED, Storages
+from .storages import Storages
 
 _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
-    "thread, in an extension, or as an element of a list given to torch.tensor. Use strategy=region or strategy=none."
+    "thread, or in an extension. Use strategy=region or strategy=none."
 )
 _INSTEAD = {
     "flex_attention": "Use scaled_dot_product_attention with a mask; in transformers, attn_implementation='sdpa'.",
@@ -53,6 +54,7 @@ class Runtime:
         self._plan = Plan("none")
         self._follower: Follower | None = None
         self._session: ExitStack | None = None  # while it is on
+        self._thread: tuple[int, int] | None = None
 
     @contextmanager
     def on(self, watching: bool = False) -> Iterator[None]:
@@ -68,23 +70,22 @@ class Runtime:
         with ExitStack() as stack:
             # Compiled kernels would read absent storages, and the compiler would trace the runtime itself.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(noticing_higher_order_operators(_refuse_higher_order))
+            stack.enter_context(noticing_higher_order_operators(self._refuse_higher_order))
             # With a GPU, backward would run on two threads at once, one for each device, and the ledger has no lock.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # In validation a transformer layer would be one operator, larger than any that was planned for.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(self.keeps_fast_paths and torch.backends.mha.get_fastpath_enabled())
             stack.callback(self.storages.let_go)
-            # A mode of the caller's own would not be called either.
-            self.interceptor.looks_away = self.is_idle and not (watching or is_any_mode_on())
+            self.interceptor.looks_away = self.is_idle and not watching
             self.has_woken |= self.is_idle and not self.interceptor.looks_away
             if self.interceptor.looks_away:
-                stack.enter_context(uncalled(self.interceptor, self.wake))
+                stack.enter_context(self.interceptor.tap.idle(self.wake))
             else:
                 stack.enter_context(guarded(self.interceptor))
-                stack.enter_context(self.interceptor)
+                stack.enter_context(self.interceptor.tap.on())
             stack.callback(self.interceptor.rows.let_go)
-            self._session = stack
+            self._session, self._thread = stack, _this_thread()
             try:
                 yield
             finally:
@@ -92,7 +93,12 @@ class Runtime:
 
     def wake(self) -> None:
         """Watch the operators from here on, in work that an idle runtime did not expect."""
-        if self._session is not None and self.interceptor.looks_away and is_any_mode_on() and call_modes():
+        if (
+            self._session is not None
+            and self.interceptor.looks_away
+            and self._is_here()
+            and self.interceptor.tap.wake()
+        ):
             self.interceptor.looks_away, self.has_woken = False, True
             self._session.enter_context(guarded(self.interceptor))
 
@@ -178,7 +184,7 @@ class Runtime:
         try:
             yield
         except RuntimeError as error:
-            if DROPPED in str(error) or "data is not allocated yet" in str(error):
+            if ABSENT in str(error) or "data is not allocated yet" in str(error):
                 raise Unsupported(_UNSEEN_READ) from error
             raise
 
@@ -216,10 +222,17 @@ class Runtime:
                 tensor.data = View.of(tensor, 0).on(copy)
             self.storages.enter(copy, self.ledger.persistent)
 
+    def _is_here(self) -> bool:
+        return self._thread == _this_thread()
 
-def _refuse_higher_order(name: str) -> None:
-    if is_any_mode_on():  # Otherwise it is another thread's.
-        raise Unsupported(
-            f"The model calls {name}, which needs torch.compile, and compiled code cannot be held to a budget under "
-            f"any strategy. {_INSTEAD.get(name, 'Write it as a Python loop or function.')}"
-        )
+    def _refuse_higher_order(self, name: str) -> None:
+        if self._is_here():
+            raise Unsupported(
+                f"The model calls {name}, which needs torch.compile, and compiled code cannot be held to a budget "
+                f"under any strategy. {_INSTEAD.get(name, 'Write it as a Python loop or function.')}"
+            )
+
+
+def _this_thread() -> tuple[int, int]:
+    """A forked process has its parent's thread id."""
+    return os.getpid(), threading.get_ident()

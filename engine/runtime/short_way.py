@@ -7,21 +7,20 @@ It runs between kernels, with the processor's caches cold, where a Python call c
 Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``bury``.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..compat.dispatch import PLAIN_TYPES
+from ..compat.taps import Handler
 from ..compat.tensors import storage_of
 from .cursor import Cursor
 from .kernels import Kernels
 from .operators import SCALARS, tensors_in
+from .rows.splitter import RowSplitter
 from .storages import Reference, Storages
 from .table import Entry, signature_of
 
-Dispatch = Callable[..., Any]  # as a mode's ``__torch_dispatch__``, unbound
 # For a storage that was made elsewhere, and for a sparse or nested tensor.
 _NOT_READY = (KeyError, NotImplementedError, RuntimeError, TypeError)
 # The operator, its kernel, its entry (None for a view), and whether the plan names what it makes. A plain tuple
@@ -30,16 +29,18 @@ Row = tuple[Any, Any, Entry | None, bool]
 NO_ROW: Row = (None, None, None, False)
 
 
-def short_way(rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, whole_way: Dispatch) -> Dispatch:
+def short_way(
+    rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, splitter: RowSplitter, whole_way: Handler
+) -> Handler:
     ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
     lingering, is_usable, note_death = storages.lingering, storages.is_usable, dead.append
     device, where = storages.device, storages.device.torch_device
 
-    def dispatch(mode: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = cursor.position
         expected, call, entry, is_named = rows[position]
-        if func is not expected or cursor.is_lost or lingering or (types and types != PLAIN_TYPES):
-            return whole_way(mode, func, types, args, kwargs)
+        if func is not expected or cursor.is_lost or lingering:
+            return whole_way(func, args, kwargs)
         while dead:
             if (reference := dead[-1]).value is not None or known.get(reference.key) is not reference:
                 storages.bury()
@@ -53,7 +54,7 @@ def short_way(rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kern
             except _NOT_READY:
                 is_ready = False
             if not is_ready:
-                return whole_way(mode, func, types, args, kwargs)
+                return whole_way(func, args, kwargs)
             cursor.position = position + 1
             return call(*args, **kwargs) if kwargs else call(*args)
 
@@ -77,13 +78,13 @@ def short_way(rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kern
         needed, resident = estimate.nbytes + estimate.workspace, ledger.resident_bytes
         if (
             not is_ready
-            or (signature != entry.admitted and not entry.admits(signature, kwargs or {}))
+            or (signature != entry.admitted and not entry.admits(signature, kwargs))
             or resident + (needed if ledger.counts_workspace else estimate.nbytes) > ledger.limit
             or kernels.sees_all
-            or (entry.writes and mode.rows.sources)
+            or (entry.writes and splitter.sources)
             or device.shortfall(needed, resident) > 0
         ):
-            return whole_way(mode, func, types, args, kwargs)
+            return whole_way(func, args, kwargs)
 
         cursor.position = position + 1
         result = call(*args, **kwargs) if kwargs else call(*args)

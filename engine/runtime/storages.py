@@ -9,13 +9,11 @@ from torch import Tensor, UntypedStorage
 
 from ..compat.tensors import inner_tensors, is_wrapper, storage_of
 from ..memory.device import Device
-from ..memory.tier import CAN_SWAP, Slot, Tier, bar_access, free, refill, swap
+from ..memory.tier import CAN_SWAP, Slot, Tier, free, refill, swap
 from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger, Queue
 from ..residency.trace import PIECE, SMALLEST_MOVED
 from ..spec.errors import Unsupported
-
-DROPPED = "This tensor was dropped from memory, to be recomputed at its next use by an operator."
 
 
 class Reference(weakref.ref[UntypedStorage]):
@@ -248,7 +246,6 @@ class Storages:
             value.payload.strong = None
         elif (storage := value.payload.storage) is not None:
             free(storage)
-            bar_access(storage, DROPPED)
         self._release_slot(value.payload)
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
@@ -302,7 +299,6 @@ class Storages:
             value.payload = value.payload or Holding()
             value.payload.strong = fresh
         elif (storage := value.payload.storage) is not None:
-            bar_access(storage, None)
             refill(storage, fresh)
 
     def _slot_of(self, value: Value) -> Slot:

@@ -7,14 +7,14 @@ import re
 import own_scripts
 import pytest
 import torch
-from late_device import LateDevice
+from late_device import LateDevice, address_of
 from own_scripts import batches, net
 from torch import nn
 from torch.nn import functional as F
+from watching import is_watched
 
 from tightfit.engine import BudgetTooSmall, ConfigError, Unsupported, fit
 from tightfit.engine.api.spelling import in_python
-from tightfit.engine.compat.dispatch import count_modes
 from tightfit.engine.control import fitter
 from tightfit.engine.residency.ledger import Ledger
 from tightfit.engine.runtime.follower import Follower
@@ -128,17 +128,17 @@ def test_state_that_was_made_before_the_block_counts_and_leaves(late_device):
     with fit(model, strategy="offload"):
         train(model, optimizer, 3)
         model(torch.randn(64, 64))
-        assert all(storage.nbytes() < 4096 for storage in means)
-    assert max(storage.nbytes() for storage in means) == 64 * 64 * 4
+        assert all(storage.nbytes() < 4096 or not address_of(storage) for storage in means)
+    assert all(map(address_of, means)) and max(storage.nbytes() for storage in means) == 64 * 64 * 4
 
 
 def test_where_everything_fits_no_operator_is_seen_after_the_first_steps():
     model = net()
     optimizer, modes = torch.optim.AdamW(model.parameters()), []
-    model[3].register_forward_hook(lambda *_: modes.append(count_modes()))
+    model[3].register_forward_hook(lambda *_: modes.append(is_watched()))
     with fit(model):
         train(model, optimizer, 4)
-        assert count_modes() == 0
+        assert not is_watched()
         with torch.no_grad():
             model(torch.randn(8, 64))
         train(model, optimizer, 1)
@@ -146,13 +146,13 @@ def test_where_everything_fits_no_operator_is_seen_after_the_first_steps():
             loss = model(torch.randn(64, 64)).sum()
         loss.backward()
     assert modes[:-2] == [1, 1, 0, 0, 1, 0] and modes[-2:] == [0, 0]
-    assert count_modes() == 0
+    assert not is_watched()
 
 
 def torchs_state():
     owners = (torch, torch.Tensor, nn.Module, torch.autograd, torch.inference_mode, torch.serialization)
     modules = (torch.optim.Adam.step.__wrapped__.__globals__, *map(vars, owners))
-    settings = torch.autograd.is_multithreading_enabled(), torch.backends.mha.get_fastpath_enabled(), count_modes()
+    settings = torch.autograd.is_multithreading_enabled(), torch.backends.mha.get_fastpath_enabled(), is_watched()
     return [{name: item for name, item in names.items() if callable(item)} for names in modules], settings
 
 

@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
-from late_device import LateDevice
+from late_device import LateDevice, address_of
 from own_scripts import WIDTH, batches, net
 from torch import nn
 from torch.nn import functional as F
+from watching import is_watched
 
 from tightfit.engine import Unsupported, fit
-from tightfit.engine.compat.dispatch import count_modes
 from tightfit.engine.compat.tensors import storage_of
 from tightfit.engine.control import fitter
 from tightfit.engine.memory.tier import CAN_SWAP
@@ -57,7 +57,7 @@ def matrices(tensors):
 
 
 def count_away(tensors):
-    return sum(storage_of(tensor).nbytes() == 0 for tensor in matrices(tensors))
+    return sum(not address_of(storage_of(tensor)) for tensor in matrices(tensors))
 
 
 def test_copies_of_the_best_weights_count_and_leave_first(late_device):
@@ -165,7 +165,7 @@ def test_a_larger_batch_is_noticed_in_any_container(kind):
             return super().forward(batch.features)
 
     model, modes = Reader(nn.Linear(4, 4), nn.Linear(4, 4)), []
-    model[1].register_forward_hook(lambda *_: modes.append(count_modes()))
+    model[1].register_forward_hook(lambda *_: modes.append(is_watched()))
     with fit(model):
         for rows in (1, 1, 1, 2**14):
             batch = kind(torch.ones(rows, 4))
@@ -257,9 +257,18 @@ def test_a_forked_childs_writes_stay_in_the_child():
 
 
 def test_a_loss_function_may_copy_the_model():
+    def loss(model):
+        return F.cross_entropy(model(x) + copy.deepcopy(model)(x).detach(), y)
+
     model, (x, y) = net(), next(iter(batches(1)))
+    plain = copy.deepcopy(model)
+    torch.manual_seed(0)
     with fit(model, torch.optim.SGD(model.parameters(), 0.1)) as fitted:
-        losses = [
-            fitted.step(lambda: F.cross_entropy(model(x) + copy.deepcopy(model)(x).detach(), y)) for _ in range(5)
-        ]
-    assert losses[-1] < losses[0]
+        for _ in range(5):
+            fitted.step(lambda: loss(model))
+    torch.manual_seed(0)
+    for _ in range(5):
+        plain.zero_grad()
+        loss(plain).backward()
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)

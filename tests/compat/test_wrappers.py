@@ -31,10 +31,8 @@ def test_a_storage_counts_the_tensors_on_it():
 def test_a_loss_runs_the_operators_that_chains_are_made_of():
     weight = torch.ones(3, 5, dtype=torch.bfloat16, requires_grad=True)
     with Names() as names:
-        assert wrappers.is_mode_on(names)
         logits = (torch.ones(2, 2, 3, dtype=torch.bfloat16) @ weight).float()
         (logits.log_softmax(-1) * logits.softmax(-1)).sum().backward()
-    assert not wrappers.is_mode_on(names)
     private = {row_operators.CAST, row_operators.OWNING_VIEW, *row_operators.SOFTMAXES}
     assert private | row_operators.SOFTMAX_GRADIENTS <= names.seen, "chains would not be found"
     assert names.storing, "a leaf's .grad could be a deferred tensor"

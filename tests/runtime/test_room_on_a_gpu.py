@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from late_device import LateDevice
+from late_device import LateDevice, address_of
 
 from tightfit.engine.runtime.estimates import Estimates
 from tightfit.engine.runtime.operators import describe
@@ -23,7 +23,7 @@ def test_a_fetched_tensor_needs_room_at_its_use_only_if_it_has_no_memory_yet(mon
         value = storages.value_of(tensor, storages.ledger.persistent)
         storages.ledger.spill(value)
         storages.ledger.fetch(value)
-        assert tensor.untyped_storage().nbytes() == MIB - asked
+        assert bool(address_of(tensor.untyped_storage())) == (not asked)
         monkeypatch.setattr(device, "shortfall", lambda nbytes, _: requests.append(nbytes) or 0)
         storages.ledger.acquire([value])
         assert requests == [asked] and tensor.eq(1).all()

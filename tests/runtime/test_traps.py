@@ -4,6 +4,7 @@ import random
 import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
@@ -13,7 +14,8 @@ from harness import adamw, assert_identical, sgd, train_fitted, train_plain
 from torch import nn
 from torch.fx.immutable_collections import immutable_dict
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from watching import needs_key
 
 from tightfit.engine import Unsupported
 from tightfit.engine.compat.memory import CAN_BAR
@@ -104,6 +106,29 @@ def switches_the_default_dtype(net, layer, h):
     return h * noise.float()
 
 
+def lists_its_elements(net, layer, h):
+    element, is_positive = h.detach()[0, 0], h.gt(0)
+    return h.sin().sin().sin() * torch.tensor([element, is_positive[0, 1], h.detach()[1, 1]]).sum()
+
+
+def clips_at_a_quantile(net, layer, h):
+    size = h.abs()
+    return h.sin().sin().clamp(max=size.quantile(0.9, 0) + torch.nanquantile(size.detach(), 0.5))
+
+
+def splits_at_computed_places(net, layer, h):
+    places = torch.arange(600).clamp(max=len(h))
+    return torch.cat(h.sin().sin().tensor_split(places))
+
+
+def checkpoints_selectively(net, layer, h):
+    def policy(context, operator, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if "mm" in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    return checkpoint(lambda x: layer(x).tanh(), h, use_reentrant=False, context_fn=contexts)
+
+
 TWISTS = {
     "takes_a_jvp": lambda net, layer, h: sum(torch.func.jvp(lambda x: layer(x).tanh(), (h,), (torch.ones_like(h),))),
     "counts_its_calls": lambda net, layer, h: h * (1 + 0.1 * net.calls),
@@ -121,6 +146,9 @@ TWISTS = {
         twist.__name__: twist
         for twist in (
             through_numpy,
+            lists_its_elements,
+            clips_at_a_quantile,
+            checkpoints_selectively,
             keeps_a_queue,
             counts_in_numpy,
             hooks_its_weight,
@@ -136,7 +164,7 @@ TWISTS = {
 
 
 @pytest.mark.parametrize("name", TWISTS)
-def test_a_model_trains_exactly_though_it(name):
+def test_a_model_trains_exactly_though_it(name, either_tap):
     def build():
         return Net(TWISTS[name])
 
@@ -144,6 +172,12 @@ def test_a_model_trains_exactly_though_it(name):
     for strategy, budget in WAYS:
         pins_memory = name in ("through_numpy", "sparse_operand", "grows_an_out_argument")
         assert_identical(train_fitted(build, batches(), strategy, "90%" if pins_memory else budget), plain)
+
+
+@pytest.mark.parametrize("twist", [lists_its_elements, clips_at_a_quantile, splits_at_computed_places])
+def test_what_pytorch_reads_with_no_operator_is_there_though_all_is_dropped(twist):
+    case = lambda: Net(twist), batches(2)
+    assert_identical(train_fitted(*case, "checkpoint"), train_plain(*case))
 
 
 def drops_layers(net, layer, h):
@@ -168,16 +202,33 @@ def test_a_share_holds_for_a_model_that(name):
         assert train_fitted(*case, strategy, share, optimizer=adamw).tensor_peak <= share * none.tensor_peak
 
 
-def test_a_read_behind_the_dispatcher_is_refused_with_a_strategy_that_works():
-    def lists_an_element(net, layer, h):
-        element = h.detach()[0, 0]
-        return h.sin().sin().sin() * torch.tensor([element])
-
-    with pytest.raises(Unsupported, match="strategy=region"):
-        train_fitted(lambda: Net(lists_an_element), batches(), "checkpoint")
+@torch.library.custom_op("traps::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return (x.T @ x).float()
 
 
-def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting():
+def calls_a_kernel_that_autocast_reaches(net, layer, h):
+    with torch.autocast("cpu"):
+        return h * square(h.detach()).mean(0).tanh()
+
+
+OTHER_UNDER_A_MODE = {
+    "prod": lambda net, layer, h: h * (1 + 0.1 * h).prod(1, keepdim=True),
+    "masked_fill": lambda net, layer, h: h.masked_fill(h > 0.2, layer.bias[0]),
+    "autocast": calls_a_kernel_that_autocast_reaches,
+}
+
+
+@needs_key
+@pytest.mark.parametrize("name", OTHER_UNDER_A_MODE)
+def test_what_pytorch_computes_otherwise_under_a_mode_keeps_its_plain_bits(name):
+    case = lambda: Net(OTHER_UNDER_A_MODE[name]), batches(5)
+    plain = train_plain(*case)
+    for strategy, budget in [("none", "auto"), *WAYS]:
+        assert_identical(train_fitted(*case, strategy, budget), plain)
+
+
+def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting(either_tap):
     """The gradient of prod takes another formula while a dispatch mode is on."""
 
     def build():

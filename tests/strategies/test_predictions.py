@@ -27,6 +27,11 @@ def batches():
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+@pytest.fixture(autouse=True)
+def in_sight_of_the_clock(mode_tap):
+    pass
+
+
 def last_step(budget, monkeypatch, build=llama, **shape):
     """What the last step took, beside the plan's outcome."""
     device, fused = LateDevice(), torch._fused_adamw_

@@ -4,7 +4,7 @@ Executors see none of the deferred calls. They see the small operators on each r
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ...compat.dispatch import is_in_backward
 from ...compat.row_operators import SOFTMAX_GRADIENTS, SOFTMAXES
+from ...compat.taps import Tap
 from ...compat.tensors import storage_of
-from ...compat.wrappers import as_kernel, call_composite, is_composite, is_mode_on, is_storing_gradient
+from ...compat.wrappers import as_kernel, call_composite, is_composite, is_storing_gradient
 from ...residency.graph import Value
 from ..operators import OperatorInfo, describe, is_plain, tensors_in
 from ..storages import Storages
@@ -46,9 +47,8 @@ class Witness(Protocol):
 
 
 class RowSplitter:
-    def __init__(self, storages: Storages, mode: AbstractContextManager[Any]) -> None:
-        """``mode`` is the interceptor."""
-        self._storages, self._mode, self._device = storages, mode, storages.device.torch_device
+    def __init__(self, storages: Storages, tap: Tap) -> None:
+        self._storages, self._tap, self._device = storages, tap, storages.device.torch_device
         self.rule: Rule | ChainFinder | None = None
         self.is_on = False  # whether operators on real tensors have to be shown to it
         self.witness: Witness | None = None
@@ -70,17 +70,17 @@ class RowSplitter:
         if self.is_in_pieces:
             if not is_composite(info.func):
                 return NotImplemented
-            with self._mode:
+            with self._tap.reentered():
                 return call_composite(info.func, args, kwargs)
         if info.writes or info.statistics:
             if self.sources:
-                with self._mode:
+                with self._tap.reentered():
                     for tensor in (*info.written(args, kwargs), *(args[i] for i in info.updated_statistics(args))):
                         self.before_write(tensor)
             return NotImplemented
         if info.base not in _STARTS or not self._starts(info, args):
             return NotImplemented
-        with self._mode:
+        with self._tap.reentered():
             if is_composite(info.func):
                 return call_composite(info.func, args, kwargs)
             return self._by_rows(info, args, kwargs)
@@ -147,7 +147,7 @@ class RowSplitter:
     # Starting and extending a chain
 
     def _may_defer(self) -> bool:
-        return self.rule is not None and not self._is_suspended and is_mode_on(self._mode) and not is_storing_gradient()
+        return self.rule is not None and not self._is_suspended and self._tap.is_on() and not is_storing_gradient()
 
     def _starts(self, info: OperatorInfo, args: tuple[Any, ...]) -> bool:
         rule = self.rule
@@ -184,7 +184,7 @@ class RowSplitter:
         target, (_, name, overload) = args[0], info.name.split(".")
         pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
         old = node_of(target)
-        if not (old and pure and info.writes == [0] and name.endswith("_") and torch.Tag.pointwise in pure.tags):
+        if not (old and pure and info.writes == [0] and name.endswith("_")):
             return NotImplemented
         try:
             call = self._call(describe(pure), args, kwargs)
