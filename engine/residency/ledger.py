@@ -229,6 +229,17 @@ class Ledger:
         if value.saved and not value.resident and fits and self.backend.shortfall(value.nbytes) <= 0:
             self._load(value)
 
+    def restore_if_room(self, value: Value) -> bool:
+        """Have a saved value back if nothing must leave for it, which needs no locks. Says whether it is."""
+        if not value.resident:
+            self.fetch(value)
+        elif value.pending and self.backend.shortfall(self.backend.yet_to_take(value)) > 0:
+            return False
+        if value.pending:
+            value.pending = False
+            self.backend.wait(value)
+        return value.resident
+
     # Eviction
 
     def _relieve(self, nbytes: int) -> None:

@@ -63,7 +63,7 @@ class Cursor:
             self.is_lost = not self._find_place(name, reads)
             if self.is_lost:
                 return self._plan.heuristic is not None
-        self._act(self.position)
+        self.act(self.position)
         self.position += 1
         return self._plan.recorded is None or self.position - 1 in self._plan.recorded
 
@@ -74,7 +74,7 @@ class Cursor:
 
     def end(self) -> None:
         if not self.is_lost:
-            self._act(self.position)
+            self.act(self.position)
             self.position += 1
 
     def reach_update(self, parameter: int | None, first: Callable[[], None]) -> None:
@@ -86,7 +86,7 @@ class Cursor:
         while not self.is_lost and self.position <= stop:
             if self.position in self._actions:
                 first()
-                self._act(self.position)
+                self.act(self.position)
             self.position += 1
 
     def _find_place(self, name: str, reads: Sequence[Value]) -> bool:
@@ -94,12 +94,13 @@ class Cursor:
             positions = self._landmarks.get((name, value, is_in_backward()), ())
             if (place := bisect_left(positions, self.position)) < len(positions):
                 for skipped in range(self.position, positions[place]):
-                    self._act(skipped)
+                    self.act(skipped)
                 self.position = positions[place]
                 return True
         return False
 
-    def _act(self, position: int) -> None:
+    def act(self, position: int) -> None:
+        """Do what is planned before a position. Doing it again changes nothing."""
         for act, index in self._actions.get(position, ()):
             if (value := self._values.get(index)) is not None:
                 act(value)

@@ -72,7 +72,7 @@ class Follower(Executor):
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position, result = self._cursor.position, super().shortcut(info, args, kwargs)
         if result is not NotImplemented and not self._cursor.is_lost:
-            self._rows[position] = info.func, info.call, None, False
+            self._rows[position] = info.func, info.call, None, False, False
         return result
 
     # The whole way
@@ -101,8 +101,14 @@ class Follower(Executor):
             entry = self._entries[id(estimate)] = Entry(info, signature, estimate)
         self._table[position] = entry
         is_recorded = self._plan.recorded is None or position in self._plan.recorded
-        if self._cursor.uneventful[position] and not (info.replayable and is_recorded and not is_in_backward()):
-            self._rows[position] = info.func, info.call, entry, position in self._cursor.makes
+        if not (info.replayable and is_recorded and not is_in_backward()):
+            self._rows[position] = (
+                info.func,
+                info.call,
+                entry,
+                position in self._plan.actions,
+                position in self._cursor.makes,
+            )
         return estimate
 
     def _pin_parts(self, event: Event) -> None:

@@ -1,7 +1,7 @@
 """The dispatch function of a planned pass: it compares an operator with its row of the table, runs it, and counts.
 
-An operator goes this way if nothing is planned before it, its inputs are resident, and what its row says it allocates
-fits. Any other goes the interceptor's whole way.
+An operator goes this way if it needs no recipe, and its inputs and what its row says it allocates fit with no eviction
+on demand. Any other goes the interceptor's whole way.
 
 It runs between kernels, with the processor's caches cold, where a Python call costs several times its usual price.
 Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``bury``.
@@ -23,10 +23,10 @@ from .table import Entry, signature_of
 
 # For a storage that was made elsewhere, and for a sparse or nested tensor.
 _NOT_READY = (KeyError, NotImplementedError, RuntimeError, TypeError)
-# The operator, its kernel, its entry (None for a view), and whether the plan names what it makes. A plain tuple
-# unpacks faster than a named one.
-Row = tuple[Any, Any, Entry | None, bool]
-NO_ROW: Row = (None, None, None, False)
+# The operator, its kernel, its entry (None for a view), whether the plan acts before it, and whether the plan names
+# what it makes. A plain tuple unpacks faster than a named one.
+Row = tuple[Any, Any, Entry | None, bool, bool]
+NO_ROW: Row = (None, None, None, False, False)
 
 
 def short_way(
@@ -35,10 +35,11 @@ def short_way(
     ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
     lingering, is_usable, note_death = storages.lingering, storages.is_usable, dead.append
     device, where = storages.device, storages.device.torch_device
+    on_cpu = where.type == "cpu"
 
     def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = cursor.position
-        expected, call, entry, is_named = rows[position]
+        expected, call, entry, has_actions, is_named = rows[position]
         if func is not expected or cursor.is_lost or lingering:
             return whole_way(func, args, kwargs)
         while dead:
@@ -58,13 +59,17 @@ def short_way(
             cursor.position = position + 1
             return call(*args, **kwargs) if kwargs else call(*args)
 
+        if has_actions:
+            cursor.act(position)
         signature: list[Any] = []
         is_ready = True
         try:
             for item in (*args, *kwargs.values()) if kwargs else args:
                 if (kind := type(item)) is Tensor or kind is Parameter:
-                    if (value := known[id(storage_of(item))].value) is not None and not is_usable(value, entry.writes):
-                        is_ready = False
+                    if (value := known[id(storage_of(item))].value) is not None:
+                        if value.pending or not value.resident:
+                            ledger.restore_if_room(value)
+                        is_ready &= is_usable(value, entry.writes)
                     signature.append((item.shape, item.dtype))
                 elif kind in SCALARS or (kind is list and item and type(item[0]) is int):
                     signature.append(item)
@@ -96,7 +101,7 @@ def short_way(
         elif (key := id(storage := storage_of(result))) not in known or known[key]() is not storage:
             reference = known[key] = Reference(storage, note_death)
             reference.key, reference.value = key, None
-            reference.nbytes = nbytes = storage.nbytes() if storage.device == where else 0
+            reference.nbytes = nbytes = storage.nbytes() if (result.is_cpu if on_cpu else result.device == where) else 0
             counted.append(reference)
             ledger.resident_bytes = resident = ledger.resident_bytes + nbytes
             if resident > ledger.peak_bytes:
