@@ -61,7 +61,7 @@ class Fitted:
 
     @contextmanager
     def _open(self, supervisor: Supervisor) -> Iterator[None]:
-        with supervisor.installed(), self._runtime_on, self._between_steps:
+        with supervisor.installed(), self._fitter.runtime.prepared(), self._runtime_on, self._between_steps:
             self._supervisor = supervisor
             self._hand_back()
             try:

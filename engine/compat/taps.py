@@ -128,7 +128,12 @@ class ModeTap(Tap):
     @contextmanager
     def idle(self, on_need: Callable[[], None]) -> Iterator[None]:
         """The mode is on the stack, for those formulas, and the dispatcher calls no mode."""
-        enter, has_others = TorchDispatchMode.__enter__, count_modes() > 0
+        if count_modes():  # The caller's own would not be called either.
+            with self._mode:
+                on_need()
+                yield
+            return
+        enter = TorchDispatchMode.__enter__
 
         def entering(other: TorchDispatchMode) -> Any:
             on_need()
@@ -138,7 +143,7 @@ class ModeTap(Tap):
         # would switch dispatch on again, hence the one below.
         with _Mode(ModeTap(call_unseen)), self._mode, replaced(TorchDispatchMode, {"__enter__": entering}):
             for key in _MODE_KEYS:
-                _include(key, has_others)
+                _include(key, False)
             yield
 
     def reentered(self) -> AbstractContextManager[Any]:

@@ -44,7 +44,7 @@ class Gradients:
         # Not a weight that another optimizer trains: that one keeps its gradient.
         stepped_in_place = self._groups.keys() - set(self._with_gaps)
         self.may_update_early = {index for index, weight in enumerate(self.weights) if weight in stepped_in_place}
-        self._is_stepping = False
+        self._is_stepping = self._has_seen_sparse = False
         self.is_managed = True
         self.reducer: Reducer | None = None
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
@@ -87,6 +87,12 @@ class Gradients:
     @contextmanager
     def collecting(self, early: Collection[int] = (), is_trial: bool = True) -> Iterator[None]:
         """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
+        if not (self.is_managed or self.reducer or self._has_seen_sparse):
+            yield  # Nothing is planned, and autograd adds them up to the same bits.
+            for weight in self._groups if self.is_streamable else ():
+                if weight.grad is not None and weight.grad.is_sparse:
+                    self._has_seen_sparse, weight.grad = True, weight.grad.to_dense()
+            return
         self._sums = {}
         for index, weight in enumerate(self.weights):
             # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
@@ -137,6 +143,7 @@ class Gradients:
         if self._sums is None or weight.grad is None:
             return
         gradient, weight.grad = weight.grad, None
+        self._has_seen_sparse |= gradient.is_sparse
         if gradient.is_sparse and self.is_streamable and (weight in self._groups or self.reducer):
             gradient = gradient.to_dense()
         interceptor = self._interceptor

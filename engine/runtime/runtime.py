@@ -53,18 +53,14 @@ class Runtime:
         self.weights: list[Value] = []
         self._plan = Plan("none")
         self._follower: Follower | None = None
-        self._session: ExitStack | None = None  # while it is on
+        self._patches: ExitStack | None = None  # while it is prepared
+        self._is_on = self._is_guarded = False
         self._thread: tuple[int, int] | None = None
 
     @contextmanager
-    def on(self, watching: bool = False) -> Iterator[None]:
-        """Within this, any operator finds its inputs resident and the budget kept. It may be entered again.
-
-        An idle runtime looks at no operator, unless told ``watching``.
-        """
-        if self._session is not None:
-            if watching:
-                self.wake()
+    def prepared(self) -> Iterator[None]:
+        """PyTorch's settings and patches for ``on``. A caller that switches on and off in every step holds this."""
+        if self._patches is not None:
             yield
             return
         with ExitStack() as stack:
@@ -76,31 +72,41 @@ class Runtime:
             # In validation a transformer layer would be one operator, larger than any that was planned for.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(self.keeps_fast_paths and torch.backends.mha.get_fastpath_enabled())
-            stack.callback(self.storages.let_go)
-            self.interceptor.looks_away = self.is_idle and not watching
-            self.has_woken |= self.is_idle and not self.interceptor.looks_away
-            if self.interceptor.looks_away:
-                stack.enter_context(self.interceptor.tap.idle(self.wake))
-            else:
-                stack.enter_context(guarded(self.interceptor))
-                stack.enter_context(self.interceptor.tap.on())
-            stack.callback(self.interceptor.rows.let_go)
-            self._session, self._thread = stack, _this_thread()
+            self._patches, self._thread, self._is_guarded = stack, _this_thread(), False
             try:
                 yield
             finally:
-                self._session = None
+                self._patches = None
+
+    @contextmanager
+    def on(self, watching: bool = False) -> Iterator[None]:
+        """Within this, any operator finds its inputs resident and the budget kept. It may be entered again.
+
+        An idle runtime looks at no operator, unless told ``watching``.
+        """
+        if self._is_on:
+            if watching:
+                self.wake()
+            yield
+            return
+        interceptor = self.interceptor
+        with self.prepared(), ExitStack() as stack:
+            self._is_on = True
+            stack.callback(setattr, self, "_is_on", False)
+            stack.callback(self.storages.let_go)
+            if self.is_idle and not watching:
+                interceptor.looks_away = True
+                stack.enter_context(interceptor.tap.idle(self.wake))
+            else:
+                self._watch()
+                stack.enter_context(interceptor.tap.on())
+            stack.callback(interceptor.rows.let_go)
+            yield
 
     def wake(self) -> None:
         """Watch the operators from here on, in work that an idle runtime did not expect."""
-        if (
-            self._session is not None
-            and self.interceptor.looks_away
-            and self._is_here()
-            and self.interceptor.tap.wake()
-        ):
-            self.interceptor.looks_away, self.has_woken = False, True
-            self._session.enter_context(guarded(self.interceptor))
+        if self._is_on and self.interceptor.looks_away and self._is_here() and self.interceptor.tap.wake():
+            self._watch()
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -221,6 +227,14 @@ class Runtime:
             for tensor in tensors:
                 tensor.data = View.of(tensor, 0).on(copy)
             self.storages.enter(copy, self.ledger.persistent)
+
+    def _watch(self) -> None:
+        assert self._patches is not None
+        self.interceptor.looks_away = False
+        self.has_woken |= self.is_idle
+        if not self._is_guarded:
+            self._is_guarded = True
+            self._patches.enter_context(guarded(self.interceptor))
 
     def _is_here(self) -> bool:
         return self._thread == _this_thread()
