@@ -13,8 +13,6 @@ UNDECLARED_WRITES = {
 CUDNN_DROPOUT_STATE = "_cudnn_init_dropout_state"
 # They keep state of their own.
 STATEFUL = {"_cudnn_rnn", CUDNN_DROPOUT_STATE, "miopen_rnn"}
-# On the CPU these functions, and the methods of their names, select from memory with no operator.
-DIRECT_COMPOSITES = ("quantile", "nanquantile")
 
 # By their full names: views that read no element, and that call no other operators than these.
 BARE_VIEWS = frozenset(

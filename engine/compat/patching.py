@@ -6,7 +6,6 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 |---|---|---|---|
 | runtime/pointer_guards | Tensor | the runtime watches | load a storage that is read with no operator |
 | runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save or copy one storage at a time |
-| runtime/composite_guards | torch, Tensor | the runtime watches | keep the tensors of ``quantile`` resident |
 | runtime/grouped_updates | each optimizer's module | a script steps itself | update a few weights at a time |
 | compat/taps | TorchDispatchMode | a mode tap idles | wake it when another mode is entered |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
@@ -20,7 +19,8 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | pipeline/partial/module_hooks | a unit's ``forward`` | a stage runs a pass | stop at a cut, or answer from the tape |
 | pipeline/running/batch_norm | a norm's tracking flag | a stage runs a pass | update its statistics once per batch |
 
-compat/taps also registers a fallback for the dispatch key `Fake`. That stays, and is not called outside a job.
+compat/composites registers kernels for a few operators while the runtime watches, to keep their tensors resident.
+compat/taps registers a fallback for the dispatch key `Fake`. That stays, and is not called outside a job.
 compat/pretrained also sets an environment variable of transformers' while a model is built, and filters one of
 torch's log messages about torchao's import.
 A pipeline's stage frees the weights of other stages for good, in a model that its own process has built.

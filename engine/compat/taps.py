@@ -188,7 +188,15 @@ def open_tap(handler: Handler) -> Tap:
 # The result of these becomes a Parameter or another subclass, which it cannot once Python has seen it.
 _NEVER_SEEN = {"detach", "alias"}
 _HIDDEN_NAMES = {name.removeprefix("aten.").removesuffix(".default") for name in HIDDEN_VIEWS} - _NEVER_SEEN
-_receiver: Tap = KeyTap(call_unseen)
+
+
+def _switch_off(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A guard that outlives a tap, as ``inference_mode(False)`` may, includes the key again when it ends."""
+    _include(TAP_KEY, False)
+    return func._op(*args, **kwargs)
+
+
+_receiver: Tap = KeyTap(_switch_off)
 
 
 def _fallback(func: Any, /, *args: Any, **kwargs: Any) -> Any:

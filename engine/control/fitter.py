@@ -309,8 +309,6 @@ class Fitter:
         enforcer.follow(decision, self._gradients)
         if not enforcer.is_shape_only:
             runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
-            with runtime.interceptor.paused():
-                runtime.ledger.admit(0)  # The plan has no room for what trial passes left as garbage.
         runtime.kernels.time_all(self._measure)
         runtime.storages.times_replays = self._measure
         if is_first:

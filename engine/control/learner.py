@@ -183,6 +183,7 @@ class Learner:
         if max(pattern.trained, default=-1) >= len(self._roster.states):  # The model has lost weights since.
             return 0
         problem = self._problem(pattern, StepShape(passes=1 if pattern.summed else 2))
+        enforcer.make_space_to_plan(problem.solver_bytes)
         try:
             return decide(problem, self._options.budget, enforcer.process_budget, math.inf, 0).minimum_bytes
         except BudgetTooSmall as refusal:
@@ -337,7 +338,6 @@ class Learner:
         pattern.follower = Follower(runtime.storages, runtime.kernels, decision.plan, trace, pattern.named)
         self._follow(decision)
         self._arrange(pattern, reclaim=True)
-        runtime.ledger.admit(0)  # What the script has kept from earlier steps is no part of the plan's peak.
         runtime.ledger.peak_bytes = runtime.ledger.resident_bytes
 
     def _ordinary_peak(self) -> int:

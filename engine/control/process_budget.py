@@ -34,7 +34,7 @@ class ProcessBudget:
         """The room less a share for reuse, without which each step would fault its memory in many times over."""
         return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
-    def expected_peak(self, tensor_peak: int, staying: int, mapped: int = 0) -> int:
+    def expected_peak(self, tensor_peak: int, staying: int, mapped: int) -> int:
         """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed.
 
         Activations that come back ``mapped`` from the spill file cannot use the freed memory, which waits beside them.

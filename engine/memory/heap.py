@@ -46,15 +46,11 @@ class Heap:
         _set_cache_bins(0)
         start = _heap_start() if _IS_GLIBC and _huge_page_setting() in _AFTERWARDS else None
         self._huge_pages = None if start is None else _HugePages(start)
-        self._end = 0
 
     def prepare(self) -> None:
-        """Before allocations. What the heap grows by has small pages again, so it is grown ahead."""
+        """Before allocations."""
         if self._huge_pages is not None:
-            if has_moved := _LIBC.sbrk(0) != self._end:
-                _LIBC.free(_LIBC.malloc(_RESERVE))
-                self._end = _LIBC.sbrk(0)
-            self._huge_pages.renew(has_moved)
+            self._huge_pages.renew()
 
     def close(self) -> None:
         _set(_ORDINARY)
@@ -71,15 +67,19 @@ class _HugePages:
     """
 
     def __init__(self, start: int) -> None:
-        self._start = start
+        self._start, self._end = start, 0
         self._are_on = self._is_renewed = False
         self._closed = threading.Event()
         self._watch = threading.Thread(target=self._let_lapse, name="tightfit-heap", daemon=True)
         self._watch.start()
 
-    def renew(self, has_moved: bool) -> None:
+    def renew(self) -> None:
+        """What the heap grows by has small pages again, so it is grown ahead."""
         self._is_renewed = True
-        if has_moved or not self._are_on:
+        if _LIBC.sbrk(0) != self._end:
+            _LIBC.free(_LIBC.malloc(_RESERVE))
+            self._end, self._are_on = _LIBC.sbrk(0), False
+        if not self._are_on:
             self._are_on = True
             self._advise(mmap.MADV_HUGEPAGE)
 

@@ -105,7 +105,7 @@ class _Simulation:
                 continue
             ledger.peak_bytes, before = 0, self.highest
             self._act(position)
-            self._operator(operator, self.plan.recorded is None or position in self.plan.recorded)
+            self._operator(operator, self.plan.records(position))
             timeline.append(max(ledger.peak_bytes, ledger.resident_bytes))
             self.highest = max(self.highest, timeline[-1])
             if self.highest > before:

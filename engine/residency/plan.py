@@ -37,6 +37,10 @@ class Plan:
     def step_in_backward(self) -> bool:
         return bool(self.early)
 
+    def records(self, position: int) -> bool:
+        """Whether the operator at a position keeps its recipe."""
+        return self.recorded is None or position in self.recorded
+
     @property
     def is_empty(self) -> bool:
         return not (self.absent or self.actions or self.heuristic or self.by_rows)

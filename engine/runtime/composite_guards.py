@@ -1,53 +1,47 @@
-"""Guard the torch functions that call several operators, and between those use their tensors' memory directly."""
+"""Guard the operators that call several others, and between those use their tensors' memory directly."""
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..compat.operator_traits import DIRECT_COMPOSITES
-from ..compat.patching import replaced
+from ..compat.composites import around_direct_composites
 from ..compat.tensors import storage_of
+from ..compat.wrappers import call_composite
 from ..residency.graph import Value
 from .interceptor import Interceptor
 from .operators import is_plain, tensors_in
 
 
-@contextmanager
-def composites_guarded(interceptor: Interceptor) -> Iterator[None]:
-    functions, methods = (
-        {name: _holding(getattr(owner, name), interceptor) for name in DIRECT_COMPOSITES} for owner in (torch, Tensor)
-    )
-    with replaced(torch, functions), replaced(Tensor, methods):
-        yield
+def composites_guarded(interceptor: Interceptor) -> AbstractContextManager[None]:
+    reference = weakref.ref(interceptor)  # PyTorch remembers a kernel after it is taken away.
+
+    def guard(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (interceptor := reference()) and interceptor.is_watching:
+            return _holding(interceptor, func, args, kwargs)
+        return call_composite(func, args, kwargs)
+
+    return around_direct_composites(guard)
 
 
-def _holding(function: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:
-    """Whatever its operators read or make stays resident until it returns."""
+def _holding(interceptor: Interceptor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its arguments, and whatever its operators make, stay resident until it returns."""
+    tap, handler, storages = interceptor.tap, interceptor.tap.handler, interceptor.storages
+    held: list[Value] = []
 
-    @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not interceptor.is_watching:
-            return function(*args, **kwargs)
-        tap, handler = interceptor.tap, interceptor.tap.handler
-        held: list[Value] = []
+    def hold(items: Any) -> None:
+        with interceptor.paused():
+            values = [value for t in tensors_in(items) if is_plain(t) and (value := storages.find(storage_of(t)))]
+            interceptor.ledger.acquire(values)
+            held.extend(values)
 
-        def hold_after(func: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-            result = handler(func, inputs, options)
-            with interceptor.paused():
-                found = (interceptor.storages.find(storage_of(t)) for t in tensors_in((inputs, result)) if is_plain(t))
-                interceptor.ledger.acquire(values := list(filter(None, found)))
-                held.extend(values)
-            return result
+    def hold_after(*call: Any) -> Any:
+        hold(result := handler(*call))
+        return result
 
-        tap.handler = hold_after
-        try:
-            return function(*args, **kwargs)
-        finally:
-            tap.handler = handler
-            interceptor.ledger.unlock(held)
-
-    return guarded
+    tap.handler = hold_after
+    try:
+        hold((*args, *kwargs.values()))
+        return call_composite(func, args, kwargs)
+    finally:
+        tap.handler = handler
+        interceptor.ledger.unlock(held)

@@ -65,7 +65,7 @@ class Cursor:
                 return self._plan.heuristic is not None
         self.act(self.position)
         self.position += 1
-        return self._plan.recorded is None or self.position - 1 in self._plan.recorded
+        return self._plan.records(self.position - 1)
 
     def bind(self, made: Sequence[Value]) -> None:
         """Name what the last operator made."""

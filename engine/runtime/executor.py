@@ -29,13 +29,16 @@ from .storages import Storages
 class Executor:
     # Whether gradients are only looked at, in a pass that will be undone.
     is_trial = False
-    # Whether it does without seeing the commonest views, which traces leave out.
-    hides_views = False
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
 
     # What a phase may do in its own way
+
+    @property
+    def hides_views(self) -> bool:
+        """Whether it does without being shown the commonest views, which traces leave out."""
+        return False
 
     def dispatch_before(self, whole_way: Handler, rows: RowSplitter) -> Handler:
         """The function that PyTorch calls for each operator, given the interceptor's own."""
@@ -123,7 +126,7 @@ class Executor:
                 try:
                     storage = storage_of(item)
                 except (NotImplementedError, RuntimeError):  # sparse, or another layout with no one storage
-                    is_simple = False
+                    is_simple, self.storages.has_met_other_layouts = False, True
                     continue
             elif type(item) in (list, tuple):
                 if item and type(item[0]) is not int:
@@ -213,7 +216,7 @@ class Executor:
 
     def _pin_parts(self, event: Event) -> None:
         """A sparse or nested result may hold its inputs' storages, where no later operator shows them."""
-        event.recipe = None
+        event.recipe, self.storages.has_met_other_layouts = None, True
         for value in event.reads:
             self.storages.pin(value)
 
@@ -226,9 +229,6 @@ class Executor:
 
 
 def _is_worth_recording(event: Event) -> bool:
-    # ctc_loss, tensor_split and packed sequences read such lengths with no operator, so they must not be dropped.
-    if any(tensor.dtype is torch.int64 and tensor.dim() == 1 and tensor.is_cpu for tensor in tensors_in(event.result)):
-        return False
     is_large = False
     for value in (*event.made, *event.written):
         nbytes = value.payload.storage.nbytes()

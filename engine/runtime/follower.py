@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
-from ..compat.taps import Handler
+from ..compat.taps import HIDDEN_VIEWS, Handler
 from ..residency.graph import Recipe, Value
 from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Trace
@@ -28,8 +28,6 @@ from .table import Entry, signature_of
 
 
 class Follower(Executor):
-    hides_views = True
-
     def __init__(
         self, storages: Storages, kernels: Kernels, plan: Plan, trace: Trace, weights: Sequence[Value]
     ) -> None:
@@ -45,6 +43,11 @@ class Follower(Executor):
     def has_kept_to_plan(self) -> bool:
         """After a pass, whether it ended where the plan's pass does."""
         return self._cursor.is_at_end
+
+    @property
+    def hides_views(self) -> bool:
+        """A sparse or nested tensor's view runs other operators, which would be seen then and are in no trace."""
+        return not self.storages.has_met_other_layouts
 
     def begin_pass(self, states_of: Callable[[int], Sequence[Value]] | None = None) -> None:
         self._cursor.begin(states_of)
@@ -70,6 +73,8 @@ class Follower(Executor):
         return short_way(self._rows, self._cursor, self.storages, self.kernels, rows, whole_way)
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if info.name in HIDDEN_VIEWS:
+            return info.call(*args, **kwargs)
         position, result = self._cursor.position, super().shortcut(info, args, kwargs)
         if result is not NotImplemented and not self._cursor.is_lost:
             self._rows[position] = info.func, info.call, None, False, False
@@ -100,8 +105,7 @@ class Follower(Executor):
         if (entry := self._entries.get(id(estimate))) is None or entry.signature != signature:
             entry = self._entries[id(estimate)] = Entry(info, signature, estimate)
         self._table[position] = entry
-        is_recorded = self._plan.recorded is None or position in self._plan.recorded
-        if not (info.replayable and is_recorded and not is_in_backward()):
+        if not (info.replayable and self._plan.records(position) and not is_in_backward()):
             self._rows[position] = (
                 info.func,
                 info.call,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.dispatch import kernels_only
 from ..compat.kernel_settings import kernel_settings, with_kernel_settings
 from ..residency.graph import Recipe, Value
 from .events import Event
@@ -48,7 +49,7 @@ class Call:
     def run(self, storages: Sequence[UntypedStorage]) -> list[UntypedStorage]:
         """Returns the storages that it made, then those that it wrote."""
         args, kwargs = map_tensors(self.arguments, lambda view: view.on(storages[view.place]), View)
-        with with_kernel_settings(self.settings), self._same_draws():
+        with kernels_only(), with_kernel_settings(self.settings), self._same_draws():
             results = list(tensors_in(self.info.call(*args, **kwargs)))
         return [results[position].untyped_storage() for position in self.made] + [storages[i] for i in self.written]
 

@@ -32,7 +32,7 @@ from .storages import Storages
 
 _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
-    "thread, or in an extension. Use strategy=region or strategy=none."
+    "thread, in an extension, or by its address in C++. Use strategy=region or strategy=none."
 )
 _INSTEAD = {
     "flex_attention": "Use scaled_dot_product_attention with a mask; in transformers, attn_implementation='sdpa'.",
@@ -169,6 +169,8 @@ class Runtime:
                             storages.reclaim(value)
                     finally:
                         ledger.unlock([value])
+            if reclaim:  # A new plan has no room for what trial passes or earlier steps have left.
+                ledger.admit(0)
 
     def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, last: bool) -> Tensor:
         """One forward and backward pass, perhaps a step's last. However it ends, every live tensor can be read."""

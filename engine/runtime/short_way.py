@@ -99,9 +99,9 @@ def short_way(
             if is_named:
                 cursor.bind([storages.value_of(tensor) for tensor in made])
         elif (key := id(storage := storage_of(result))) not in known or known[key]() is not storage:
+            nbytes = storage.nbytes() if (result.is_cpu if on_cpu else result.device == where) else 0
             reference = known[key] = Reference(storage, note_death)
-            reference.key, reference.value = key, None
-            reference.nbytes = nbytes = storage.nbytes() if (result.is_cpu if on_cpu else result.device == where) else 0
+            reference.key, reference.nbytes, reference.value = key, nbytes, None
             counted.append(reference)
             ledger.resident_bytes = resident = ledger.resident_bytes + nbytes
             if resident > ledger.peak_bytes:

@@ -51,6 +51,7 @@ class Storages:
         self.on_exhausted: Callable[[int], None] | None = None
         self.updated: dict[Value, str] = {}  # weights that this pass has already stepped, with their names
         self.lingering: list[Value] = []  # locked until the next operator has run
+        self.has_met_other_layouts = False  # sparse or nested ones, which have no one storage
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
         self.known: dict[int, Reference] = {}  # by the storage's id
@@ -65,25 +66,16 @@ class Storages:
         return reference.value or self._track(reference, storage)
 
     def enter(self, storage: UntypedStorage, queue: Queue | None, is_counted: bool = True) -> Value:
-        reference = self.known[id(storage)] = Reference(storage, self.dead.append)
-        reference.key = id(storage)
-        reference.nbytes = storage.nbytes() if is_counted and storage.device == self._where else 0
-        return self._add(reference, storage, queue)
+        return self._add(self._refer(storage, is_counted), storage, queue)
 
     def count(self, tensor: Tensor) -> bool:
         """Count an operator's output if its storage is new, and say so. It gets a value when one is asked for."""
         storage = storage_of(tensor)
-        key = id(storage)
-        if (reference := self.known.get(key)) is not None and reference() is storage:
+        if (reference := self.known.get(id(storage))) is not None and reference() is storage:
             return False
-        reference = self.known[key] = Reference(storage, self.dead.append)
-        reference.key, reference.value = key, None
-        reference.nbytes = nbytes = storage.nbytes() if storage.device == self._where else 0
-        self.counted.append(reference)
-        ledger = self.ledger
-        ledger.resident_bytes = total = ledger.resident_bytes + nbytes
-        if total > ledger.peak_bytes:
-            ledger.peak_bytes = total
+        self.counted.append(reference := self._refer(storage, is_counted=True))
+        self.ledger.resident_bytes += reference.nbytes
+        self.ledger.peak_bytes = max(self.ledger.peak_bytes, self.ledger.resident_bytes)
         return True
 
     def is_ready(self, tensor: Tensor, is_written: bool) -> bool:
@@ -103,9 +95,7 @@ class Storages:
             return False
         if is_written and (value.saved or value.recipe or value.consumers):
             return False
-        value.used = self.ledger.clock
-        if value.queue is not None:
-            value.queue.move_to_end(value)
+        self.ledger.touch(value)
         return True
 
     def value_of(self, tensor: Tensor, queue: Queue | None = None) -> Value:
@@ -278,6 +268,13 @@ class Storages:
             holding.strong = None
             if holding.slot is not None:
                 self._release_slot(holding)
+
+    def _refer(self, storage: UntypedStorage, is_counted: bool) -> Reference:
+        # No call comes between making it and filling it in, so Ctrl-C cannot leave half of one.
+        key, nbytes = id(storage), storage.nbytes() if is_counted and storage.device == self._where else 0
+        reference = self.known[key] = Reference(storage, self.dead.append)
+        reference.key, reference.nbytes, reference.value = key, nbytes, None
+        return reference
 
     def _track(self, reference: Reference, storage: UntypedStorage) -> Value:
         self.ledger.resident_bytes -= reference.nbytes

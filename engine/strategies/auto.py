@@ -62,7 +62,7 @@ def _lowest(problem: Problem, workspace: bool) -> tuple[Plan, int]:
 
 class _Search:
     def __init__(self, problem: Problem, room: Room) -> None:
-        self._problem, self._room = problem, room
+        self._problem, self._room, self._policies = problem, room, _policies(problem)
         self.best: Plan | None = None
         self._best_seconds = self._last_pass_seconds = math.inf
 
@@ -73,7 +73,9 @@ class _Search:
 
     def descend(self, early: frozenset[int]) -> None:
         """Always take the most promising descent a rung further, until none can beat the best plan."""
-        descents = _descents(self._problem, early, self._room.counts_workspace)
+        problem, workspace = self._problem, self._room.counts_workspace
+        replays = Replays(problem.step_with(early), problem.costs)
+        descents = [_descent(problem, early, replays, policy, workspace) for policy in self._policies]
         rungs = [descent.rungs() for descent in descents]
         queue = [(0.0, number, math.inf) for number in range(len(descents))]
         while queue and queue[0][0] < self._last_pass_seconds:
@@ -88,15 +90,12 @@ class _Search:
                 heappush(queue, (max(bound, descent.least_seconds()), number, lower))
 
 
-def _descents(problem: Problem, early: frozenset[int], workspace: bool) -> list[Descent]:
+def _policies(problem: Problem) -> list[Policy]:
     costs, burst = problem.costs, _burst(problem.one_pass)
     if costs.overlaps:
-        policies = [Policy(toll, burst) for toll in _TOLLS]
-    else:
-        has_idle_core = any(serial.idle_seconds(problem.one_pass, costs))
-        policies = [Policy(1.0, burst), *[Policy(0.2, burst)] * has_idle_core]
-    replays = Replays(problem.step_with(early), costs)
-    return [_descent(problem, early, replays, policy, workspace) for policy in policies]
+        return [Policy(toll, burst) for toll in _TOLLS]
+    has_idle_core = any(serial.idle_seconds(problem.one_pass, costs))
+    return [Policy(1.0, burst), *[Policy(0.2, burst)] * has_idle_core]
 
 
 def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: Policy, workspace: bool) -> Descent:

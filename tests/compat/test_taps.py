@@ -1,6 +1,7 @@
 """Both taps hand over the operators on plain tensors, and nothing else changes."""
 
 import threading
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -149,6 +150,14 @@ def test_a_tensor_can_become_a_subclass(either_tap):
     with listening()[0].on():
         assert type(nn.Parameter(torch.ones(2))) is nn.Parameter
         assert type(torch.ones(2).as_subclass(Marked)) is Marked
+
+
+@needs_key
+def test_a_key_that_a_guard_puts_back_goes_off_again():
+    with (guard := ExitStack()), listening()[0].on():
+        guard.enter_context(torch.inference_mode(False))
+    torch.ones(1)
+    assert not is_watched()
 
 
 @needs_key

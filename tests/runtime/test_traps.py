@@ -117,8 +117,26 @@ def clips_at_a_quantile(net, layer, h):
 
 
 def splits_at_computed_places(net, layer, h):
-    places = torch.arange(600).clamp(max=len(h))
-    return torch.cat(h.sin().sin().tensor_split(places))
+    places = torch.arange(1200).view(2, 600).clamp(max=len(h))
+    return torch.cat(h.sin().sin().tensor_split(places[0]))
+
+
+def scripts_a_quantile(net, layer, h):
+    def median(x):
+        return torch.quantile(x, 0.5, 0)
+
+    size = h.abs()
+    return h.sin().sin() * torch.jit.script(median)(size)
+
+
+def takes_a_batch_of_gradients(net, layer, h):
+    out = F.dropout(h.sin(), 0.2).sin().sum(0)[:2]
+    return h + torch.autograd.grad(out, h, torch.eye(2), retain_graph=True, is_grads_batched=True)[0].sum(0)
+
+
+def views_a_sparse_tensor(net, layer, h):
+    mask = (h.detach() > 0.5).float().to_sparse()
+    return h + torch.sparse.mm(mask.t(), h).mean() + mask[3].to_dense() + mask.unsqueeze(0).to_dense()[0]
 
 
 def checkpoints_selectively(net, layer, h):
@@ -174,10 +192,24 @@ def test_a_model_trains_exactly_though_it(name, either_tap):
         assert_identical(train_fitted(build, batches(), strategy, "90%" if pins_memory else budget), plain)
 
 
-@pytest.mark.parametrize("twist", [lists_its_elements, clips_at_a_quantile, splits_at_computed_places])
+@pytest.mark.parametrize(
+    "twist", [lists_its_elements, clips_at_a_quantile, scripts_a_quantile, splits_at_computed_places]
+)
 def test_what_pytorch_reads_with_no_operator_is_there_though_all_is_dropped(twist):
     case = lambda: Net(twist), batches(2)
     assert_identical(train_fitted(*case, "checkpoint"), train_plain(*case))
+
+
+def test_a_draw_is_replayed_inside_a_batched_backward():
+    case = lambda: Net(takes_a_batch_of_gradients), batches(2)
+    assert_identical(train_fitted(*case, "checkpoint"), train_plain(*case))
+
+
+def test_views_of_a_sparse_tensor_keep_to_the_plan():
+    case = lambda: Net(views_a_sparse_tensor), batches()
+    ours = train_fitted(*case, "checkpoint")
+    assert_identical(ours, train_plain(*case))
+    assert ours.fitter.runtime._follower.has_kept_to_plan
 
 
 def drops_layers(net, layer, h):
