@@ -121,7 +121,9 @@ class _DiskSlot(Slot):
         self._unsynced = True
 
     def fetch(self, storage: UntypedStorage) -> None:
-        self._file.read_ahead(self._offset, self._nbytes)
+        # Asking for pages that are there costs time for each. The first is the oldest, and is evicted first.
+        if not self._file.is_cached(self._offset):
+            self._file.read_ahead(self._offset, self._nbytes)
 
     def release(self) -> None:
         self._end_write()

@@ -90,6 +90,13 @@ class SpillFile:
                 raise TightfitError(f"The spill file in {self._folder} was cut short. Check that disk.")
             into, offset = into[count:], offset + count
 
+    def is_cached(self, offset: int) -> bool:
+        """Whether the page cache is known to hold a page."""
+        try:
+            return os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) > 0
+        except (AttributeError, OSError):
+            return False
+
     def read_ahead(self, offset: int, nbytes: int) -> None:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_WILLNEED)

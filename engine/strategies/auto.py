@@ -25,6 +25,8 @@ _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: 
 _TOLLS = (0.02, 0.1, 0.5)
 # Where updating in backward takes the host long, the shares of the gradients' bytes for which it is tried.
 _EARLY_SHARES = (0.15, 0.4, 0.7, 0.95)
+# The smallest weights, such as biases, are updated together after backward: up to this share, and these bytes.
+_LATE_SHARE, _MOST_LATE = 0.01, 2**20
 # A schedule's own estimate of its time is this near to the simulator's.
 _ESTIMATE_ERROR = 1.003
 # A lower rung can be faster, where its copies happen to fall better. A descent is given up when it is this far behind.
@@ -109,9 +111,15 @@ def _early_sets(problem: Problem) -> list[frozenset[int]]:
     """Updating a weight in backward frees its gradient, and costs a call of its own: so the largest go first."""
     parameters, delivered, costs = problem.one_pass.parameters, deliveries(problem.one_pass), problem.costs
     ranked = sorted(problem.early, key=lambda index: (-parameters[index].nbytes, delivered.get(index, [0])[0]))
-    if costs.overlaps or len(ranked) * costs.host.piece < 0.01 * problem.ordinary.seconds:
+    if costs.overlaps:
         return [frozenset(ranked)]
-    total, taken, counts = sum(parameters[index].nbytes for index in ranked), 0, {0, len(ranked)}
+    total = sum(parameters[index].nbytes for index in ranked)
+    left_late = min(_LATE_SHARE * total, _MOST_LATE)
+    while ranked and (left_late := left_late - parameters[ranked[-1]].nbytes) >= 0:
+        ranked.pop()
+    if len(ranked) * costs.host.piece < 0.01 * problem.ordinary.seconds:
+        return [frozenset(ranked)]
+    taken, counts = 0, {0, len(ranked)}
     for count, index in enumerate(ranked, 1):
         before, taken = taken, taken + parameters[index].nbytes
         counts.update(count for share in _EARLY_SHARES if before < share * total <= taken)

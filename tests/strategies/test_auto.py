@@ -75,6 +75,22 @@ def test_a_step_that_the_host_bounds_gets_few_actions_and_no_more_early_updates_
     assert len(plan.early) + sum(map(len, plan.actions.values())) + len(plan.absent) <= 12
 
 
+def test_on_the_cpu_the_smallest_weights_are_updated_after_backward():
+    trace = stack(product=1.0)
+    trace.parameters[3] = replace(trace.parameters[3], nbytes=1024)
+    assert auto._early_sets(problem_of(trace, CPU)) == [frozenset(range(8)) - {3}]
+    assert auto._early_sets(problem_of(trace, GPU)) == [frozenset(range(8))]
+
+
+def test_an_idle_core_writes_an_activation_out_while_forward_still_reads_it():
+    problem = problem_of(stack(product=2.0, trained=False), replace(CPU, spare_core=True))
+    plan, outcome = solve(problem, 0.4)
+    touches, operators = problem.trace_of(plan).touches, problem.trace_of(plan).operators
+    saves = [(at, index) for at, actions in plan.actions.items() for action, index in actions if action == "save"]
+    assert all(touches[index][0] < at for at, index in saves) and not outcome.forced_bytes
+    assert any(at <= use and not operators[use].backward for at, index in saves for use in touches[index])
+
+
 def test_the_leanest_plan_has_room_for_all_operands_of_a_foreign_optimizer():
     problem = problem_of(stack(), CPU, update_bytes=900 * MIB)
     assert problem.simulate(auto.leanest(problem)).peak_with_workspace >= 900 * MIB

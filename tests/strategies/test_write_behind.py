@@ -75,3 +75,13 @@ def test_a_write_that_fails_behind_is_raised_and_the_tensor_stays(mapped):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             signal.signal(signal.SIGXFSZ, handler)
     assert torch.equal(tensor, torch.arange(2**20))
+
+
+def test_a_slot_that_the_page_cache_does_not_hold_is_read_ahead(monkeypatch):
+    asked, storage = [], torch.arange(2**20).untyped_storage()
+    monkeypatch.setattr(SpillFile, "read_ahead", lambda _, offset, nbytes: asked.append(nbytes))
+    with closing(DiskTier(storage.device, None, cached=False)) as tier:
+        slot = tier.allocate(storage.nbytes())
+        slot.write(storage)
+        slot.fetch(storage)
+    assert asked == [2**23]

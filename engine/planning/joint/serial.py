@@ -44,15 +44,19 @@ def schedule(layout: Layout, level: int, plan: Plan) -> None:
 
 
 def _write_behind(layout: Layout, free: np.ndarray, plan: Plan) -> dict[Gap, int]:
-    """Keep an activation a little longer, where an idle core can write it out meanwhile. Returns where each leaves."""
-    before, taken, leaves = np.cumsum([0.0, *idle_seconds(layout.trace, layout.costs)]), 0.0, {}
-    for gap in sorted(layout.chosen, key=lambda gap: gap.start):
-        is_activation = layout.trace.storages[gap.storage].kind is Kind.ACTIVATION
-        if not (gap.downloads and gap.returns and gap.nbytes >= _WORTH_STARTING_AHEAD and is_activation):
-            continue
-        begin = max(taken, before[gap.start])
+    """Have an idle core write an activation out once it is final, and keep it that long. Returns where each leaves."""
+    trace, leaves = layout.trace, {}
+    before, taken = np.cumsum([0.0, *idle_seconds(trace, layout.costs)]), 0.0
+    final = {
+        gap: max((position + 1 for position in trace.writers[gap.storage] if position < gap.start), default=gap.start)
+        for gap in layout.chosen
+        if gap.downloads and gap.returns and gap.nbytes >= _WORTH_STARTING_AHEAD
+        if trace.storages[gap.storage].kind is Kind.ACTIVATION
+    }
+    for gap in sorted(final, key=final.__getitem__):
+        begin = max(taken, before[final[gap]])
         end = begin + layout.costs.download_seconds(gap.nbytes)
-        leave = int(np.searchsorted(before, end))
+        leave = max(int(np.searchsorted(before, end)), gap.start)
         if leave < gap.stop and free[gap.start : leave].min(initial=gap.nbytes) >= gap.nbytes:
             free[gap.start : leave] -= gap.nbytes
             plan.add(int(np.searchsorted(before, begin, side="right")) - 1, "save", gap.storage)
