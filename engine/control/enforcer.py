@@ -113,6 +113,8 @@ class BudgetEnforcer:
         self._comfort = max(self.process_budget.comfort(expected), self.predicted_peak)
         if decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace):
             self._comfort = self.process_budget.ceiling
+        else:
+            self._device.reduce_fragmentation()
         self._confine()
         self._phase = _Phase.TRAINING
 

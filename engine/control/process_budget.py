@@ -11,7 +11,7 @@ _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
 # Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
-_REUSE, _REUSE_SHARE = 32 * MIB, 0.6
+_REUSE, _REUSE_SHARE = 32 * MIB, 0.4
 _BESIDE_MAPPED = 48 * MIB
 # How far a process may pass its expected peak before it pays for giving freed memory back.
 _LEEWAY = 0.08

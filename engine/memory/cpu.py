@@ -49,6 +49,9 @@ class Cpu(Device):
     def confine(self, comfort: float, ceiling: float) -> None:
         self._comfort, self._ceiling, self._credit = min(comfort, ceiling), ceiling, 0.0
 
+    def reduce_fragmentation(self) -> None:
+        self._heap.stock_scraps()
+
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
         self._credit -= nbytes
         if self._credit >= 0:

@@ -37,6 +37,9 @@ class Device(ABC):
     def confine(self, comfort: float, ceiling: float) -> None:
         """Give kept memory back on passing ``comfort``, and report a shortfall on passing ``ceiling``."""
 
+    def reduce_fragmentation(self) -> None:  # noqa: B027
+        """From now on, at a small cost in time, where the allocator can."""
+
     @abstractmethod
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
         """How far ``nbytes`` more would pass the ceiling. Called before every allocation, so it must be cheap."""

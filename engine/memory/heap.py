@@ -12,8 +12,9 @@ from .process import mappings
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim") and hasattr(_LIBC, "mallopt")
 if _IS_GLIBC:
-    _LIBC.sbrk.restype = _LIBC.malloc.restype = ctypes.c_void_p
+    _LIBC.sbrk.restype = _LIBC.malloc.restype = _LIBC.realloc.restype = ctypes.c_void_p
     _LIBC.sbrk.argtypes = _LIBC.malloc.argtypes = [ctypes.c_ssize_t]
+    _LIBC.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     _LIBC.free.argtypes = [ctypes.c_void_p]
     _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -31,6 +32,9 @@ _LAPSE_SECONDS = 2.0
 # How glibc 2.26 to 2.41 keep the settings of a thread's cache: its bins, its largest block, and its blocks per bin.
 _CACHE_BINS = 64
 _CACHE_SETTINGS = struct.pack("3N", _CACHE_BINS, 1032, 7)
+# The blocks that aligning a tensor to 64 bytes can leave over, and a request too large to be given one of them.
+_SCRAP_SIZES, _FENCE = (32, 48, 64, 80, 96), 104
+_SPARE_SCRAPS = 4096  # of each size
 
 
 class Heap:
@@ -46,6 +50,17 @@ class Heap:
         _set_cache_bins(0)
         start = _heap_start() if _IS_GLIBC and _huge_page_setting() in _AFTERWARDS else None
         self._huge_pages = None if start is None else _HugePages(start)
+        self._fences: list[int] = []
+
+    def stock_scraps(self) -> None:
+        """Make free blocks of the scraps' sizes, far from any tensor, each behind a fence so that none merge.
+
+        A small object that outlives a tensor, such as a node of the graph, must not settle in that tensor's scraps.
+        Malloc hands out the oldest free block of a size, which is then one of these.
+        """
+        if _IS_GLIBC and not self._fences:
+            blocks = [_LIBC.malloc(_FENCE + size) for size in _SCRAP_SIZES for _ in range(_SPARE_SCRAPS)]
+            self._fences = [_LIBC.realloc(block, _FENCE) for block in blocks]
 
     def prepare(self) -> None:
         """Before allocations."""
@@ -53,6 +68,8 @@ class Heap:
             self._huge_pages.renew()
 
     def close(self) -> None:
+        while self._fences:
+            _LIBC.free(self._fences.pop())
         _set(_ORDINARY)
         _set_cache_bins(_CACHE_BINS)
         if self._huge_pages is not None:

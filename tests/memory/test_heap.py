@@ -1,6 +1,8 @@
 """Malloc's settings while a job runs."""
 
 import platform
+import subprocess
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +32,32 @@ def test_a_freed_block_is_cached_only_while_the_heap_is_closed():
     assert not is_cached()
     opened.close()
     assert is_cached()
+
+
+TENSORS_AMONG_SMALL_OBJECTS = """
+import sys, torch
+from tightfit.engine.memory import heap
+
+opened, libc, sizes = heap.Heap(), heap._LIBC, [size - 8 for size in heap._SCRAP_SIZES]
+for size in sizes * 100_000:  # A large graph has taken the small blocks that were free.
+    libc.malloc(size)
+if sys.argv[1] == "stocked":
+    opened.stock_scraps()
+places, recent = set(), []
+for _ in range(300):
+    recent = [*recent[-3:], torch.empty(2**22, dtype=torch.uint8)]
+    places.add(recent[-1].data_ptr() >> 22)
+    for size in sizes:
+        libc.malloc(size)
+print(len(places))
+"""
+
+
+@pytest.mark.skipif(not KNOWN_GLIBC, reason="needs glibc 2.26 to 2.41")
+def test_small_objects_that_outlive_tensors_do_not_keep_their_places_from_being_used_again():
+    command = [sys.executable, "-c", TENSORS_AMONG_SMALL_OBJECTS]
+    stocked, unstocked = (int(subprocess.check_output([*command, way])) for way in ("stocked", "unstocked"))
+    assert stocked <= 16 < unstocked
 
 
 by_request = pytest.mark.skipif(

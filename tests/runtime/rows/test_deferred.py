@@ -10,6 +10,7 @@ import torch
 from row_chains import assert_same_bits, head, plain, run, runtime_on
 from torch.utils.checkpoint import checkpoint
 
+from tightfit.engine.compat.memory import CAN_BAR
 from tightfit.engine.runtime.rows.deferred import Deferred
 from tightfit.engine.spec.errors import Unsupported
 
@@ -191,6 +192,7 @@ def test_giving_it_other_memory_is_refused(misuse):
         misuse(torch.ones(64, 1003) * 2)
 
 
+@pytest.mark.skipif(not CAN_BAR, reason="this torch cannot bar a storage")
 def test_a_read_that_no_operator_shows_raises():
     other = torch.ones(64, 1003)
     with runtime_on(pieces=4), pytest.raises(RuntimeError, match=r"computed in pieces|incompatible tensor type"):
