@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..compat.loading import ZIP_LOADER, maps_the_file
+from ..compat.loading import ZIP_LOADER, maps_the_file, reading_into_own_memory
 from ..compat.patching import replaced
 from ..compat.tensors import storage_of
 from ..memory.tier import as_bytes
@@ -64,7 +64,7 @@ def _loading(load: Callable[..., Any], runtime: Runtime, loader: Loader, watch: 
     def loading(*args: Any, **kwargs: Any) -> Any:
         if maps_the_file(kwargs) or not watch():
             return load(*args, **kwargs)
-        with loader.reading(max((value.nbytes for value in runtime.weights), default=0)):
+        with loader.reading(max((value.nbytes for value in runtime.weights), default=0)), reading_into_own_memory():
             with runtime.interceptor.paused():
                 loader.make_room_to_read()
             return load(*args, **kwargs)
