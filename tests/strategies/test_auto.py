@@ -82,13 +82,12 @@ def test_on_the_cpu_the_smallest_weights_are_updated_after_backward():
     assert auto._early_sets(problem_of(trace, GPU)) == [frozenset(range(8))]
 
 
-def test_an_idle_core_writes_an_activation_out_while_forward_still_reads_it():
+def test_an_activation_is_not_written_out_while_an_extension_may_still_fill_it():
     problem = problem_of(stack(product=2.0, trained=False), replace(CPU, spare_core=True))
-    plan, outcome = solve(problem, 0.4)
+    plan, _ = solve(problem, 0.4)
     touches, operators = problem.trace_of(plan).touches, problem.trace_of(plan).operators
     saves = [(at, index) for at, actions in plan.actions.items() for action, index in actions if action == "save"]
-    assert all(touches[index][0] < at for at, index in saves) and not outcome.forced_bytes
-    assert any(at <= use and not operators[use].backward for at, index in saves for use in touches[index])
+    assert saves and all(use < at or operators[use].backward for at, index in saves for use in touches[index])
 
 
 def test_the_leanest_plan_has_room_for_all_operands_of_a_foreign_optimizer():

@@ -44,19 +44,18 @@ def schedule(layout: Layout, level: int, plan: Plan) -> None:
 
 
 def _write_behind(layout: Layout, free: np.ndarray, plan: Plan) -> dict[Gap, int]:
-    """Have an idle core write an activation out once it is final, and keep it that long. Returns where each leaves."""
-    trace, leaves = layout.trace, {}
-    before, taken = np.cumsum([0.0, *idle_seconds(trace, layout.costs)]), 0.0
-    final = {
-        gap: max((position + 1 for position in trace.writers[gap.storage] if position < gap.start), default=gap.start)
-        for gap in layout.chosen
-        if gap.downloads and gap.returns and gap.nbytes >= _WORTH_STARTING_AHEAD
-        if trace.storages[gap.storage].kind is Kind.ACTIVATION
-    }
-    for gap in sorted(final, key=final.__getitem__):
-        begin = max(taken, before[final[gap]])
+    """Keep an activation a little longer, where an idle core can write it out meanwhile. Returns where each leaves.
+
+    The write does not start before the last use: until then an extension may still be filling the storage, unseen.
+    """
+    before, taken, leaves = np.cumsum([0.0, *idle_seconds(layout.trace, layout.costs)]), 0.0, {}
+    for gap in sorted(layout.chosen, key=lambda gap: gap.start):
+        is_activation = layout.trace.storages[gap.storage].kind is Kind.ACTIVATION
+        if not (gap.downloads and gap.returns and gap.nbytes >= _WORTH_STARTING_AHEAD and is_activation):
+            continue
+        begin = max(taken, before[gap.start])
         end = begin + layout.costs.download_seconds(gap.nbytes)
-        leave = max(int(np.searchsorted(before, end)), gap.start)
+        leave = int(np.searchsorted(before, end))
         if leave < gap.stop and free[gap.start : leave].min(initial=gap.nbytes) >= gap.nbytes:
             free[gap.start : leave] -= gap.nbytes
             plan.add(int(np.searchsorted(before, begin, side="right")) - 1, "save", gap.storage)
