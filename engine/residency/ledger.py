@@ -236,8 +236,8 @@ class Ledger:
         elif value.pending and self.backend.shortfall(self.backend.yet_to_take(value)) > 0:
             return False
         if value.pending:
-            value.pending = False
             self.backend.wait(value)
+            value.pending = False
         return value.resident
 
     # Eviction
@@ -283,8 +283,8 @@ class Ledger:
             self._load(value)
         else:
             self._relieve(self.backend.yet_to_take(value))
-        value.pending = False
         self.backend.wait(value)
+        value.pending = False
 
     def _load(self, value: Value) -> None:
         self.backend.fetch(value)

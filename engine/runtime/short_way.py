@@ -63,22 +63,24 @@ def short_way(
             cursor.act(position)
         signature: list[Any] = []
         is_ready = True
-        try:
-            for item in (*args, *kwargs.values()) if kwargs else args:
-                if (kind := type(item)) is Tensor or kind is Parameter:
-                    if (value := known[id(storage_of(item))].value) is not None:
-                        if value.pending or not value.resident:
-                            ledger.restore_if_room(value)
-                        is_ready &= is_usable(value, entry.writes)
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            if (kind := type(item)) is Tensor or kind is Parameter:
+                try:
+                    value = known[id(storage_of(item))].value
                     signature.append((item.shape, item.dtype))
-                elif kind in SCALARS or (kind is list and item and type(item[0]) is int):
-                    signature.append(item)
-                elif (others := signature_of((item,), storages, entry.writes)) is not None:
-                    signature += others
-                else:
+                except _NOT_READY:
                     is_ready = False
-        except _NOT_READY:
-            is_ready = False
+                    break
+                if value is not None:
+                    if value.pending or not value.resident:
+                        ledger.restore_if_room(value)
+                    is_ready &= is_usable(value, entry.writes)
+            elif kind in SCALARS or (kind is list and item and type(item[0]) is int):
+                signature.append(item)
+            elif (others := signature_of((item,), storages, entry.writes)) is not None:
+                signature += others
+            else:
+                is_ready = False
         estimate = entry.estimate
         needed, resident = estimate.nbytes + estimate.workspace, ledger.resident_bytes
         if (

@@ -7,9 +7,11 @@ import torch
 from harness import adamw, assert_identical, train_fitted, train_plain
 from torch import nn
 
+from tightfit.engine import fit
 from tightfit.engine.runtime import estimates
 from tightfit.engine.runtime.cursor import Cursor
 from tightfit.engine.runtime.follower import Follower
+from tightfit.engine.runtime.storages import Storages
 
 STEPS = 8
 
@@ -110,3 +112,18 @@ def test_a_pass_that_differs_from_its_plan_keeps_the_result_and_the_limit(strate
     ours = train_fitted(build, data, strategy, share, adamw, **({"max_recompute": 99.0} if strategy == "dtr" else {}))
     assert_identical(ours, train_plain(build, data, adamw))
     assert ours.tensor_peak <= ours.fitter.enforcer.share_bytes
+
+
+def test_an_error_in_a_load_on_the_short_way_is_raised(monkeypatch):
+    def failing_once(storages, value):
+        monkeypatch.undo()
+        raise torch.OutOfMemoryError("while loading")
+
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(10)))
+    loss, x = lambda x: model(x).square().mean(), torch.randn(16, 256)
+    with fit(model, torch.optim.SGD(model.parameters(), lr=0.1), "30%") as fitted:
+        for _ in range(4):
+            fitted.step(loss, x)
+        monkeypatch.setattr(Storages, "wait", failing_once)
+        with pytest.raises(torch.OutOfMemoryError, match="while loading"):
+            fitted.step(loss, x)
