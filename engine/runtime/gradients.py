@@ -1,6 +1,7 @@
 """Take each gradient as backward delivers it: add it to the step's sum, and update its weight if the step is ready.
 
-``.grad`` is empty while a pass runs, so that every pass of a step runs the same operators and one plan fits all.
+``.grad`` is empty while backward runs, so that every pass of a step runs the same operators and one plan fits all.
+Until then it holds the sums, which a loss function may read, clear, or add to by a backward of its own.
 """
 
 from collections import Counter
@@ -44,7 +45,7 @@ class Gradients:
         # Not a weight that another optimizer trains: that one keeps its gradient.
         stepped_in_place = self._groups.keys() - set(self._with_gaps)
         self.may_update_early = {index for index, weight in enumerate(self.weights) if weight in stepped_in_place}
-        self._is_stepping = self._has_seen_sparse = False
+        self._is_stepping = self._shows_sums = False
         self.is_managed = True
         self.reducer: Reducer | None = None
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
@@ -87,19 +88,10 @@ class Gradients:
     @contextmanager
     def collecting(self, early: Collection[int] = (), is_trial: bool = True) -> Iterator[None]:
         """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
-        if not (self.is_managed or self.reducer or self._has_seen_sparse):
-            yield  # Nothing is planned, and autograd adds them up to the same bits.
-            for weight in self._groups if self.is_streamable else ():
-                if weight.grad is not None and weight.grad.is_sparse:
-                    self._has_seen_sparse, weight.grad = True, weight.grad.to_dense()
-            return
-        self._sums = {}
-        for index, weight in enumerate(self.weights):
-            # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
-            is_hooked = run_after_other_hooks(weight, self._hooks[index])
-            if weight.grad is not None and (is_trial or not is_hooked):
-                self._sums[index], weight.grad = weight.grad, None
-        self._early = early
+        self._sums, self._early = {}, early
+        self._shows_sums = not is_trial
+        if is_trial:
+            self._hide_sums()
         try:
             yield
         finally:
@@ -108,6 +100,12 @@ class Gradients:
             self._done.clear()
             for index, total in sums.items():
                 self.weights[index].grad = total
+
+    def backward(self, loss: Tensor) -> None:
+        """The one that ends a pass, within ``collecting``."""
+        self._hide_sums()
+        self._shows_sums = False
+        loss.backward()
 
     def step(self, skip: bool) -> None:
         """Update whichever of the optimizer's weights has a gradient, and clear those. Call with the runtime on."""
@@ -139,33 +137,49 @@ class Gradients:
         groups = [list(map(id, group["params"])) for group in self._optimizer.param_groups]
         return groups, [weight.requires_grad for weight in self._parameters]
 
+    def _hide_sums(self) -> None:
+        assert self._sums is not None
+        for index, weight in enumerate(self.weights):
+            # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
+            is_hooked = run_after_other_hooks(weight, self._hooks[index])
+            if weight.grad is not None and not (is_hooked and self._shows_sums):
+                self._sums[index], weight.grad = weight.grad, None
+
     def _deliver(self, index: int, weight: Tensor) -> None:
-        if self._sums is None or weight.grad is None:
+        if (sums := self._sums) is None or (gradient := weight.grad) is None:
             return
-        gradient, weight.grad = weight.grad, None
-        self._has_seen_sparse |= gradient.is_sparse
+        weight.grad = None
+        if self.is_managed or self.reducer or index in sums or gradient.is_sparse:
+            self._take(sums, index, gradient)
+        else:
+            sums[index] = gradient
+        if self._shows_sums:
+            weight.grad = sums.pop(index, None)
+
+    def _take(self, sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:
+        weight = self.weights[index]
         if gradient.is_sparse and self.is_streamable and (weight in self._groups or self.reducer):
             gradient = gradient.to_dense()
         interceptor = self._interceptor
         interceptor.rows.before_write(weight)
         executor = interceptor.executor
-        if is_wrapper(gradient) and index in self._sums and not executor.is_trial:
-            gradient = self._sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
-        is_only_kept = not (self.reducer or index in self._sums or index in self._early or index in self.absent_sums)
+        if is_wrapper(gradient) and index in sums and not executor.is_trial:
+            gradient = sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
+        is_only_kept = not (self.reducer or index in sums or index in self._early or index in self.absent_sums)
         if is_only_kept and executor.skips(DELIVER):
-            self._sums[index] = gradient
+            sums[index] = gradient
             return
         with interceptor.paused():
             executor.deliver(index, gradient)
             if executor.is_trial:
                 return
-            total = self._add(index, gradient, self._sums.pop(index, None))
+            total = self._add(index, gradient, sums.pop(index, None))
             if self.reducer and self.reducer.take(weight, total):
                 return
             if index in self._early:
                 self._update_early(index, total)
                 return
-            self._sums[index] = total
+            sums[index] = total
             if index in self.absent_sums and self.is_managed and not total.is_sparse:
                 value = interceptor.storages.value_of(total)
                 interceptor.storages.settle(value, interceptor.ledger.streamed)

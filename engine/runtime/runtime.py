@@ -180,7 +180,7 @@ class Runtime:
             try:
                 with self._following(gradients.state_values if last else None):
                     loss = forward()
-                    loss.backward()
+                    gradients.backward(loss)
                 loss = loss.detach()
             finally:
                 with self.interceptor.paused():
