@@ -8,6 +8,7 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save or copy one storage at a time |
 | runtime/grouped_updates | each optimizer's module | a script steps itself | update a few weights at a time |
 | compat/taps | TorchDispatchMode | a mode tap idles | wake it when another mode is entered |
+| compat/loading | serialization | torch 2.11 loads a file in a block | read into memory that can be freed |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
 | compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
 | api/events | Module, autograd, inference_mode | a ``fit`` block is open | hear of a script's passes and moves |

@@ -4,6 +4,7 @@ import resource
 import signal
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -77,11 +78,14 @@ def test_a_write_that_fails_behind_is_raised_and_the_tensor_stays(mapped):
     assert torch.equal(tensor, torch.arange(2**20))
 
 
-def test_a_slot_that_the_page_cache_does_not_hold_is_read_ahead(monkeypatch):
+@pytest.mark.parametrize(("answer", "expected"), [([BlockingIOError], [2**23]), ([1], [])])
+def test_a_slot_is_read_ahead_unless_the_page_cache_holds_it(monkeypatch, answer, expected):
+    """The kernel's answer is given: a read that must not wait may still be served by a disk that is fast enough."""
     asked, storage = [], torch.arange(2**20).untyped_storage()
     monkeypatch.setattr(SpillFile, "read_ahead", lambda _, offset, nbytes: asked.append(nbytes))
     with closing(DiskTier(storage.device, None, cached=False)) as tier:
         slot = tier.allocate(storage.nbytes())
         slot.write(storage)
-        slot.fetch(storage)
-    assert asked == [2**23]
+        with mock.patch("os.preadv", side_effect=answer):
+            slot.fetch(storage)
+    assert asked == expected
