@@ -22,7 +22,7 @@ from .problem import Problem, Room
 _LEAVING = ("spill", "drop")
 _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: "gradients"}
 # What a second of the link's idle time may turn out to be worth: from nothing, if it stays idle, to all of it.
-_TOLLS = (0.02, 0.1, 0.5)
+_TOLLS = (0.02, 0.05, 0.1, 0.5, 1.0)
 # Where updating in backward takes the host long, the shares of the gradients' bytes for which it is tried.
 _EARLY_SHARES = (0.15, 0.4, 0.7, 0.95)
 # The smallest weights, such as biases, are updated together after backward: up to this share, and these bytes.
