@@ -90,6 +90,15 @@ def test_an_activation_is_not_written_out_while_an_extension_may_still_fill_it()
     assert saves and all(use < at or operators[use].backward for at, index in saves for use in touches[index])
 
 
+def test_on_a_gpu_an_activation_is_not_downloaded_before_an_operator_has_read_it():
+    problem = problem_of(stack(trained=False), GPU)
+    plan, _ = solve(problem, 0.4)
+    trace = problem.trace_of(plan)
+    saves = [(at, index) for at, actions in plan.actions.items() for action, index in actions if action == "save"]
+    made = [(at, trace.touches[index]) for at, index in saves if trace.storages[index].kind is Kind.ACTIVATION]
+    assert made and all(touches[1] < at for at, touches in made)
+
+
 def test_the_leanest_plan_has_room_for_all_operands_of_a_foreign_optimizer():
     problem = problem_of(stack(), CPU, update_bytes=900 * MIB)
     assert problem.simulate(auto.leanest(problem)).peak_with_workspace >= 900 * MIB

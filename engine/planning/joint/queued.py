@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...residency.plan import Action, Plan
+from ...residency.trace import Kind
 from ..clocks import Clocks
 from .backlog import Backlog, Floats
 from .layout import Gap, Layout, Way
@@ -121,8 +122,14 @@ class _Walk:
                 self.starting[gap.start].append(self._trip(gap, gap.start, back, due.get(gap, 0.0)))
 
     def _first_save(self, gap: Gap) -> int:
-        """A storage that is last written well before its last use is downloaded while it is still being read."""
-        written = max((p for p in self.layout.trace.writers[gap.storage] if p < gap.start), default=-1)
+        """A storage that is last written well before its last use is downloaded while it is still being read.
+
+        Not before an operator has read it, though: until then an extension may be filling it, unseen.
+        """
+        trace = self.layout.trace
+        written = max((p for p in trace.writers[gap.storage] if p < gap.start), default=-1)
+        if trace.storages[gap.storage].kind not in (Kind.WEIGHT, Kind.STATE):
+            written = next((p for p in trace.touches[gap.storage] if p > written), gap.start)
         wanted = self.times[gap.start] - _ALLOWANCE * self.costs.download_seconds(gap.nbytes)
         return min(max(bisect_right(self.times, wanted) - 1, written + 1), gap.start)
 
