@@ -22,6 +22,12 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, use_cache=False, **shape))
 
 
+def mostly_frozen():
+    model = llama()
+    model.model.layers.requires_grad_(False)
+    return model
+
+
 def batches():
     rows = torch.randint(128, (STEPS, 2, 48), generator=torch.Generator().manual_seed(1))
     return [{"input_ids": row, "labels": row} for row in rows]
@@ -88,14 +94,14 @@ def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(bud
 
 
 def test_frozen_weights_come_back_in_each_step_and_are_not_written_again(monkeypatch):
-    def mostly_frozen():
-        model = llama()
-        model.model.layers.requires_grad_(False)
-        return model
-
     step = last_step("25%", monkeypatch, mostly_frozen)
     assert step.copied == [step.predicted.uploaded_bytes, step.predicted.downloaded_bytes]
     assert step.copied[0] > step.copied[1]
+
+
+def test_a_plan_still_recomputes_in_a_budget_that_the_largest_replays_pass(monkeypatch):
+    step = last_step("20%", monkeypatch, mostly_frozen)
+    assert step.plan.strategy == "auto" and step.predicted.recompute > 0 == step.forced
 
 
 @pytest.mark.slow

@@ -187,10 +187,10 @@ class Descent:
 
     def _undo_replay(self, peak: int) -> bool:
         """Nothing else can leave, so the replays before the peak's operator take too much."""
-        gaps = self.layout.returning.get(peak)
-        if gaps:
-            self._choose(max(gaps, key=lambda gap: gap.storage), Way.TRANSFER)
-        return bool(gaps)
+        if not (gaps := self.layout.returning.get(peak)):
+            return False
+        self._choose(max(gaps, key=lambda gap: gap.storage), Way.TRANSFER)
+        return True
 
     def _index_gaps(self) -> None:
         for gap in dict.fromkeys(self.layout.changed):
