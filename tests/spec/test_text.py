@@ -12,7 +12,7 @@ def test_config_reads_the_same_however_an_editor_saved_it(tmp_path, text, encodi
 
 
 def test_file_that_is_no_text_is_named(tmp_path):
-    (tmp_path / "job.yaml").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\xff\xfe")
+    (tmp_path / "job.yaml").write_bytes(bytes(range(256)))
     with pytest.raises(ConfigError, match=r"job\.yaml is not text.*UTF-8"):
         read_text(tmp_path / "job.yaml")
 
