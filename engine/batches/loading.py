@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 
 from ..compat.tensors import version_of
 from ..data.checks import naming_files
+from ..data.info import row_lengths
 from ..runtime.randomness import derive_seed, private_stream
 from ..spec.budget import MIB
 from ..spec.errors import ConfigError, TightfitError, as_fault
@@ -98,14 +99,17 @@ class Reader(Dataset[Batch | TightfitError]):
         finally:
             del loaded  # ends the workers now, even while a traceback holds this frame
 
-    def largest_batch(self, ranked: Sequence[int], batches: int | None) -> list[Batch]:
-        """A batch of those ``ranked`` rows, largest first, that are among the first so many batches; or no batch."""
-        size = len(self.dataset)
-        if batches is not None and batches * self.batch_size < size:
-            ranked = numpy.asarray(ranked)[numpy.isin(ranked, self._order(0)[: batches * self.batch_size])].tolist()
-        if not ranked:
+    def largest_batch(self, batches: int | None = None) -> list[Batch]:
+        """One that is as large as any of the first so many batches, or of all; none if rows' lengths are not known."""
+        lengths = row_lengths(self.dataset)
+        if lengths is None or batches == 0 or not len(lengths):
             return []
-        batch = self[0, -1, list(itertools.islice(itertools.cycle(ranked), min(self.batch_size, size)))]
+        read = numpy.asarray(self._order(0)[: None if batches is None else batches * self.batch_size])
+        ranked = read[numpy.argsort(-lengths[read], kind="stable")]
+        rows = ranked[: self.batch_size].tolist()
+        if len(rows) > 1:  # Attention builds its mask only for a batch that has padding.
+            rows[-1] = int(ranked[-1])
+        batch = self[0, -1, rows]
         if isinstance(batch, TightfitError):
             raise batch
         return [batch]

@@ -13,9 +13,9 @@ from ..spec.errors import ConfigError
 from .answers import encode_chats, tokens_of
 from .checks import require_counts, require_flags, require_path, require_task
 from .conversations import COLUMNS
-from .corpus import Corpus, Part, counted, largest, padded_width
+from .corpus import Corpus, Part, counted, padded_width
 from .files import encoding_of, open_text, reading
-from .info import NO_INFO, DataInfo
+from .info import DataInfo
 from .packing import pack as pack_rows
 from .tokenizer import keep_files, load_tokenizer, require_length
 from .tokens import IGNORED
@@ -37,11 +37,11 @@ class Chats(Dataset):
     def __init__(self, part: Part, length: int, padding: int, pack: bool) -> None:
         self._store, self._numbers, self._length, self._padding = part.store, part.numbers, length, padding
         self._starts: numpy.ndarray | None = None
-        self.info = NO_INFO
         if pack:
             rows = pack_rows(part.lengths(), length)
             self._numbers = part.numbers[numpy.argsort(rows, kind="stable")]
             self._starts = numpy.concatenate([[0], numpy.bincount(rows).cumsum()])
+        self.info = DataInfo(lengths=self.lengths())
 
     def __len__(self) -> int:
         return len(self._numbers) if self._starts is None else len(self._starts) - 1
@@ -113,7 +113,7 @@ def load(
         tokenizer=str(files),
         vocabulary=corpus.largest_token + 1,
         is_packed=pack,
-        largest=largest(lengths),
+        lengths=lengths,
     )
     trim_heap()
     return datasets

@@ -25,7 +25,6 @@ USUAL_VAL_FRACTION, MOST_HELD_OUT = 0.05, 1000
 CHARACTERS_PER_TOKEN = 32
 _GROUP_CHARACTERS = 1 << 16  # a tokenizer takes a few hundred bytes per character while it works
 _WIDTH_STEP = 8
-_LARGEST_LISTED = 1024
 _NAMES_SHOWN = 5
 
 
@@ -153,12 +152,6 @@ def in_groups(items: Iterable[Item], characters: Callable[[Item], int]) -> Itera
             group, size = [], 0
     if group:
         yield group
-
-
-def largest(lengths: numpy.ndarray) -> tuple[int, ...]:
-    """The numbers of the longest rows, the longest first."""
-    longest = numpy.argpartition(-lengths, min(len(lengths), _LARGEST_LISTED) - 1)[:_LARGEST_LISTED]
-    return tuple(sorted(longest.tolist(), key=lambda row: (-lengths[row], row)))
 
 
 def padded_width(longest: int, limit: int) -> int:

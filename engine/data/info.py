@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 from torch.utils.data import Subset
 
 from .tokenizer import keep_files
@@ -20,7 +21,7 @@ class DataInfo:
     padding: int | None = None  # the token that a classifier must look past
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # the mean and deviation that normalize images
     is_packed: bool = False  # a row holds several sequences, which only their position_ids tell apart
-    largest: tuple[int, ...] = ()  # where rows differ in size: the numbers of the largest, the very largest first
+    lengths: numpy.ndarray | None = field(default=None, compare=False)  # of each row, where they differ
 
 
 NO_INFO = DataInfo()
@@ -35,6 +36,13 @@ def data_info(dataset: Any) -> DataInfo:
         return info
     tokenizer: Any = getattr(dataset, "tokenizer", None)
     return DataInfo(tokenizer=str(keep_files(tokenizer))) if hasattr(tokenizer, "save_pretrained") else NO_INFO
+
+
+def row_lengths(dataset: Any) -> numpy.ndarray | None:
+    if isinstance(dataset, Subset):
+        lengths = row_lengths(dataset.dataset)
+        return None if lengths is None else lengths[numpy.asarray(dataset.indices, int)]
+    return info.lengths if isinstance(info := getattr(dataset, "info", None), DataInfo) else None
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
 from . import hub
 from .checks import require_counts, require_task
-from .corpus import CHARACTERS_PER_TOKEN, Corpus, Part, in_groups, largest, listed, padded_width
-from .info import NO_INFO, DataInfo, provided
+from .corpus import CHARACTERS_PER_TOKEN, Corpus, Part, in_groups, listed, padded_width
+from .info import DataInfo, provided
 from .labels import MOST_CLASSES, classes_in, label_name, numbers_of, read_label
 from .records import Columns, Record, folded, shown
 from .store import Tally
@@ -25,7 +25,7 @@ class LabelledTexts(Dataset):
 
     def __init__(self, part: Part, classes: list[int], length: int, padding: int) -> None:
         self._part, self._classes, self._length, self._padding = part, classes, length, padding
-        self.info = NO_INFO
+        self.info = DataInfo(lengths=part.lengths())
 
     def __len__(self) -> int:
         return len(self._part.numbers)
@@ -90,7 +90,7 @@ def load(
         tokenizer=str(files),
         vocabulary=max(corpus.largest_token, padding) + 1,
         padding=padding,
-        largest=largest(parts["train"].lengths()),
+        lengths=parts["train"].lengths(),
     )
     trim_heap()
     return datasets

@@ -133,9 +133,9 @@ class Session:
         The run is then profiled once, and a budget that is too small is refused now. A share is of the first steps.
         """
         with self.ranks.together():
-            if self.info.largest and self.job.memory.budget.share is None:
+            if self.job.memory.budget.share is None:
                 reach = None if steps is None else steps * self.runner.shard.width
-                batches = batches + self.train.largest_batch(self.info.largest, reach)
+                batches = batches + self.train.largest_batch(reach)
         self.plan(batches)
         is_divided = self.job.microbatches * self.runner.shard.width > 1
         if is_divided and self.objective.reduction.is_guessed:

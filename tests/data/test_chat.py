@@ -9,6 +9,7 @@ import pytest
 import toy_chats
 from toy_chats import CHATML, PAIRS, turns, write_chats, write_lines
 
+from tightfit.engine.batches.loading import Reader
 from tightfit.engine.data import chat, corpus
 from tightfit.engine.data.sources import find_sources
 from tightfit.engine.spec.errors import ConfigError
@@ -138,10 +139,24 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_row(tm
 def test_the_summary_says_what_was_cut_and_dropped_and_marks_an_example(tmp_path, load):
     pairs = [("Hi.\x1b[2J", "Yes?"), ("a", "long " * 20), ("long " * 20, "lost"), ("unanswered", " ")]
     rows = load(write_chats(tmp_path / "a.jsonl", pairs), length=40)["train"]
-    assert [len(row["labels"]) for row in rows] == [32, 40] and rows.info.largest == (1, 0)
+    assert [len(row["labels"]) for row in rows] == [32, 40] and rows.info.lengths.tolist() == [32, 40]
     for fact in ("Read 4 rows", "1 cut", "2 dropped", "a.jsonl, line 3", "a.jsonl, line 4", r"\x1b[2J"):
         assert fact in rows.info.summary
     assert rows.info.summary.endswith(r"assistant\n[[Yes?<end>\n]]")
+
+
+@pytest.mark.parametrize(("split", "batches"), [("train", 3), ("train", 40), ("train", None), ("val", None)])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_largest_batch_is_as_wide_as_the_widest_that_is_read(tmp_path, load, split, batches, shuffle):
+    sizes = [1] * 5 + [90] + [1] * 100 + [120] * 1030
+    paths = [
+        write_chats(tmp_path / name, [("a", "b" * n) for n in own])
+        for name, own in (("a.jsonl", sizes), ("b.jsonl", [1, 200, 1]))
+    ]
+    reader = Reader(load(paths[0], val_path=paths[1])[split], 2, seed=0, shuffle=shuffle)
+    read = reader.read(((0, index) for index in range(batches or -(-len(reader.dataset) // 2))), workers=0)
+    [largest] = reader.largest_batch(batches)
+    assert largest.dimensions == max(batch.dimensions for batch in read)
 
 
 def test_packing_keeps_every_conversation_whole_with_its_own_positions(tmp_path, load):

@@ -4,6 +4,7 @@ import re
 import sys
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -167,7 +168,11 @@ def pooled():
 
 
 class Ranked(Growing):
-    info = DataInfo(largest=(16, 17, 18, 19, 0))
+    info = DataInfo(lengths=numpy.array([9 if index // 4 == 4 else 2 for index in range(len(Growing()))]))
+
+    def collate_fn(self, rows):
+        inputs, labels = zip(*rows, strict=True)
+        return nn.utils.rnn.pad_sequence(inputs, batch_first=True), torch.stack(labels)
 
 
 @pytest.mark.parametrize(
