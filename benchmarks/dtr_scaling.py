@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from tightfit.engine.compat.dispatch import DispatchMode
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.residency.heuristics import Candidates
 from tightfit.engine.spec.budget import Budget
 from tightfit.engine.spec.options import HEURISTICS, MemoryOptions, Strategy
@@ -62,9 +62,9 @@ def measure(layers: int, args: argparse.Namespace) -> list[float]:
     inputs, plain = torch.randn(BATCH, WIDTH), chain(layers)
     plain_optimizer = torch.optim.SGD(plain.parameters(), 1e-4)
     options = MemoryOptions(Strategy("dtr", heuristic=args.heuristic), Budget(share=args.share), device="cpu")
-    fitter = Fitter(options, measure=True, in_own_process=False)
-    model = fitter.build(lambda: copy.deepcopy(plain))
-    fitter.attach(model, torch.optim.SGD(model.parameters(), 1e-4), StepShape())
+    controller = Controller(options, measure=True, in_own_process=False)
+    model = controller.build(lambda: copy.deepcopy(plain))
+    controller.attach(model, torch.optim.SGD(model.parameters(), 1e-4), StepShape())
 
     def forward() -> torch.Tensor:
         return model(inputs).square().mean()
@@ -75,12 +75,12 @@ def measure(layers: int, args: argparse.Namespace) -> list[float]:
         plain_optimizer.zero_grad()
 
     def fitted_step() -> None:
-        fitter.backward(forward, last=True)
-        fitter.step()
+        controller.backward(forward, last=True)
+        controller.step()
 
     with OperatorCount() as operators:
         plain_step()
-    fitter.plan([forward])
+    controller.plan([forward])
     # Every pass makes the same choices, so the evictions are counted in one that is not timed.
     with mock.patch.object(Candidates, "choose", autospec=True, side_effect=Candidates.choose) as searches:
         fitted_step()
@@ -90,12 +90,12 @@ def measure(layers: int, args: argparse.Namespace) -> list[float]:
     rows = []
     for _ in range(WARM_UP + args.steps):
         base = timed(plain_step)
-        fitter.reset_measures()
-        total, spent = timed(fitted_step), fitter.timings()
+        controller.reset_measures()
+        total, spent = timed(fitted_step), controller.timings()
         runtime = total - base - spent.remat_compute - spent.search
         costs = runtime / operators.count, spent.search / evictions, spent.cost / evictions
         rows.append([operators.count, evictions, total / base, *(1e6 * cost for cost in costs)])
-    fitter.close()
+    controller.close()
     return [statistics.median(column) for column in zip(*rows[WARM_UP:], strict=True)]
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import MemoryOptions, Strategy
 
@@ -20,7 +20,7 @@ class Trained:
     losses: list
     state: dict
     tensor_peak: int = 0
-    fitter: Fitter | None = None
+    controller: Controller | None = None
 
 
 def sgd(parameters):
@@ -70,25 +70,25 @@ def train_fitted(build, batches, strategy, budget="auto", optimizer=sgd, passes=
     autocast, backend = more.pop("autocast", None), more.pop("backend", None)
     memory = {key: more.pop(key) for key in ("spill_dir", "spill_cache", "host_budget") if key in more}
     options = MemoryOptions(Strategy(strategy, **more), parse_budget(budget), device, **memory)
-    with closing(Fitter(options, device=backend)) as fitter:
+    with closing(Controller(options, device=backend)) as controller:
         torch.manual_seed(0)
-        model = fitter.build(build)
+        model = controller.build(build)
         trained = [p for p in model.parameters() if p.requires_grad]
-        fitter.attach(model, optimizer(trained), StepShape(passes, whole_gradients=clip is not None))
+        controller.attach(model, optimizer(trained), StepShape(passes, whole_gradients=clip is not None))
         forwards = [lambda batch=batch: loss_of(model, batch, device, autocast) for batch in batches]
-        fitter.plan(forwards[:3])
+        controller.plan(forwards[:3])
         losses = []
         for number, forward in enumerate(forwards, 1):
-            losses.append(fitter.backward(forward, last=number % passes == 0).item())
+            losses.append(controller.backward(forward, last=number % passes == 0).item())
             if number % passes == 0:
-                with fitter.managed():
+                with controller.managed():
                     _clip(model, clip)
-                fitter.step()
-                fitter.check()
-        peak = fitter.usage().tensor_peak_bytes
-        with fitter.managed():
+                controller.step()
+                controller.check()
+        peak = controller.usage().tensor_peak_bytes
+        with controller.managed():
             state = {name: torch.from_numpy(_copy_out(tensor)) for name, tensor in model.state_dict().items()}
-        return Trained(losses, state, peak, fitter)
+        return Trained(losses, state, peak, controller)
 
 
 def _copy_out(tensor):

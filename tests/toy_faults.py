@@ -13,7 +13,7 @@ from torch import nn
 from toy_jobs import Augmented, Points, mlp
 
 from tightfit.engine.batches.iterator import Window
-from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.control.controller import Controller
 from tightfit.engine.saving import weights
 from tightfit.engine.spec.errors import BudgetTooSmall
 
@@ -62,7 +62,7 @@ def refuse_from_now_on():
     def check(self):
         raise BudgetTooSmall("budget is too small.", 1000 + int(os.environ["RANK"]))
 
-    Fitter.check = check
+    Controller.check = check
 
 
 def read_no_batch_ahead():

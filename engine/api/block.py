@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..control.fitter import Fitter, StepShape
+from ..control.controller import Controller, StepShape
 from ..spec.budget import parse_budget, parse_size
 from ..spec.errors import ConfigError
 from ..spec.options import MemoryOptions
@@ -134,18 +134,18 @@ def _fitting(
 ) -> Iterator[Fitted]:
     events = Events()
     with spelled_for_python(), events.installed():
-        fitter = Fitter(options, in_own_process=False)
+        controller = Controller(options, in_own_process=False)
         try:
-            built = placed(fitter, model)
-            with fitter.runtime.building():  # Some optimizers make their state at once.
+            built = placed(controller, model)
+            with controller.runtime.building():  # Some optimizers make their state at once.
                 stepper = optimizer if isinstance(optimizer, Optimizer) else optimizer(built.parameters())
             check_pair(built, stepper)
-            fitter.attach(built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None))
-            fitted = Fitted(fitter, built, stepper, accumulate, clip_norm)
-            with fitted._open(Supervisor(fitter, built, options, events)):
+            controller.attach(built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None))
+            fitted = Fitted(controller, built, stepper, accumulate, clip_norm)
+            with fitted._open(Supervisor(controller, built, options, events)):
                 yield fitted
         finally:
-            fitter.close(keep_tensors=True)
+            controller.close(keep_tensors=True)
 
 
 def _device_of(model: object) -> str:

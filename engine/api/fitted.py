@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..batches.batch import Batch, Dimensions, growth
 from ..batches.containers import map_tensors, tensors_in
 from ..compat.tensors import version_of
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..spec.errors import ConfigError
 from .arguments import NEEDS_BLOCK, kind_of
 from .spelling import spelled_for_python
@@ -22,10 +22,10 @@ class Fitted:
     """A model and its optimizer under a budget. Made by ``fit``."""
 
     def __init__(
-        self, fitter: Fitter, model: nn.Module, optimizer: Optimizer, accumulate: int, clip_norm: float | None
+        self, controller: Controller, model: nn.Module, optimizer: Optimizer, accumulate: int, clip_norm: float | None
     ) -> None:
         self.model, self.optimizer = model, optimizer
-        self._fitter, self._accumulate, self._clip_norm = fitter, accumulate, clip_norm
+        self._controller, self._accumulate, self._clip_norm = controller, accumulate, clip_norm
         self._supervisor: Supervisor | None = None  # while the block is open
         self._runtime_on, self._between_steps = ExitStack(), ExitStack()
         self._is_runtime_on = False
@@ -57,11 +57,11 @@ class Fitted:
 
     def describe(self) -> str:
         """The plan, with its predicted peak and slowdown, and the minimum budget."""
-        return self._fitter.describe() if self._planned else "There is no plan before the first step."
+        return self._controller.describe() if self._planned else "There is no plan before the first step."
 
     @contextmanager
     def _open(self, supervisor: Supervisor) -> Iterator[None]:
-        with supervisor.installed(), self._fitter.runtime.prepared(), self._runtime_on, self._between_steps:
+        with supervisor.installed(), self._controller.runtime.prepared(), self._runtime_on, self._between_steps:
             self._supervisor = supervisor
             self._hand_back()
             try:
@@ -72,7 +72,7 @@ class Fitted:
     def _take_over(self) -> None:
         """The runtime stays on from step to step, unless it has nothing to do in one."""
         self._between_steps.close()
-        runtime = self._fitter.runtime
+        runtime = self._controller.runtime
         if runtime.is_idle:
             runtime.has_woken = True  # The script's own work may have sent tensors away.
             if runtime.interceptor.tap.may_switch(is_on=True):
@@ -82,9 +82,9 @@ class Fitted:
     def _hand_back(self) -> None:
         assert self._supervisor
         if not self._is_runtime_on:
-            self._runtime_on.enter_context(self._fitter.runtime.on(watching=True))
+            self._runtime_on.enter_context(self._controller.runtime.on(watching=True))
             self._is_runtime_on = True
-        self._between_steps.enter_context(self._fitter.splitting.unplanned())
+        self._between_steps.enter_context(self._controller.splitting.unplanned())
         self._between_steps.enter_context(self._supervisor.in_charge())
         self._sums = {}
         if self._passes % self._accumulate:
@@ -109,31 +109,31 @@ class Fitted:
         )
 
     def _step(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...]) -> Tensor:
-        fitter = self._fitter
+        controller = self._controller
         if self._passes:
-            fitter.check()
+            controller.check()
         self._plan_for(loss, inputs)
         is_last = (self._passes + 1) % self._accumulate == 0
         losses: list[Tensor] = []
-        fitter.backward(partial(self._share, loss, inputs, losses), last=is_last)
+        controller.backward(partial(self._share, loss, inputs, losses), last=is_last)
         self._passes += 1
         if is_last:
             if self._clip_norm is not None:
-                with fitter.managed():
+                with controller.managed():
                     nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm, foreach=False)
-            fitter.step()
+            controller.step()
         return losses[0]
 
     def _plan_for(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
-        fitter = self._fitter
-        if fitter.is_stale:
+        controller = self._controller
+        if controller.is_stale:
             self._planned.clear()
         batch = Batch(inputs, max((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), default=1))
         # A lambda written in the loop is a new object each time, with the same code.
         key, dimensions = getattr(loss, "__code__", type(loss)), batch.dimensions
-        if key not in self._planned or not fitter.covers(growth(dimensions, self._planned[key])):
+        if key not in self._planned or not controller.covers(growth(dimensions, self._planned[key])):
             trial = partial(self._share, loss, map_tensors(inputs, _spare), [])
-            fitter.plan([trial] * 2, [batch.nbytes] * 2, type(self.model).__name__)
+            controller.plan([trial] * 2, [batch.nbytes] * 2, type(self.model).__name__)
             self._planned.setdefault(key, []).append(dimensions)
 
     def _share(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...], losses: list[Tensor]) -> Tensor:

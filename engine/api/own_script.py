@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..batches.containers import children_of
 from ..compat.dispatch import is_inside_backward
 from ..compat.modes import without_transforms
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..control.learner import Learner
 from ..control.overrun import Way
 from ..profiling.units import find_units
@@ -75,22 +75,22 @@ class OwnScript:
 
     def _start(self, model: nn.Module | Callable[[], nn.Module], moves: bool = True) -> "_LearningSupervisor":
         options, session = self._options, self._session
-        fitter = Fitter(options, in_own_process=False)
-        session.callback(fitter.close, keep_tensors=True)
-        self.model = placed(fitter, model, moves)
+        controller = Controller(options, in_own_process=False)
+        session.callback(controller.close, keep_tensors=True)
+        self.model = placed(controller, model, moves)
         check_not_parallel(*self.model.modules())
         if options.strategy.name == "offload":
             check_slices(options.strategy.slices, len(find_units(self.model)))
-        self._supervisor = supervisor = _LearningSupervisor(fitter, self.model, options, self._events)
+        self._supervisor = supervisor = _LearningSupervisor(controller, self.model, options, self._events)
         session.enter_context(supervisor.installed())
         session.enter_context(supervisor.in_charge())
         return supervisor
 
 
 class _LearningSupervisor(Supervisor):
-    def __init__(self, fitter: Fitter, model: nn.Module, options: MemoryOptions, events: Events) -> None:
-        super().__init__(fitter, model, options, events)
-        self.learner = Learner(fitter, self._roster, options)
+    def __init__(self, controller: Controller, model: nn.Module, options: MemoryOptions, events: Events) -> None:
+        super().__init__(controller, model, options, events)
+        self.learner = Learner(controller, self._roster, options)
         self._awake: ExitStack | None = None
         self._entry: tuple[nn.Module, bool] | None = None  # of the pass under way, and whether it was training
         self._calls, self._most_calls = 0, float("inf")

@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..control.roster import Roster
 from .arguments import checked_model
 
 
-def placed(fitter: Fitter, given: nn.Module | Callable[[], nn.Module], moves: bool = True) -> nn.Module:
+def placed(controller: Controller, given: nn.Module | Callable[[], nn.Module], moves: bool = True) -> nn.Module:
     """A model's own ``to`` may return nothing, or refuse as a quantized one's does, so it is called only to move."""
-    runtime = fitter.runtime
+    runtime = controller.runtime
     with runtime.building():
         model = given if isinstance(given, nn.Module) else checked_model(given())
-        if moves and any(tensor.device != fitter.device for tensor in (*model.parameters(), *model.buffers())):
-            model.to(fitter.device)
+        if moves and any(tensor.device != controller.device for tensor in (*model.parameters(), *model.buffers())):
+            model.to(controller.device)
     with runtime.interceptor.paused():
         Roster(runtime, model).adopt()
     return model

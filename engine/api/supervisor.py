@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..batches.containers import tensors_in
 from ..compat.tensors import inner_tensors, storage_of
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..control.overrun import Overrun, Way
 from ..control.roster import Roster
 from ..profiling.update_size import update_bytes
@@ -38,11 +38,17 @@ OTHER_THREAD = (
 
 
 class Supervisor:
-    def __init__(self, fitter: Fitter, model: nn.Module, options: MemoryOptions, events: Events) -> None:
-        self._runtime, self._enforcer, self._events = fitter.runtime, fitter.enforcer, events
-        self._roster = Roster(fitter.runtime, model)
+    def __init__(self, controller: Controller, model: nn.Module, options: MemoryOptions, events: Events) -> None:
+        self._runtime, self._enforcer, self._events = controller.runtime, controller.enforcer, events
+        self._roster = Roster(controller.runtime, model)
         self._overrun = Overrun(
-            fitter.runtime, fitter.enforcer, self._roster, options.budget, self._way, self._refuse, self._on_read
+            controller.runtime,
+            controller.enforcer,
+            self._roster,
+            options.budget,
+            self._way,
+            self._refuse,
+            self._on_read,
         )
         self._depth = 0  # of the module calls and backward passes under way
         self._closures: list[bool] = []  # for each optimizer's step under way, whether it has one

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..batches.iterator import Position, Window
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..saving.staging import writing
 from ..spec.result import Result
 from ..training.session import Session
@@ -53,24 +53,24 @@ def bench(session: Session, result: Result) -> None:
 
 def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, float]:
     """One repetition's figures; with several processes, the largest of each."""
-    fitter, updates = session.fitter, session.job.bench.optimizer_step
+    controller, updates = session.controller, session.job.bench.optimizer_step
     input_bytes = sum(batch.nbytes for batch in window.read_ahead(sys.maxsize))
     session.plan(window.read_ahead())
     gc.collect()
-    fitter.reset_measures()
-    model_bytes = fitter.tensor_bytes()
-    figures = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), fitter)
-    timings, peak = fitter.timings(), fitter.usage().tensor_peak_bytes or 0
+    controller.reset_measures()
+    model_bytes = controller.tensor_bytes()
+    figures = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), controller)
+    timings, peak = controller.timings(), controller.usage().tensor_peak_bytes or 0
     if not updates:
-        with fitter.managed():
+        with controller.managed():
             session.runner.optimizer.zero_grad()
     with session.ranks.together():
-        fitter.check()
+        controller.check()
     figures |= {
         "input_mem": input_bytes / MB,
         "model_mem": (input_bytes + model_bytes) / MB,
         # On the CPU the batch exists before the step does; a GPU's copy of it is in the peak.
-        "total_mem": (peak + (input_bytes if fitter.device.type == "cpu" else 0)) / MB,
+        "total_mem": (peak + (input_bytes if controller.device.type == "cpu" else 0)) / MB,
         "base_compute_time": timings.base_compute * 1000,
         "remat_compute_time": timings.remat_compute * 1000,
         "search_time": timings.search * 1000,
@@ -80,15 +80,15 @@ def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, flo
     return figures | {"ips": window.samples / figures["time"] * 1000}
 
 
-def _timed(work: Callable[[], object], fitter: Fitter) -> dict[str, float]:
+def _timed(work: Callable[[], object], controller: Controller) -> dict[str, float]:
     def issue() -> float:
         work()
         return time.perf_counter()
 
-    fitter.synchronize()
+    controller.synchronize()
     started = time.perf_counter()
-    issued, on_device = fitter.timed(issue)
-    fitter.synchronize()
+    issued, on_device = controller.timed(issue)
+    controller.synchronize()
     ended = time.perf_counter()
     return {
         "time": (ended - started) * 1000,
@@ -101,7 +101,7 @@ def _settings(session: Session) -> dict[str, Any]:
     job, memory = session.job, session.job.memory
     bounded = memory.budget.size is not None or memory.budget.share is not None
     return {
-        "memory_budget": (bounded and session.fitter.usage().budget_bytes) or -1,
+        "memory_budget": (bounded and session.controller.usage().budget_bytes) or -1,
         "model": f"'{job.name}" if job.name.startswith(tuple("=+-@")) else job.name,  # or a spreadsheet would run it
         "strategy": memory.strategy.name,
         "heuristic": memory.strategy.heuristic if memory.strategy.name == "dtr" else "",
@@ -112,7 +112,7 @@ def _settings(session: Session) -> dict[str, Any]:
         "accumulate": job.accumulate,
         "precision": job.precision,
         "optimizer_step": str(job.bench.optimizer_step).lower(),
-        "device": str(session.fitter.device),
+        "device": str(session.controller.device),
         "threads": torch.get_num_threads(),
         "processes": session.ranks.size,
     }

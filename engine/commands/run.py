@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..distributed.ranks import Ranks
 from ..memory.process import peak_resident_bytes
 from ..memory.select import gpu_count
@@ -67,7 +67,7 @@ class _Run:
         self.signals = Signals()
         self._job, self._ranks = job, Ranks()
         self._console = Console(speaks=self._ranks.first)
-        self._fitter: Fitter | None = None
+        self._controller: Controller | None = None
         self._failure: Failure | None = None
         self._in_step = True  # with the other processes, so that figures can still be exchanged
         self._reserve: Path = job.folder / ".reserved"
@@ -84,10 +84,10 @@ class _Run:
         self.signals.deferred = ranks.size > 1  # several processes stop only where they can agree to
         with ranks.together():
             job = for_this_process(job, ranks)
-            self._fitter = Fitter(job.memory, measure=job.command == "bench", plan_only=job.command == "plan")
-            cleanup.callback(self._fitter.close)
-        self.result.hardware = hardware(self._fitter.device, ranks.size)
-        session = Session(job, self._fitter, ranks, self._console, self.signals, cleanup, _runner_for(job))
+            self._controller = Controller(job.memory, measure=job.command == "bench", plan_only=job.command == "plan")
+            cleanup.callback(self._controller.close)
+        self.result.hardware = hardware(self._controller.device, ranks.size)
+        session = Session(job, self._controller, ranks, self._console, self.signals, cleanup, _runner_for(job))
         COMMANDS[job.command](session, self.result)
         self.signals.deferred = True
 
@@ -129,7 +129,9 @@ class _Run:
 
     def _measure(self) -> None:
         """Each figure is the largest among the processes."""
-        usages = [{"peak_bytes": peak_resident_bytes()} if self._fitter is None else asdict(self._fitter.usage())]
+        usages = [
+            {"peak_bytes": peak_resident_bytes()} if self._controller is None else asdict(self._controller.usage())
+        ]
         if self._in_step:
             with contextlib.suppress(RuntimeError):
                 usages = self._ranks.gather(usages[0])

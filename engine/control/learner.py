@@ -32,8 +32,8 @@ from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
 from ..strategies.problem import Problem
 from . import plan_report
+from .controller import COUNTED_STEPS, Controller
 from .decision import Decision, decide
-from .fitter import COUNTED_STEPS, Fitter
 from .roster import Roster
 from .splitting import LearnedRules
 
@@ -66,10 +66,10 @@ class _Pattern:
 
 
 class Learner:
-    def __init__(self, fitter: Fitter, roster: Roster, options: MemoryOptions) -> None:
-        self._fitter, self._roster, self._options = fitter, roster, options
-        self._runtime, self._enforcer = fitter.runtime, fitter.enforcer
-        self._rows, self._rules = fitter.runtime.interceptor.rows, LearnedRules(fitter.splitting)
+    def __init__(self, controller: Controller, roster: Roster, options: MemoryOptions) -> None:
+        self._controller, self._roster, self._options = controller, roster, options
+        self._runtime, self._enforcer = controller.runtime, controller.enforcer
+        self._rows, self._rules = controller.runtime.interceptor.rows, LearnedRules(controller.splitting)
         self._rows.follow(self._rules.between_passes())
         self._patterns: dict[Hashable, _Pattern] = {}
         self._attempts: Counter[Hashable] = Counter()
@@ -193,7 +193,7 @@ class Learner:
         """The plan that was followed last."""
         if self._followed is None:
             return "There is no plan yet: tensors leave the device on demand."
-        enforcer, usage = self._enforcer, self._fitter.usage()
+        enforcer, usage = self._enforcer, self._controller.usage()
         usage.predicted_peak_bytes, usage.predicted_step_seconds = enforcer.predicted_peak, self._followed.step_seconds
         return plan_report.describe(self._followed, usage)
 
@@ -295,7 +295,7 @@ class Learner:
         ]
         whole = pattern.trace.whole and replace(pattern.trace.whole, parameters=parameters)
         trace, name = replace(pattern.trace, parameters=parameters, whole=whole), type(self._roster.model).__name__
-        return Problem(trace, shape, set(), self._fitter.costs, self._options.strategy, name)
+        return Problem(trace, shape, set(), self._controller.costs, self._options.strategy, name)
 
     def _state_count(self, index: int, nbytes: int) -> int:
         if not self._steps and not self._runtime.kernels.are_real:
@@ -311,14 +311,14 @@ class Learner:
         enforcer.measure_floor()
         pattern.decision = pattern.follower = None
         try:
-            decision = self._fitter.splitting.decide(problem, pattern.rule)
+            decision = self._controller.splitting.decide(problem, pattern.rule)
         except BudgetTooSmall:
             # A plan cannot move what an earlier pass made, so eviction on demand may do with less, as it just did.
             if may_refuse and (self._options.strategy.name != "auto" or budget.share is not None):
                 raise
             pattern.is_decided = True
             return
-        if pattern.rule and self._fitter.splitting.is_whole_better(problem.plain, decision):
+        if pattern.rule and self._controller.splitting.is_whole_better(problem.plain, decision):
             self._rules.trace_whole(self._entry)
             self._pattern = None
             del self._patterns[self._key]

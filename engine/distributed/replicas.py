@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from .buckets import sum_gradients, take_from_first
 from .ranks import Ranks
 from .running_stats import RunningStats
@@ -15,8 +15,8 @@ from .written import Written
 class Replicas:
     """For a job whose every process has the whole model."""
 
-    def __init__(self, model: nn.Module, fitter: Fitter, ranks: Ranks, warn: Callable[[str], None]) -> None:
-        self._model, self._fitter, self._ranks, self._warn = model, fitter, ranks, warn
+    def __init__(self, model: nn.Module, controller: Controller, ranks: Ranks, warn: Callable[[str], None]) -> None:
+        self._model, self._controller, self._ranks, self._warn = model, controller, ranks, warn
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._warned: set[str] = set()
         with self._exchanging():
@@ -75,5 +75,5 @@ class Replicas:
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
-        with self._fitter.managed(), self._fitter.without_refusal():
+        with self._controller.managed(), self._controller.without_refusal():
             yield

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.saved_state import is_in_state_dict, slot_names
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..spec.errors import ConfigError
 from .checkpoints import Checkpoint
 from .learnt import Settings, load_learnt, save_learnt
@@ -109,17 +109,19 @@ def _wrapper_of(key: str, known: set[str]) -> str | None:
     return key or None
 
 
-def restore_snapshot(checkpoint: Checkpoint, part: ModelPart, origin: Origin, rank: int, fitter: Fitter) -> None:
-    with fitter.managed():
+def restore_snapshot(
+    checkpoint: Checkpoint, part: ModelPart, origin: Origin, rank: int, controller: Controller
+) -> None:
+    with controller.managed():
         _check_frozen(checkpoint, part, origin)
-    _restore_model(_stored_model(checkpoint), part, fitter)
-    load_states(_saved(checkpoint, "optimizer"), checkpoint.tensors, part, fitter.managed)
+    _restore_model(_stored_model(checkpoint), part, controller)
+    load_states(_saved(checkpoint, "optimizer"), checkpoint.tensors, part, controller.managed)
     learnt = [process["learnt"] for process in checkpoint.processes if "learnt" in process]
     extras = _saved(checkpoint, "extra")
-    with fitter.managed():
+    with controller.managed():
         # This rank's own values win. The others' fill in for a parameter group of which it had no weight.
         for saved in (*reversed(learnt), *learnt[rank : rank + 1]):
-            load_learnt(saved, checkpoint.tensors, part.optimizer, fitter.device)
+            load_learnt(saved, checkpoint.tensors, part.optimizer, controller.device)
         for name, module in _with_extra_state(part.model):
             if name in extras:
                 module.set_extra_state(unpack(extras[name], checkpoint.tensors, None))
@@ -138,20 +140,20 @@ def _check_frozen(checkpoint: Checkpoint, part: ModelPart, origin: Origin) -> No
                 )
 
 
-def _restore_model(stored: dict[str, Stored], part: ModelPart, fitter: Fitter) -> None:
+def _restore_model(stored: dict[str, Stored], part: ModelPart, controller: Controller) -> None:
     targets = {name: tensor for name, tensor in _named_tensors(part.model) if part.holds(name)}
     plain = {key: tensor for name, whole in targets.items() for key, tensor in plain_parts(name, whole).items()}
     buffers = {_join(prefix, name) for prefix, module in part.model.named_modules() for name in slot_names(module)}
     buffers -= dict(part.model.named_parameters()).keys()
     for key, entry in stored.items():
-        with fitter.managed():
+        with controller.managed():
             if key in buffers and part.holds(key):
-                entry.read_into(_buffer(part.model, key, entry, fitter))
+                entry.read_into(_buffer(part.model, key, entry, controller))
             elif key in plain:
                 entry.read_into(plain[key])
 
 
-def _buffer(model: nn.Module, name: str, entry: Stored, fitter: Fitter) -> Tensor:
+def _buffer(model: nn.Module, name: str, entry: Stored, controller: Controller) -> Tensor:
     """The model's buffer, replaced first where training had given it another shape."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
@@ -161,7 +163,7 @@ def _buffer(model: nn.Module, name: str, entry: Stored, fitter: Fitter) -> Tenso
         or buffer.layout != torch.strided
         or (tuple(buffer.shape), buffer.dtype) != (entry.shape, entry.dtype)
     ):
-        fresh = torch.empty(entry.shape, dtype=entry.dtype, device=fitter.device)
+        fresh = torch.empty(entry.shape, dtype=entry.dtype, device=controller.device)
         if buffer is None or buffer.layout == torch.strided:  # a sparse one is taken to be constant
             setattr(module, attribute, fresh)
         return fresh

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..compat.ownership import storage_key
 from ..compat.pretrained import as_saved
 from ..compat.tensors import is_wrapper
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..data.info import LABELS_FILE, NO_INFO, DataInfo
 from ..distributed.ranks import Ranks
 from ..memory.slicing import byte_size
@@ -30,14 +30,14 @@ from .values import plain_parts
 SHARD_BYTES = 2 * 10**9
 
 
-def save_weights(folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks, info: DataInfo = NO_INFO) -> None:
+def save_weights(folder: Path, part: ModelPart, controller: Controller, ranks: Ranks, info: DataInfo = NO_INFO) -> None:
     """Each process of the first replica writes what it owns. The model stays as it was."""
     model, new = part.model, folder.with_name(f".{folder.name}.new")
     with staged(new, ranks) as partial:
         if has_adapter(model):
-            _write_adapters(partial, folder, part, fitter, ranks, info)
+            _write_adapters(partial, folder, part, controller, ranks, info)
         else:
-            _write_model(partial, folder, part, fitter, ranks)
+            _write_model(partial, folder, part, controller, ranks)
         with ranks.together(), writing(folder):
             if ranks.first:
                 _describe(partial, model, info)
@@ -55,9 +55,9 @@ def _describe(folder: Path, model: nn.Module, info: DataInfo) -> None:
         replace_text(folder / LABELS_FILE, json.dumps(info.labels, indent=2) + "\n")
 
 
-def _write_model(partial: Path, folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks) -> None:
+def _write_model(partial: Path, folder: Path, part: ModelPart, controller: Controller, ranks: Ranks) -> None:
     model = part.model
-    with ranks.together(), fitter.managed():
+    with ranks.together(), controller.managed():
         state = _distinct_state(model, part.owns) if part.shard.replica == 0 else {}
         shards = _shards(_as_pretrained(model, state) if is_transformers_model(model) else _plain(state))
     sizes = ranks.gather([{name: byte_size(tensor) for name, tensor in shard.items()} for shard in shards])
@@ -67,12 +67,14 @@ def _write_model(partial: Path, folder: Path, part: ModelPart, fitter: Fitter, r
     )
     with ranks.together(), writing(folder):
         for file, shard in zip(files[before:], shards, strict=False):
-            write_tensors(partial / file, shard, fitter.managed)
+            write_tensors(partial / file, shard, controller.managed)
         if ranks.first and count > 1:
             _write_index(partial, dict(zip(files, (shard for own in sizes for shard in own), strict=True)))
 
 
-def _write_adapters(partial: Path, folder: Path, part: ModelPart, fitter: Fitter, ranks: Ranks, info: DataInfo) -> None:
+def _write_adapters(
+    partial: Path, folder: Path, part: ModelPart, controller: Controller, ranks: Ranks, info: DataInfo
+) -> None:
     model: Any = part.model
     names = {id(tensor): name for name, tensor in _first_names(model).items()}
     is_split = ranks.size > part.shard.replicas
@@ -84,19 +86,19 @@ def _write_adapters(partial: Path, folder: Path, part: ModelPart, fitter: Fitter
         file = partial / adapters.adapter_folder(name) / adapters.WEIGHTS_FILE
         with ranks.together(), writing(folder):
             if part.shard.replica == 0:
-                with fitter.managed():
+                with controller.managed():
                     state = adapters.adapter_state(model, name, base_config)
                 own = {
                     key: t for key, t in state.items() if (part.owns(names[id(t)]) if id(t) in names else ranks.first)
                 }
                 (partial / "stages").mkdir(exist_ok=True)
-                write_tensors(partial / "stages" / f"{ranks.rank}" if is_split else file, own, fitter.managed)
+                write_tensors(partial / "stages" / f"{ranks.rank}" if is_split else file, own, controller.managed)
         with ranks.together(), writing(folder):
             if ranks.first:
                 if is_split:  # peft reads one file, and no index
-                    with fitter.managed():
+                    with controller.managed():
                         state = {key: _read(stored) for key, stored in _stored_in(partial / "stages", "*").items()}
-                    write_tensors(file, state, fitter.managed)
+                    write_tensors(file, state, controller.managed)
                 shutil.rmtree(partial / "stages")
 
 

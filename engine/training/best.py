@@ -78,7 +78,7 @@ class Best:
         session, state = self._session, self._state
         now = {"figure": self.figure, "step": state.step, "value": figures[self.figure]}
         if self._job.keep_best and self._beats(now, self._kept):
-            save_weights(session.folder / FOLDER, session.runner, session.fitter, session.ranks, session.info)
+            save_weights(session.folder / FOLDER, session.runner, session.controller, session.ranks, session.info)
             self._note(now)
         if state.validation.get("figure") != self.figure:
             state.validation = {"figure": self.figure, "best": None, "waited": 0}

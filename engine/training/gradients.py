@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..adascale.norm import squared_norm
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..distributed.sharding.reducer import ShardReducer
 from ..spec.errors import Unsupported
 from .runner import Runner
@@ -12,8 +12,8 @@ from .runner import Runner
 class WholeGradients:
     is_replicated = True  # after a window, every data-parallel replica has the same gradient
 
-    def __init__(self, runner: Runner, fitter: Fitter) -> None:
-        self._fitter = fitter
+    def __init__(self, runner: Runner, controller: Controller) -> None:
+        self._controller = controller
         owned = {id(parameter) for name, parameter in runner.model.named_parameters() if runner.owns(name)}
         groups = [group["params"] for group in runner.optimizer.param_groups]
         self._counted = [[parameter for parameter in group if id(parameter) in owned] for group in groups]
@@ -22,7 +22,7 @@ class WholeGradients:
 
     def squared_norms(self) -> list[float]:
         """This process's part of each parameter group's squared norm."""
-        with self._fitter.managed():
+        with self._controller.managed():
             return [float(sum(squared_norm(p.grad) for p in group if p.grad is not None)) for group in self._counted]
 
     def present(self) -> list[bool]:
@@ -31,14 +31,14 @@ class WholeGradients:
 
     def multiply(self, factor: float) -> None:
         """Scale all that has been summed so far."""
-        with self._fitter.managed():
+        with self._controller.managed():
             for gradient in (*(parameter.grad for parameter in self._parameters), *self._aside.values()):
                 if gradient is not None:
                     gradient.mul_(factor)
 
     def set_aside(self) -> None:
         """Move ``.grad`` into a running sum, so that the next batch's gradient can be measured alone."""
-        with self._fitter.managed():
+        with self._controller.managed():
             for parameter in self._parameters:
                 gradient, parameter.grad = parameter.grad, None
                 if gradient is not None and parameter in self._aside:
@@ -47,7 +47,7 @@ class WholeGradients:
                     self._aside[parameter] = gradient
 
     def bring_back(self) -> None:
-        with self._fitter.managed():
+        with self._controller.managed():
             while self._aside:
                 parameter, gradient = self._aside.popitem()
                 parameter.grad = gradient
@@ -58,8 +58,8 @@ class ShardedGradients(WholeGradients):
 
     is_replicated = False
 
-    def __init__(self, runner: Runner, fitter: Fitter, reducer: ShardReducer, measures_batches: bool) -> None:
-        super().__init__(runner, fitter)
+    def __init__(self, runner: Runner, controller: Controller, reducer: ShardReducer, measures_batches: bool) -> None:
+        super().__init__(runner, controller)
         self._counted = [group["params"] for group in runner.optimizer.param_groups]
         self._aside = reducer.sums
         self._groups = reducer.shards.groups

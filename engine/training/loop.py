@@ -1,4 +1,4 @@
-"""The training loop. It is the same under every strategy: the runner and the fitter hide the differences."""
+"""The training loop. It is the same under every strategy: the runner and the controller hide the differences."""
 
 import math
 import time
@@ -112,12 +112,12 @@ class Loop:
                 session.plan(window.read_ahead())
             with recovery.during_a_step(reads_data=len(window.ready) < window.own):
                 outcome = stepper.run(window, rate_factor)
-            session.fitter.synchronize()
+            session.controller.synchronize()
             self._record(window, outcome, time.perf_counter() - started)
             if state.bad_losses >= BAD_LOSSES_ALLOWED:
                 self._diverge()
             with recovery.between_steps(), self._ranks.together():
-                session.fitter.check()
+                session.controller.check()
             if length.reached(state):
                 break
             validator.run_if_due(length)
@@ -146,7 +146,7 @@ class Loop:
         if self._job.save_every:
             self.recovery.save()
         with self.recovery.between_steps(), as_fault():
-            save_weights(session.folder / "weights", session.runner, session.fitter, self._ranks, session.info)
+            save_weights(session.folder / "weights", session.runner, session.controller, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
         self._validator.run_last()
         self._history.flush()
@@ -188,7 +188,7 @@ class Loop:
             self._history.flush()
         self._session.tracker.warn_of_failure()
         if outcome.loss is not None and console.due(done := length.share_done(state)):
-            speed, memory = self._speed.samples_per_second or 0.0, self._session.fitter.memory_now()
+            speed, memory = self._speed.samples_per_second or 0.0, self._session.controller.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)
 
     def _warn_of_waste(self, length: Length, schedule: Schedule) -> None:
@@ -210,7 +210,7 @@ class Loop:
 
     def _weights_are_finite(self) -> bool:
         runner = self._session.runner
-        with self._session.fitter.managed():
+        with self._session.controller.managed():
             own = sum(float(squared_norm(p)) for name, p in runner.model.named_parameters() if runner.owns(name))
         return math.isfinite(self._ranks.sum([own])[0])
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..control.fitter import Fitter
+from ..control.controller import Controller
 from ..data.checks import require_choice
 from ..distributed.ranks import Ranks
 from ..spec.errors import ConfigError, TightfitError
@@ -52,8 +52,8 @@ _MADE_BY = {
 class Metrics:
     """Make it before the plan, which then counts what importing torchmetrics takes."""
 
-    def __init__(self, wanted: Mapping[str, Callable[[], Any] | None], fitter: Fitter, ranks: Ranks) -> None:
-        self._wanted, self._fitter, self._ranks = wanted, fitter, ranks
+    def __init__(self, wanted: Mapping[str, Callable[[], Any] | None], controller: Controller, ranks: Ranks) -> None:
+        self._wanted, self._controller, self._ranks = wanted, controller, ranks
         for name in (name for name, make in wanted.items() if make is None):
             require_choice("metrics", name, BUILT_IN)
         self._library = _import_torchmetrics() if wanted else None
@@ -94,12 +94,12 @@ class Metrics:
         figures: dict[str, float] = {}
         if not scorers:
             return figures
-        with self._ranks.together(), self._fitter.unplanned(), warnings.catch_warnings():
+        with self._ranks.together(), self._controller.unplanned(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # of a process that scored nothing
             if self._task is None:
                 self._begin(next(task for task in tasks if task is not None))
             # Several processes wait for each other's states, so none may leave.
-            with self._fitter.without_refusal() if self._ranks.size > 1 else contextlib.nullcontext():
+            with self._controller.without_refusal() if self._ranks.size > 1 else contextlib.nullcontext():
                 for name, metric in self._running.items():
                     self._share_states(metric, scorers)
                     with _naming(name):
@@ -128,7 +128,7 @@ class Metrics:
         self._task = task
         for name, make in self._wanted.items():
             metric = self._own(name) if make else self._built_in(name, task)
-            self._running[name] = metric.to(self._fitter.device)
+            self._running[name] = metric.to(self._controller.device)
 
     def _built_in(self, name: str, task: dict[str, Any]) -> Any:
         assert self._library is not None
@@ -174,7 +174,7 @@ class Metrics:
             own = safetensors.torch.save({"state": state.cpu().clone(memory_format=torch.contiguous_format)})
             texts = self._ranks.gather(base64.b64encode(own).decode())
             states = (safetensors.torch.load(base64.b64decode(texts[rank]))["state"] for rank in scorers)
-            return [state.to(self._fitter.device, copy=True) for state in states]
+            return [state.to(self._controller.device, copy=True) for state in states]
 
         for part in metric.modules():
             part.dist_sync_fn, part.distributed_available_fn = gather, lambda: self._ranks.size > 1

@@ -44,18 +44,18 @@ class Recovery:
     def during_a_step(self, reads_data: bool) -> Iterator[None]:
         """Take back a step that has updated nothing yet, and its buffers too if it ``reads_data`` between passes."""
         session = self._session
-        state, generators = self._state.to_json(), generator_state(session.fitter.device)
+        state, generators = self._state.to_json(), generator_state(session.controller.device)
         buffers = self._copy_buffers() if reads_data else {}
         try:
             yield
         except TightfitError as error:
             if not self._can_save(error):
                 raise
-            if self._ranks.max([session.fitter.has_updated])[0]:
+            if self._ranks.max([session.controller.has_updated])[0]:
                 session.console.warn("The step was cut short during its update, so no checkpoint was saved.")
                 raise
             self._state.load(state)
-            restore_generators(generators, session.fitter.device)
+            restore_generators(generators, session.controller.device)
             self._put_back(buffers)
             self._save_before(error)
 
@@ -79,13 +79,13 @@ class Recovery:
         return {name: buffer for name, buffer in runner.model.named_buffers() if runner.holds(name)}
 
     def _copy_buffers(self) -> dict[str, Tensor]:
-        with self._session.fitter.managed():
+        with self._session.controller.managed():
             held = self._held_buffers().items()
             return {name: b.clone() for name, b in held if b.numel() * b.element_size() <= _SMALL_BUFFER}
 
     def _put_back(self, copies: dict[str, Tensor]) -> None:
         is_exact = True
-        with self._session.fitter.managed():
+        with self._session.controller.managed():
             for name, buffer in self._held_buffers().items():
                 if name in copies and copies[name].shape == buffer.shape:
                     buffer.detach().copy_(copies[name])

@@ -15,7 +15,7 @@ from .session import Session
 
 def note_start(session: Session) -> None:
     """Call once the model has all its weights, and before any is trained or loaded."""
-    with session.ranks.together(), session.fitter.managed():
+    with session.ranks.together(), session.controller.managed():
         session.state.origin = origin_of(session.runner, has_adapter=session.job.adapter is not None)
 
 
@@ -27,22 +27,22 @@ def save_session(session: Session) -> Path:
         "state": session.state.to_json(),
     }
     assert session.state.origin, "note_start comes first"
-    with session.ranks.together(), session.fitter.managed():
+    with session.ranks.together(), session.controller.managed():
         own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
-    own["generators"] = generator_state(session.fitter.device)
+    own["generators"] = generator_state(session.controller.device)
     return write_checkpoint(
-        session.folder, session.state.step, run, own, tensors, session.fitter.managed, session.ranks
+        session.folder, session.state.step, run, own, tensors, session.controller.managed, session.ranks
     )
 
 
 def restore_session(session: Session, checkpoint: Checkpoint) -> None:
     assert session.state.origin, "note_start comes first"
     with session.ranks.together():
-        restore_snapshot(checkpoint, session.runner, session.state.origin, session.ranks.rank, session.fitter)
+        restore_snapshot(checkpoint, session.runner, session.state.origin, session.ranks.rank, session.controller)
     session.state.load(checkpoint.run["state"])
     session.state.position = saved_position(checkpoint, session.job.batch_size)
     if session.ranks.rank < len(checkpoint.processes):
-        restore_generators(checkpoint.processes[session.ranks.rank]["generators"], session.fitter.device)
+        restore_generators(checkpoint.processes[session.ranks.rank]["generators"], session.controller.device)
     before = checkpoint.run["settings"]
     changes = [f"{key} was {before[key]}" for key, now in _settings(session).items() if before.get(key, now) != now]
     if changes:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 from ..batches.batch import Batch, Microbatch
-from ..control.fitter import Fitter, StepShape
+from ..control.controller import Controller, StepShape
 from ..distributed.ranks import Ranks
 from ..distributed.replicas import Replicas
 from ..saving.model_part import ModelPart
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 
 
 class Runner(ModelPart, Protocol):
-    """Constructed as ``Runner(job, fitter, objective, ranks)``, after the default process group is joined.
+    """Constructed as ``Runner(job, controller, objective, ranks)``, after the default process group is joined.
 
-    The loop sets the learning rates, clips, calls ``fitter.step`` and ``fitter.check``, and saves. ``build`` and
-    ``plan`` may raise a TightfitError on some processes only, provided that no other then waits for them in there.
+    The loop sets the learning rates, clips, calls ``controller.step`` and ``controller.check``, and saves. ``build``
+    and ``plan`` may raise a TightfitError on some processes only, provided that no other then waits for them in there.
     """
 
     def build(self, sample: Batch, shape: StepShape) -> None:
-        """Seed, build the model and the optimizer, and attach them to the fitter. ``sample`` is a spare batch."""
+        """Seed, build the model and the optimizer, and attach them to the controller. ``sample`` is a spare batch."""
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
         """Plan for these spare batches: those of the first steps, and later any that is larger than them all."""
@@ -66,4 +66,4 @@ class Runner(ModelPart, Protocol):
         """Write plan.json. Called on every process, with a folder on the first only."""
 
 
-MakeRunner = Callable[[Job, Fitter, Objective, Ranks], Runner]
+MakeRunner = Callable[[Job, Controller, Objective, Ranks], Runner]

@@ -13,7 +13,7 @@ from ..adascale.gain import GainEstimator
 from ..batches.batch import Batch, Dimensions, growth
 from ..batches.iterator import BatchIterator, Position, Shard
 from ..batches.loading import Reader, split_data
-from ..control.fitter import COUNTED_STEPS, Fitter, StepShape
+from ..control.controller import COUNTED_STEPS, Controller, StepShape
 from ..data.info import DataInfo, data_info
 from ..distributed.ranks import Ranks
 from ..memory.process import shed_library_pages
@@ -39,14 +39,14 @@ class Session:
     def __init__(
         self,
         job: Job,
-        fitter: Fitter,
+        controller: Controller,
         ranks: Ranks,
         console: Console,
         signals: Signals,
         cleanup: contextlib.ExitStack,
         make_runner: MakeRunner,
     ) -> None:
-        self.job, self.fitter, self.ranks = job, fitter, ranks
+        self.job, self.controller, self.ranks = job, controller, ranks
         self.console, self.signals, self.cleanup = console, signals, cleanup
         # Each torchrun agent's launcher makes a folder of its own; the first process's is the run's.
         self.folder = Path(ranks.gather(str(job.folder.absolute()))[0])
@@ -54,10 +54,10 @@ class Session:
         self._planned: set[Dimensions] = set()
         with ranks.together():
             self.tracker = Tracker(job, self.folder if ranks.first else None, console.warn)
-            self.metrics = Metrics(job.metrics, fitter, ranks)
+            self.metrics = Metrics(job.metrics, controller, ranks)
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
-                criterion.to(fitter.device)  # it may hold class weights
+                criterion.to(controller.device)  # it may hold class weights
             seed_all(job.seed)  # for a data target that splits at random
             train, val = split_data(load_data(job), console.warn)
             val = train if val is None and job.command == "eval" else val
@@ -68,10 +68,10 @@ class Session:
             console.say(self.info.summary)
         # Only the first process of a pipeline runs the whole model, while it looks for the cuts.
         watches = ranks.first or job.memory.strategy.name != "gpipe"
-        self.objective = Objective(criterion, job.precision, fitter.device, watches)
+        self.objective = Objective(criterion, job.precision, controller.device, watches)
         self.objective.on_predictions = self.metrics.update if job.metrics else None
         self.runner = make_runner(
-            replace(job, model=partial(_make_model, job, self.info)), fitter, self.objective, ranks
+            replace(job, model=partial(_make_model, job, self.info)), controller, self.objective, ranks
         )
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
@@ -123,7 +123,7 @@ class Session:
         larger = [batches[min(place, len(batches) - 1)] for place in places]
         with self.ranks.together():
             if larger:
-                with as_fault(), generators_kept(self.fitter.device), self.train.spares(larger) as spares:
+                with as_fault(), generators_kept(self.controller.device), self.train.spares(larger) as spares:
                     self.runner.plan(spares, self.state.loss_factor / self.runner.shard.width)
                 self._planned |= {all_dimensions[place] for place in places}
 
@@ -164,7 +164,7 @@ class Session:
 
     def _covers(self, factor: float) -> bool:
         """The stages of a pipeline plan together or not at all."""
-        is_short = not self.fitter.covers(factor)
+        is_short = not self.controller.covers(factor)
         return not (self.ranks.max([is_short])[0] if self.is_pipeline else is_short)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..batches.batch import Batch, Microbatch
 from ..batches.iterator import Shard
-from ..control.fitter import Fitter, StepShape
+from ..control.controller import Controller, StepShape
 from ..distributed.ranks import Ranks
 from ..distributed.sharding.exchange import connect
 from ..distributed.sharding.reducer import ShardReducer
@@ -23,10 +23,10 @@ from .whole_model import WholeModelRunner
 class ShardedRunner(WholeModelRunner):
     """``launch plan`` runs it alone, standing in for all of the job's processes."""
 
-    def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
-        super().__init__(job, fitter, objective, ranks)
+    def __init__(self, job: Job, controller: Controller, objective: Objective, ranks: Ranks) -> None:
+        super().__init__(job, controller, objective, ranks)
         if ranks.size > 1:
-            connect(fitter.device, ranks.size)
+            connect(controller.device, ranks.size)
         else:  # It reads every process's batches, since any of them may be the largest.
             self.shard = Shard(job.accumulate * job.nproc)
         # AdaScale needs the norm of each batch's own gradient, so there micro-batches add up before they are sent.
@@ -35,15 +35,15 @@ class ShardedRunner(WholeModelRunner):
     def build(self, sample: Batch, shape: StepShape) -> None:
         super().build(sample, replace(shape, whole_gradients=True, gradient_copies=1, reduces=True))
         job = self._job
-        self._fitter.reducer = self._reducer = ShardReducer(
+        self._controller.reducer = self._reducer = ShardReducer(
             self.optimizer,
             job.optimizer,
-            self._fitter,
+            self._controller,
             self._ranks,
             job.nproc,
             rounds=1 if self._holds_passes else job.microbatches,
             holds_passes=self._holds_passes,
-            for_gpu=self._fitter.device.type != "cpu" or job.memory.hardware.tflops is not None,
+            for_gpu=self._controller.device.type != "cpu" or job.memory.hardware.tflops is not None,
         )
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
@@ -55,10 +55,10 @@ class ShardedRunner(WholeModelRunner):
         return terms
 
     def gradients(self) -> ShardedGradients:
-        return ShardedGradients(self, self._fitter, self._reducer, measures_batches=self._job.adascale is not None)
+        return ShardedGradients(self, self._controller, self._reducer, measures_batches=self._job.adascale is not None)
 
     def replicas(self, warn: Callable[[str], None]) -> ShardedReplicas:
-        return ShardedReplicas(self.model, self._fitter, self._ranks, warn, self._reducer)
+        return ShardedReplicas(self.model, self._controller, self._ranks, warn, self._reducer)
 
     def describe(self) -> str:
         shards = self._reducer.shards

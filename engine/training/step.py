@@ -45,7 +45,7 @@ class Passes:
 class Stepper:
     def __init__(self, session: Session) -> None:
         self._session, self._job, self._runner = session, session.job, session.runner
-        self._fitter, self._ranks, self._state = session.fitter, session.ranks, session.state
+        self._controller, self._ranks, self._state = session.controller, session.ranks, session.state
         self._gradients = self._runner.gradients()
         self._groups = self._runner.optimizer.param_groups
         self._base_rates = [float(group["lr"]) for group in self._groups]
@@ -63,9 +63,9 @@ class Stepper:
         if self._job.clip_norm is not None or self._state.loss_scale or self._state.estimator is not None:
             self._prepare_update(outcome, passes, scale)
         with self._replicas.updating() if self._replicas else contextlib.nullcontext():
-            self._fitter.step(skip=bool(outcome.skipped))
+            self._controller.step(skip=bool(outcome.skipped))
         # Read last: on a GPU this waits for the device, which by now has the whole step queued.
-        with self._fitter.managed():
+        with self._controller.managed():
             own_loss = sum(term.item() * correction for term, correction in passes.terms) / scale
         outcome.loss = self._ranks.sum([own_loss])[0]
         return outcome

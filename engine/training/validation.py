@@ -71,7 +71,7 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
                     runner.evaluate([Microbatch(piece, 1.0) for piece in batch.split(session.job.microbatches)])
 
     if not session.is_pipeline:  # whose stages would write what they receive into memory that is not there
-        minimum = max(minimum, session.fitter.minimum_for(evaluate_the_largest))
+        minimum = max(minimum, session.controller.minimum_for(evaluate_the_largest))
     minimum = int(session.ranks.max([minimum])[0])
     return BudgetTooSmall(
         f"budget={session.job.memory.budget} is too small for validation. "
@@ -118,7 +118,7 @@ def _one_pass(session: Session, workers: int) -> Iterator[BatchIterator]:
     """The validation set's batches, with the model set to evaluate them."""
     assert session.val is not None
     iterator = BatchIterator(session.val, replace(session.runner.shard, accumulate=1), workers, Position(), epochs=1)
-    with contextlib.closing(iterator), _evaluating(session.runner.model), generators_kept(session.fitter.device):
+    with contextlib.closing(iterator), _evaluating(session.runner.model), generators_kept(session.controller.device):
         yield iterator
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..batches.batch import Batch, Microbatch
 from ..batches.iterator import Shard
-from ..control.fitter import Fitter, StepShape
+from ..control.controller import Controller, StepShape
 from ..distributed.buckets import connect
 from ..distributed.ranks import Ranks
 from ..distributed.replicas import Replicas
@@ -22,10 +22,10 @@ from .optimizers import build_optimizer
 from .scoring import Score
 
 
-def build_model(job: Job, fitter: Fitter) -> nn.Module:
+def build_model(job: Job, controller: Controller) -> nn.Module:
     """The job's model, from its seed and ready to train."""
     seed_all(job.seed)
-    model = fitter.build(job.model)
+    model = controller.build(job.model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("model has no parameter that requires a gradient, so there is nothing to train.")
     return model
@@ -35,32 +35,32 @@ class WholeModelRunner:
     model: nn.Module
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
-        self._job, self._fitter, self._objective = job, fitter, objective
+    def __init__(self, job: Job, controller: Controller, objective: Objective, ranks: Ranks) -> None:
+        self._job, self._controller, self._objective = job, controller, objective
         self._ranks = ranks
         self.shard = Shard(job.accumulate, ranks.rank, ranks.size)
         if ranks.size > 1:
-            connect(fitter.device)
+            connect(controller.device)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
-        self.model = build_model(self._job, self._fitter)
+        self.model = build_model(self._job, self._controller)
         self.optimizer = build_optimizer(self._job, self.model)
-        self._fitter.attach(self.model, self.optimizer, shape)
+        self._controller.attach(self.model, self.optimizer, shape)
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
         pieces = [piece for batch in batches for piece in batch.split(self._job.microbatches)]
         forwards = [partial(self._loss, piece, factor) for piece in pieces]
-        self._fitter.plan(forwards, [piece.nbytes for piece in pieces], self._job.name)
+        self._controller.plan(forwards, [piece.nbytes for piece in pieces], self._job.name)
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
         forwards = [partial(self._loss, piece, factor) for piece, factor in microbatches]
-        return [self._fitter.backward(forward, last=last and forward is forwards[-1]) for forward in forwards]
+        return [self._controller.backward(forward, last=last and forward is forwards[-1]) for forward in forwards]
 
     def gradients(self) -> WholeGradients:
-        return WholeGradients(self, self._fitter)
+        return WholeGradients(self, self._controller)
 
     def replicas(self, warn: Callable[[str], None]) -> Replicas | None:
-        return Replicas(self.model, self._fitter, self._ranks, warn) if self._ranks.size > 1 else None
+        return Replicas(self.model, self._controller, self._ranks, warn) if self._ranks.size > 1 else None
 
     def sum_tied_gradients(self) -> None:
         """Autograd has done so."""
@@ -68,8 +68,8 @@ class WholeModelRunner:
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
         score = Score()
         for piece, factor in microbatches:
-            with self._fitter.unplanned(), self._objective.autocast():
-                data = piece.to(self._fitter.device).data
+            with self._controller.unplanned(), self._objective.autocast():
+                data = piece.to(self._controller.device).data
                 score += self._objective.score(self._objective.output(self.model, data), data, factor)
         return score
 
@@ -80,14 +80,14 @@ class WholeModelRunner:
         return True
 
     def describe(self) -> str:
-        return self._fitter.describe()
+        return self._controller.describe()
 
     def write_plan(self, folder: Path | None, *, picture: bool) -> None:
         if folder is not None:
-            self._fitter.write_plan(folder, picture=picture)
+            self._controller.write_plan(folder, picture=picture)
 
     def _loss(self, piece: Batch, factor: float) -> Tensor:
         """Only the loss leaves here: logits that stayed referenced could not be freed during backward."""
-        data = piece.to(self._fitter.device).data
+        data = piece.to(self._controller.device).data
         with self._objective.autocast():
             return self._objective.loss(self._objective.output(self.model, data), data, factor)

@@ -251,7 +251,7 @@ def test_a_loops_own_fused_step_is_exact_on_weights_that_have_left():
 
 def test_a_large_whole_number_is_bytes():
     with fit(build, torch.optim.AdamW, 2**33, host_budget=2**30, spill_cache=False) as fitted:
-        options = fitted._fitter._options
+        options = fitted._controller._options
     assert (options.budget.size, options.host_budget, options.spill_cache) == (2**33, 2**30, False)
 
 

@@ -15,7 +15,7 @@ from watching import is_watched
 
 from tightfit.engine import BudgetTooSmall, ConfigError, Unsupported, fit
 from tightfit.engine.api.spelling import in_python
-from tightfit.engine.control import fitter
+from tightfit.engine.control import controller
 from tightfit.engine.residency.ledger import Ledger
 from tightfit.engine.runtime.follower import Follower
 
@@ -37,7 +37,7 @@ SCRIPTS = [
 @pytest.fixture
 def late_device(monkeypatch):
     """Its tensors have no memory while they are away, and its copies come as late as they may."""
-    monkeypatch.setattr(fitter, "select_device", lambda name: LateDevice())
+    monkeypatch.setattr(controller, "select_device", lambda name: LateDevice())
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_a_mistake_is_named(call, words):
 def test_the_budget_is_for_the_device_that_the_script_chooses(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(fitter, "select_device", lambda name: chosen.append(name) or LateDevice())
+    monkeypatch.setattr(controller, "select_device", lambda name: chosen.append(name) or LateDevice())
     model = net()
     with fit(model):
         model.to(torch.float32)

@@ -21,7 +21,7 @@ from watching import is_watched
 
 from tightfit.engine import Unsupported, fit
 from tightfit.engine.compat.tensors import storage_of
-from tightfit.engine.control import fitter
+from tightfit.engine.control import controller
 from tightfit.engine.memory.tier import CAN_SWAP
 
 needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch cannot repoint a storage")
@@ -30,7 +30,7 @@ needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch cannot repoin
 @pytest.fixture
 def late_device(monkeypatch):
     """Its tensors have no memory while they are away."""
-    monkeypatch.setattr(fitter, "select_device", lambda name: LateDevice())
+    monkeypatch.setattr(controller, "select_device", lambda name: LateDevice())
 
 
 def small():

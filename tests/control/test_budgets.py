@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tightfit.engine import fit
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.memory import process
 from tightfit.engine.spec.budget import MIB, Budget
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
@@ -111,22 +111,22 @@ def test_an_operator_larger_than_the_budget_is_refused_without_passing_it(launch
 
 
 def test_memory_does_not_creep():
-    with closing(Fitter(MemoryOptions(Strategy("dtr"), Budget(share=0.8), "cpu"))) as fitter:
-        model = fitter.build(
+    with closing(Controller(MemoryOptions(Strategy("dtr"), Budget(share=0.8), "cpu"))) as controller:
+        model = controller.build(
             lambda: torch.nn.Sequential(
                 *(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh()) for _ in range(8))
             )
         )
-        fitter.attach(model, torch.optim.AdamW(model.parameters()), StepShape())
+        controller.attach(model, torch.optim.AdamW(model.parameters()), StepShape())
         forwards = [lambda rows=rows: model(torch.ones(rows, 16)).square().mean() for rows in range(512, 480, -1)]
-        fitter.plan(forwards[:1])
+        controller.plan(forwards[:1])
         used = []
         for step in range(1000):
-            fitter.backward(forwards[step % len(forwards)], last=True)
-            fitter.step()
+            controller.backward(forwards[step % len(forwards)], last=True)
+            controller.step()
             if step in (40, 999):
                 process.trim_heap()
-                used.append((process.resident_bytes(), len(fitter.runtime.storages.values())))
+                used.append((process.resident_bytes(), len(controller.runtime.storages.values())))
     assert used[1][0] < used[0][0] + 4 * MIB and used[1][1] <= used[0][1] + 2
 
 
@@ -151,15 +151,15 @@ def test_the_wide_models_are_planned_under_4000_mib_with_no_weights_allocated(bu
     hardware = Hardware(upload_gbps=12, download_gbps=12, tflops=78)
     before = process.resident_bytes()
     options = MemoryOptions(Strategy("region", solver=solver), Budget(2**36), "cpu", hardware=hardware)
-    with closing(Fitter(options, plan_only=True, in_own_process=False)) as fitter:
-        model = fitter.build(build)
+    with closing(Controller(options, plan_only=True, in_own_process=False)) as controller:
+        model = controller.build(build)
         assert sum(weight.numel() for weight in model.parameters()) == count
-        fitter.attach(model, torch.optim.Adam(model.parameters()), StepShape())
+        controller.attach(model, torch.optim.Adam(model.parameters()), StepShape())
         tokens = torch.randint(1024, (64, length))
-        fitter.plan(
+        controller.plan(
             [lambda: model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits.sum()]
         )
-        problem = fitter._decision.problem
+        problem = controller._decision.problem
         plan = region.plan(problem, Room(0.95 * 4000 * MIB, counts_workspace=False))
         assert problem.simulate(plan).peak < 4000 * MIB < problem.ordinary.peak
         assert any("need_offload: True" in line for line in plan.lines)

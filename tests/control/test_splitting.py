@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tightfit.engine import fit
 from tightfit.engine.control import splitting
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.planning.baseline import ordinary_peak
 from tightfit.engine.runtime.rows import rule
 from tightfit.engine.spec.budget import parse_budget
@@ -50,7 +50,7 @@ def batches(lengths=(64, 64, 41)):
 
 
 def plan_of(trained):
-    return trained.fitter._decision.plan
+    return trained.controller._decision.plan
 
 
 @pytest.mark.parametrize("autocast", [None, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
@@ -61,15 +61,15 @@ def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
     assert ours.tensor_peak <= 0.4 * none.tensor_peak < 3 * LOGITS
     assert plan_of(ours).by_rows
     assert not plan_of(none).by_rows
-    assert f"rows of {CLASSES:,} values run in" in ours.fitter.describe()
+    assert f"rows of {CLASSES:,} values run in" in ours.controller.describe()
 
 
 @pytest.mark.parametrize(("autocast", "products"), [(None, True), (torch.bfloat16, False)])
 def test_the_pass_that_plain_training_would_run_is_known_without_running_it(autocast, products):
     data = batches((64,))
     ours = train_fitted(Language, data, "auto", "40%", autocast=autocast, split_products=products)
-    derived = splitting.plain_traces([ours.fitter._decision.problem.one_pass])
-    real = train_fitted(Language, data, "none", autocast=autocast).fitter._decision.problem.one_pass
+    derived = splitting.plain_traces([ours.controller._decision.problem.one_pass])
+    real = train_fitted(Language, data, "none", autocast=autocast).controller._decision.problem.one_pass
     assert ordinary_peak(derived, StepShape()) == pytest.approx(ordinary_peak([real], StepShape()), rel=0.001)
 
 
@@ -133,21 +133,21 @@ def test_a_script_s_own_loop_runs_in_pieces_where_it_needs_to(budget, products, 
 
 
 def test_validation_runs_in_pieces_with_no_plan():
-    with closing(Fitter(MemoryOptions(), measure=True)) as fitter:
-        model, (batch,) = fitter.build(Language).eval(), batches((64,))
-        with fitter.unplanned(), torch.no_grad():
+    with closing(Controller(MemoryOptions(), measure=True)) as controller:
+        model, (batch,) = controller.build(Language).eval(), batches((64,))
+        with controller.unplanned(), torch.no_grad():
             loss = model(**batch).item()
-        assert fitter.runtime.ledger.peak_bytes < 1.6 * LOGITS
+        assert controller.runtime.ledger.peak_bytes < 1.6 * LOGITS
         assert loss == model(**batch).item()
 
 
 def refusal(**strategy):
-    with closing(Fitter(MemoryOptions(Strategy(**strategy), parse_budget("1%")))) as fitter:
-        model = fitter.build(Language)
-        fitter.attach(model, torch.optim.SGD(model.parameters()), StepShape())
+    with closing(Controller(MemoryOptions(Strategy(**strategy), parse_budget("1%")))) as controller:
+        model = controller.build(Language)
+        controller.attach(model, torch.optim.SGD(model.parameters()), StepShape())
         with pytest.raises(BudgetTooSmall) as raised:
-            fitter.plan([lambda: model(**batches()[0])])
-        assert fitter.runtime.interceptor.rows.rule is None
+            controller.plan([lambda: model(**batches()[0])])
+        assert controller.runtime.interceptor.rows.rule is None
     return str(raised.value)
 
 

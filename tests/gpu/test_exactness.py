@@ -96,7 +96,7 @@ def test_attention_can_be_recomputed():
     data = batches(32, 64, 128, steps=3)
     run = train_fitted(build, data, "checkpoint", device="cuda")
     assert run.losses == pytest.approx(train_plain(build, data, device="cuda").losses, rel=1e-4)
-    operators = run.fitter._decision.problem.one_pass.operators
+    operators = run.controller._decision.problem.one_pass.operators
     attention = [op for op in operators if "_scaled_dot_product" in op.name and not op.backward]
     assert attention and all(op.needs is not None for op in attention)
 
@@ -106,7 +106,7 @@ def test_the_disk_takes_what_passes_the_host_budget(host_budget):
     data = batches(64, 512)
     run = train_fitted(mlp, data, "offload", optimizer=adamw, device="cuda", host_budget=host_budget)
     assert_agrees(run, train_plain(mlp, data, optimizer=adamw, device="cuda"))
-    tier = run.fitter.runtime.storages.tier
+    tier = run.controller.runtime.storages.tier
     assert tier._unclaimed >= 0 and (tier._unclaimed < host_budget) == (host_budget > 0)
     assert (tier._overflow._mapped_bytes > 0) == (host_budget < 2**30)
 

@@ -8,7 +8,7 @@ import torch
 from harness import adamw, loss_of
 from torch import nn
 
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import MemoryOptions
 
@@ -23,32 +23,32 @@ def mlp():
 @pytest.mark.parametrize("budget", ["60%", "25%"])
 def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(budget):
     batch = torch.randn(8192, WIDTH, device="cuda"), torch.randint(WIDTH, (8192,), device="cuda")
-    with closing(Fitter(MemoryOptions(budget=parse_budget(budget), device="cuda"))) as fitter:
-        model = fitter.build(mlp)
-        fitter.attach(model, adamw(model.parameters()), StepShape())
+    with closing(Controller(MemoryOptions(budget=parse_budget(budget), device="cuda"))) as controller:
+        model = controller.build(mlp)
+        controller.attach(model, adamw(model.parameters()), StepShape())
 
         def forward():
             return loss_of(model, batch, "cuda")
 
-        fitter.plan([forward] * 2, [1, 1])
+        controller.plan([forward] * 2, [1, 1])
         for number in range(5):
             torch.cuda.synchronize()
             started = time.perf_counter()
             torch.cuda.set_sync_debug_mode("error" if number > 2 else "default")
             try:
-                fitter.backward(forward, last=True)
-                fitter.step()
+                controller.backward(forward, last=True)
+                controller.step()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             torch.cuda.current_stream().synchronize()
-        assert time.perf_counter() - started == pytest.approx(fitter.usage().predicted_step_seconds, rel=0.25)
+        assert time.perf_counter() - started == pytest.approx(controller.usage().predicted_step_seconds, rel=0.25)
 
 
 def test_pinned_memory_is_unlocked_when_the_job_ends():
     batch = torch.randn(64, WIDTH), torch.randint(WIDTH, (64,))
-    with closing(Fitter(MemoryOptions(budget=parse_budget("20%"), device="cuda"))) as fitter:
-        model = fitter.build(mlp)
-        fitter.attach(model, adamw(model.parameters()), StepShape())
-        fitter.plan([lambda: loss_of(model, batch, "cuda")])
+    with closing(Controller(MemoryOptions(budget=parse_budget("20%"), device="cuda"))) as controller:
+        model = controller.build(mlp)
+        controller.attach(model, adamw(model.parameters()), StepShape())
+        controller.plan([lambda: loss_of(model, batch, "cuda")])
         during = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] <= during - 256 * 2**20

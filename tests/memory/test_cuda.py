@@ -10,7 +10,7 @@ import torch
 from harness import assert_identical, hard_case, train_fitted, train_plain
 
 from tightfit.engine.commands.failures import describe_failure
-from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.control.controller import Controller
 from tightfit.engine.memory import cuda, select
 from tightfit.engine.memory.select import name_for_process
 from tightfit.engine.runtime.workspace import measured_workspace
@@ -153,8 +153,8 @@ def test_a_measurement_only_raises_a_workspace_and_not_that_of_cudnn(operator, m
 
 
 def test_a_process_has_all_that_is_free_on_its_own_gpu(gpu):
-    with closing(Fitter(MemoryOptions(local_processes=4), device=gpu.open())) as fitter:
-        assert fitter.usage().budget_bytes == gpu.total
+    with closing(Controller(MemoryOptions(local_processes=4), device=gpu.open())) as controller:
+        assert controller.usage().budget_bytes == gpu.total
 
 
 def test_each_process_takes_a_gpu_of_its_own(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from toy_jobs import memory
 
-from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.control.controller import Controller
 from tightfit.engine.runtime.builder import READ_BETWEEN_SHEDS
 
 
@@ -20,8 +20,8 @@ def test_a_mapped_checkpoint_does_not_stay_in_memory(tmp_path, change):
     weight = torch.arange(1.25 * READ_BETWEEN_SHEDS).view(-1, 1024).bfloat16()
     torch.save(weight, file := tmp_path / "checkpoint")
     mapped = torch.load(file, mmap=True)
-    with closing(Fitter(memory())) as fitter:
-        model = fitter.build(lambda: nn.ParameterList([change(mapped)]))
+    with closing(Controller(memory())) as controller:
+        model = controller.build(lambda: nn.ParameterList([change(mapped)]))
         assert resident_bytes_of(file) < READ_BETWEEN_SHEDS
-        with fitter.managed():
+        with controller.managed():
             assert torch.equal(model[0], change(weight))

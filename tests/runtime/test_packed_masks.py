@@ -43,11 +43,11 @@ def test_dtr_replays_masks_from_bits_exactly_and_within_its_share(monkeypatch, a
     fitted = train_fitted(build, batches(), "dtr", "50%", autocast=autocast, max_recompute=100)
     assert_identical(fitted, train_plain(build, batches(), autocast=autocast))
     assert replays and fitted.tensor_peak <= train_fitted(build, batches(), "none", autocast=autocast).tensor_peak / 2
-    assert not [value for value in fitted.fitter.runtime.storages.values() if value.payload.strong is not None]
+    assert not [value for value in fitted.controller.runtime.storages.values() if value.payload.strong is not None]
 
 
 def test_a_log_keeps_what_a_mask_costs_to_replay(tmp_path):
-    fitter = train_fitted(build, batches()[:2], "dtr", "60%", save_log=True).fitter
-    fitter.write_plan(tmp_path)
+    controller = train_fitted(build, batches()[:2], "dtr", "60%", save_log=True).controller
+    controller.write_plan(tmp_path)
     masks = [operator for operator in read_log(tmp_path / "operators.jsonl").operators if operator.packing]
     assert [(operator.needs, operator.packing.nbytes) for operator in masks] == [((), 7883)] * 16

@@ -87,6 +87,6 @@ def test_memory_that_the_cuda_array_interface_gave_out_stays_where_it_is(monkeyp
             patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
             address, _ = weight.__cuda_array_interface__["data"]
         train(fitted)
-        shared, refused = map(fitted._fitter.runtime.storages.value_of, (weight, asked))
+        shared, refused = map(fitted._controller.runtime.storages.value_of, (weight, asked))
         assert shared.resident and not refused.resident
         assert weight.data_ptr() == address

@@ -74,7 +74,7 @@ def test_past_the_host_budget_the_disk_takes_over():
     run = train_fitted(*case, "offload", optimizer=adamw, slices=3, backend=device, host_budget=2**21)
     assert_identical(run, train_plain(*case, optimizer=adamw))
     assert device.streams.copies > 0
-    assert run.fitter.runtime.storages.tier._overflow._mapped_bytes > 0
+    assert run.controller.runtime.storages.tier._overflow._mapped_bytes > 0
 
 
 @pytest.mark.parametrize(

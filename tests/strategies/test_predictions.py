@@ -9,7 +9,7 @@ import torch
 from harness import adamw, assert_identical, loss_of, train_fitted, train_plain
 from late_device import TOY_GPU, KernelClock, LateDevice
 
-from tightfit.engine.control.fitter import Fitter, StepShape
+from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import MemoryOptions
 
@@ -49,28 +49,28 @@ def last_step(budget, monkeypatch, build=llama, **shape):
             fused(weights, *args, **kwargs)
 
     monkeypatch.setattr(torch, "_fused_adamw_", update)
-    with closing(Fitter(MemoryOptions(budget=parse_budget(budget), hardware=TOY_GPU), device=device)) as fitter:
+    with closing(Controller(MemoryOptions(budget=parse_budget(budget), hardware=TOY_GPU), device=device)) as controller:
         torch.manual_seed(0)
-        model = fitter.build(build)
-        fitter.attach(model, adamw([w for w in model.parameters() if w.requires_grad]), StepShape(**shape))
+        model = controller.build(build)
+        controller.attach(model, adamw([w for w in model.parameters() if w.requires_grad]), StepShape(**shape))
         forwards = [lambda batch=batch: loss_of(model, batch) for batch in batches()]
-        fitter.plan(forwards[:1], [1])
+        controller.plan(forwards[:1], [1])
         losses = []
         for forward in forwards:
             started, copied, streams.stalled = streams.end_step(), dict(streams.copied), 0.0
             with KernelClock(streams):
-                losses.append(fitter.backward(forward, last=True).item())
-                fitter.step()
+                losses.append(controller.backward(forward, last=True).item())
+                controller.step()
         return SimpleNamespace(
             losses=losses,
             seconds=streams.end_step() - started,
             stalled=streams.stalled,
             copied=[streams.copied[way] - copied[way] for way in ("upload", "download")],
             host_waits=streams.host_waits,
-            forced=fitter.runtime.ledger.forced_bytes,
-            peak=fitter.usage().tensor_peak_bytes,
-            plan=fitter._decision.plan,
-            predicted=fitter._decision.outcome,
+            forced=controller.runtime.ledger.forced_bytes,
+            peak=controller.usage().tensor_peak_bytes,
+            plan=controller._decision.plan,
+            predicted=controller._decision.outcome,
         )
 
 

@@ -29,7 +29,7 @@ from toy_jobs import (
 )
 
 from tightfit.engine.commands.summary import memory_summary
-from tightfit.engine.control.fitter import Fitter
+from tightfit.engine.control.controller import Controller
 from tightfit.engine.data.info import DataInfo
 from tightfit.engine.spec.budget import MIB, parse_size
 from tightfit.engine.spec.errors import BudgetTooSmall
@@ -200,7 +200,7 @@ def test_a_larger_batch_is_profiled(tmp_path, monkeypatch, strategy, keys, longe
 @pytest.mark.parametrize(("method", "allowed"), [("plan", 1), ("check", 3)])
 def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, monkeypatch, method, allowed):
     job = partial(noisy, model=pooled, data=Growing, shuffle=False, memory=memory("offload"))
-    real, calls = getattr(Fitter, method), []
+    real, calls = getattr(Controller, method), []
 
     def refusing(self, *args):
         calls.append(method)
@@ -209,7 +209,7 @@ def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, m
         real(self, *args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Fitter, method, refusing)
+        patch.setattr(Controller, method, refusing)
         result = run(job(tmp_path / "refused"))
     assert (result.status, result.exit_code, result.steps) == ("infeasible", 3, 4)
     assert result.minimum_budget_bytes == 123456789 and f"resume={tmp_path / 'refused'}" in result.error
@@ -218,7 +218,7 @@ def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, m
 
 def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monkeypatch):
     job = partial(noisy, model=lambda: mlp().insert(2, nn.Dropout()), accumulate=2)
-    backward, calls = Fitter.backward, []
+    backward, calls = Controller.backward, []
 
     def refusing(self, forward, last):
         calls.append(last)
@@ -227,7 +227,7 @@ def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monke
         return backward(self, forward, last=last)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Fitter, "backward", refusing)
+        patch.setattr(Controller, "backward", refusing)
         result = run(job(tmp_path / "refused"))
     assert result.exit_code == 3 and "Step 2 is saved" in result.error
     assert_identical(trained(job(tmp_path / "resumed", resume=tmp_path / "refused")), trained(job(tmp_path / "whole")))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...control.fitter import Fitter
+from ...control.controller import Controller
 from ...planning.sharding import as_sharded, lane_bytes
 from ...planning.step import deliveries
 from ...residency.trace import Trace
@@ -38,7 +38,7 @@ class ShardReducer:
         self,
         optimizer: Optimizer,
         make_optimizer: MakeOptimizer,
-        fitter: Fitter,
+        controller: Controller,
         ranks: Ranks,
         processes: int,
         *,
@@ -50,7 +50,12 @@ class ShardReducer:
 
         With fewer ``ranks`` than ``processes`` it can only plan, which it does for the largest share.
         """
-        self._optimizer, self._make_optimizer, self._fitter, self._ranks = optimizer, make_optimizer, fitter, ranks
+        self._optimizer, self._make_optimizer, self._controller, self._ranks = (
+            optimizer,
+            make_optimizer,
+            controller,
+            ranks,
+        )
         self._processes, self._rounds, self._holds_passes, self._for_gpu = processes, rounds, holds_passes, for_gpu
         self.sums: dict[Tensor, Tensor] = {}  # the step's gradient so far, by the optimizer's parameter
         # Sees each of this process's own gradients, with its weight's number, before it is mixed with the others'.
@@ -68,7 +73,7 @@ class ShardReducer:
         if self._indices:
             return
         rank = self._ranks.rank if self._ranks.size == self._processes else None
-        with self._fitter.managed():
+        with self._controller.managed():
             require_independence(self._optimizer, self._make_optimizer)
             self.shards = Shards(self._optimizer, self._processes, rank)
         self._indices = {weight: index for index, weight in enumerate(self.shards.weights)}
@@ -97,7 +102,7 @@ class ShardReducer:
         order = merge_orders(order for order, _ in profiles)
         self._schedule = self._schedule_of(index for index in order if index not in repeated)
         self._everything = self._schedule_of(range(len(self.shards.weights)))
-        with self._fitter.without_refusal(), self._paused():
+        with self._controller.without_refusal(), self._paused():
             self._exchange = Exchange(self._elements.pinned_bytes(self.reserved_bytes), self._ranks.rank)
 
     # A step
@@ -135,7 +140,7 @@ class ShardReducer:
 
     def end_window(self) -> None:
         """Give the optimizer's parameters their gradients. A weight that no process used gets none."""
-        with self._fitter.managed():
+        with self._controller.managed():
             self.shards.follow_weights()
         for index in self._used & self.shards.own.keys():
             own = self.shards.own[index]

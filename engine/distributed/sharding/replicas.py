@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from ...control.fitter import Fitter
+from ...control.controller import Controller
 from ..ranks import Ranks
 from ..replicas import Replicas
 from .reducer import ShardReducer
@@ -13,9 +13,9 @@ from .reducer import ShardReducer
 
 class ShardedReplicas(Replicas):
     def __init__(
-        self, model: nn.Module, fitter: Fitter, ranks: Ranks, warn: Callable[[str], None], reducer: ShardReducer
+        self, model: nn.Module, controller: Controller, ranks: Ranks, warn: Callable[[str], None], reducer: ShardReducer
     ) -> None:
-        super().__init__(model, fitter, ranks, warn)
+        super().__init__(model, controller, ranks, warn)
         self._reducer = reducer
         reducer.start()
 
@@ -27,7 +27,7 @@ class ShardedReplicas(Replicas):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """No process may refuse halfway: the others would have updated their shares."""
-        with self._fitter.without_refusal():
+        with self._controller.without_refusal():
             yield
             self._reducer.gather_weights()
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...compat.dispatch import without_modes
-from ...control.fitter import Fitter
+from ...control.controller import Controller
 from ...distributed.ranks import PATIENCE, Ranks
 from ..partial.cut import Handover
 from .envelope import Envelope, pack
@@ -27,9 +27,9 @@ DOWN, UP = 1, -1  # towards the last stage, and towards the first
 class Links:
     """Messages in each direction arrive in the order that they were sent."""
 
-    def __init__(self, ranks: Ranks, fitter: Fitter) -> None:
-        device = fitter.device
-        self._rank, self._device, self._fitter = ranks.rank, device, fitter
+    def __init__(self, ranks: Ranks, controller: Controller) -> None:
+        device = controller.device
+        self._rank, self._device, self._controller = ranks.rank, device, controller
         self._group = cast(dist.ProcessGroup, dist.new_group(timeout=PATIENCE))
         self._sending: dict[tuple[int, int], tuple[list[Any], list[dist.P2POp]]] = {}
         self._crossing: list[dist.P2POp] = []
@@ -60,7 +60,7 @@ class Links:
         if not size:
             _complete(transfers)
             return None
-        with self._fitter.without_refusal():
+        with self._controller.without_refusal():
             text = bytearray(size)
             _complete([self._transfer(dist.irecv, torch.frombuffer(text, dtype=torch.uint8), side)])
             envelope = Envelope(bytes(text), self._device)

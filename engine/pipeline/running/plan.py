@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ...control.fitter import Usage
+from ...control.controller import Usage
 from ...control.plan_report import FORMAT
 from ...distributed.ranks import Ranks
 from ...spec.budget import format_bytes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...batches.batch import Batch, Microbatch
 from ...batches.iterator import Shard
-from ...control.fitter import Fitter, StepShape
+from ...control.controller import Controller, StepShape
 from ...distributed.ranks import Ranks
 from ...profiling.units import find_units
 from ...runtime.randomness import derive_seed, generators_kept, seed_all
@@ -40,27 +40,29 @@ class PipelineRunner:
     model: nn.Module
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, job: Job, fitter: Fitter, objective: Objective, ranks: Ranks) -> None:
-        self._job, self._fitter, self._objective, self._ranks = job, fitter, objective, ranks
+    def __init__(self, job: Job, controller: Controller, objective: Objective, ranks: Ranks) -> None:
+        self._job, self._controller, self._objective, self._ranks = job, controller, objective, ranks
         self.shard = Shard(job.accumulate)
 
     def build(self, sample: Batch, shape: StepShape) -> None:
-        job, fitter, ranks = self._job, self._fitter, self._ranks
+        job, controller, ranks = self._job, self._controller, self._ranks
         with ranks.together():
-            self.model = build_model(job, fitter)
-            with generators_kept(fitter.device):
+            self.model = build_model(job, controller)
+            with generators_kept(controller.device):
                 first = self._copier(sample.split(job.microbatches)[0])
-                fitter.initialize(self.model, lambda: self._loss(1.0, first()))
+                controller.initialize(self.model, lambda: self._loss(1.0, first()))
             hooks = ModuleHooks([unit.modules for unit in find_units(self.model)])
             layout = asdict(self._cut(hooks, sample)) if ranks.first else {}
         self._layout = Layout(**ranks.gather(layout)[0])
-        with fitter.managed():
-            self._stage = Stage(self.model, hooks, self._layout, ranks.rank, job.memory.strategy, fitter.device)
-        self._schedule = Schedule(self._stage, Links(ranks, fitter)) if ranks.size > 1 else LoneSchedule(self._stage)
+        with controller.managed():
+            self._stage = Stage(self.model, hooks, self._layout, ranks.rank, job.memory.strategy, controller.device)
+        self._schedule = (
+            Schedule(self._stage, Links(ranks, controller)) if ranks.size > 1 else LoneSchedule(self._stage)
+        )
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
         self.optimizer = build_optimizer(job, self.model, self.holds)
-        fitter.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
+        controller.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))
 
@@ -68,7 +70,7 @@ class PipelineRunner:
         # The largest in samples, in bytes and in length: mostly one batch.
         largest = {max(range(len(batches)), key=lambda i: batches[i].dimensions[axis]) for axis in range(3)}
         dry_runs = [self._dry_run(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
-        self._fitter.plan(dry_runs, name=self._job.name)
+        self._controller.plan(dry_runs, name=self._job.name)
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
         stage = self._stage
@@ -79,7 +81,7 @@ class PipelineRunner:
             with stage.batch_norm.counting():
                 return stage.forward(index, loss, self._copier(piece), received, recompute=recompute)
 
-        with self._ranks.together(), self._fitter.managed():
+        with self._ranks.together(), self._controller.managed():
             losses = self._schedule.run(len(microbatches), work, backward=True)
             stage.batch_norm.commit()
             if is_streamable(self.optimizer):  # these are given dense gradients under every strategy
@@ -89,13 +91,13 @@ class PipelineRunner:
         return losses
 
     def gradients(self) -> WholeGradients:
-        return WholeGradients(self, self._fitter)
+        return WholeGradients(self, self._controller)
 
     def replicas(self, warn: Callable[[str], None]) -> None:
         """A pipeline is one replica."""
 
     def sum_tied_gradients(self) -> None:
-        with self._fitter.managed(), self._fitter.without_refusal():
+        with self._controller.managed(), self._controller.without_refusal():
             self._tied.sum_gradients()
 
     def evaluate(self, microbatches: Sequence[Microbatch]) -> Score:
@@ -103,7 +105,7 @@ class PipelineRunner:
             piece, factor = microbatches[index]
             return self._stage.infer(partial(self._score, factor), self._copier(piece), received)
 
-        with self._ranks.together(), self._fitter.unplanned():
+        with self._ranks.together(), self._controller.unplanned():
             scores = self._schedule.run(len(microbatches), work, backward=False)
         return sum(scores, Score())
 
@@ -123,11 +125,11 @@ class PipelineRunner:
 
     def _cut(self, hooks: ModuleHooks, sample: Batch) -> Layout:
         job, pieces = self._job, sample.split(self._job.microbatches)
-        scale = _copies_per_weight(job, self._fitter.device)
-        units, fitter = find_units(self.model), self._fitter
-        with self._fitter.managed():
+        scale = _copies_per_weight(job, self._controller.device)
+        units, controller = find_units(self.model), self._controller
+        with self._controller.managed():
             loss = partial(self._loss, 1.0)
-            cutter = Cutter(self.model, units, hooks, loss, pieces, fitter.device, lambda: fitter.is_shape_only)
+            cutter = Cutter(self.model, units, hooks, loss, pieces, controller.device, lambda: controller.is_shape_only)
             return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
 
     def _held_tensors(self) -> nn.Module:
@@ -149,13 +151,13 @@ class PipelineRunner:
             arrived.append(received)
             return None if self._stage.last else self._stage.infer(loss, data, received.detached(copy=True))
 
-        with self._ranks.together(), self._fitter.managed(), self._stage.snapshot().visited():
+        with self._ranks.together(), self._controller.managed(), self._stage.snapshot().visited():
             self._schedule.run(1, work, backward=False)
         return partial(dry_run, self._stage, len(pieces), loss, data, arrived[0])
 
     def _copier(self, piece: Batch) -> Callable[[], Any]:
         """Micro-batches are views of one tensor, and a model that wrote to one would spoil the others' backward."""
-        return lambda: piece.to(self._fitter.device).clone().data
+        return lambda: piece.to(self._controller.device).clone().data
 
     def _loss(self, factor: float, data: Any) -> Tensor:
         with self._objective.autocast():
@@ -167,7 +169,7 @@ class PipelineRunner:
 
     def _gather_plan(self) -> dict[str, Any]:
         weight_bytes = sum(map(stored_bytes, self._held.parameters()))
-        return gather_plan(self._job, self._layout, self._ranks, self._fitter.usage(), weight_bytes)
+        return gather_plan(self._job, self._layout, self._ranks, self._controller.usage(), weight_bytes)
 
 
 def _copies_per_weight(job: Job, device: torch.device) -> float:

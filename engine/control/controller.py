@@ -37,7 +37,7 @@ from .enforcer import BudgetEnforcer
 from .plan_report import Usage
 from .splitting import Splitting, plain_traces
 
-__all__ = ["COUNTED_STEPS", "Fitter", "StepShape", "Timings", "Usage"]
+__all__ = ["COUNTED_STEPS", "Controller", "StepShape", "Timings", "Usage"]
 
 COUNTED_STEPS = 3  # those that are profiled, and that a share is a share of
 _DRAWING_BYTES = 96 * 2**20
@@ -53,7 +53,7 @@ class Timings:
     cost: float = 0.0
 
 
-class Fitter:
+class Controller:
     def __init__(
         self,
         options: MemoryOptions,
