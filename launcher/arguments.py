@@ -9,8 +9,9 @@ from typing import NoReturn
 
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.words import suggest
 
-from .config.settings import suggest
+from .config.schema import CHECKS
 
 COMMANDS = ("train", "plan", "verify", "bench", "eval", "report", "list")
 
@@ -41,7 +42,8 @@ def parse(argv: list[str]) -> Arguments:
     parser = _parser()
     flags, unknown = parser.parse_known_intermixed_args(argv)
     for flag in (word for word in unknown if word.startswith("-")):
-        keys = f" Keys take no dashes: {flag.lstrip('-').partition('=')[0]}=VALUE." if flag.startswith("--") else ""
+        name, equals, _ = flag.lstrip("-").partition("=")
+        keys = f" Keys take no dashes: {name}=VALUE." if equals or name in CHECKS else " Remove it."
         hint = suggest(flag, ("--multirun", "--config-dir", "--cfg", "--help"), likeness=0.8) or keys
         raise ConfigError(f"{flag} is not a flag.{hint} See launch --help.")
     words: list[str] = flags.words + unknown
@@ -79,11 +81,9 @@ def _parser() -> _Parser:
     parser.add_argument("--help", "-h", "--hydra-help", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--run", "-r", action="store_true")
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[])
     parser.add_argument("--config-name", "-cn")  # a job file in the config folder
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    parser.add_argument("--resolve", action="store_true")  # --cfg always resolves
     parser.add_argument("--package", "-p")
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=topics)

@@ -6,16 +6,15 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from tightfit.engine.spec.errors import ConfigError, TightfitError
-from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.paths import AUTO, user_path
 from tightfit.engine.spec.result import Result
 
 from .arguments import Arguments, parse
 from .config.catalog import Catalog
-from .config.settings import AUTO
 from .jobs.callbacks import Hooks
 from .jobs.console import say
 from .jobs.folder import claimed, is_first_rank, refuse_foreign_files, save_result
-from .jobs.run import run_order
+from .jobs.run import run_spec
 from .jobs.signals import catching_signals
 from .listing import HELP, list_options, show_config, show_info
 from .request import Request, read_request
@@ -65,7 +64,7 @@ def _dispatch(arguments: Arguments) -> int:
 
 
 def _warn_of_dated_folder(request: Request) -> None:
-    if request.orders[0].config["resume"] == AUTO and not request.folder_is_named and is_first_rank():
+    if request.specs[0].config["resume"] == AUTO and not request.folder_is_named and is_first_rank():
         key = "hydra.sweep.dir" if request.sweep else "hydra.run.dir"
         say(f"warning: resume=auto finds nothing in a new dated folder. Name one with {key}.", error=True)
 
@@ -80,13 +79,13 @@ def _report(folder: str | None) -> int:
 
 
 def _run_one(request: Request) -> int:
-    [order] = request.orders
+    [spec] = request.specs
     with catching_signals() as stop:
         if not is_first_rank():
-            return run_order(replace(order, folder=request.folder), stop, None).exit_code
+            return run_spec(replace(spec, folder=request.folder), stop, None).exit_code
         with claimed(request.folder, request.folder_is_named) as folder:
-            order = replace(order, folder=folder)
-            return run_order(order, stop, Hooks(order)).exit_code
+            spec = replace(spec, folder=folder)
+            return run_spec(spec, stop, Hooks(spec)).exit_code
 
 
 def _record_refusal(arguments: Arguments, catalog: Catalog, error: ConfigError) -> None:

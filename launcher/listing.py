@@ -4,13 +4,12 @@ import contextlib
 import io
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.words import suggest
 
 from .config.catalog import ROOT, Catalog
 from .config.hydra_settings import folder_key
-from .config.settings import GROUPS, Config, flatten, suggest
+from .config.settings import GROUPS, Config, flatten
 from .jobs.folder import to_yaml
 from .request import Request
 
@@ -75,9 +74,9 @@ def list_options(catalog: Catalog, only: str | None) -> str:
 def show_config(request: Request, part: str, package: str | None) -> str:
     """The checked config of each job, as YAML documents."""
     configs: list[Any] = [
-        ({} if part == "job" else {"hydra": _shown_node(order.hydra, request)})
-        | ({} if part == "hydra" else order.config)
-        for order in request.orders[: 1 if part == "hydra" else None]
+        ({} if part == "job" else {"hydra": _shown_node(spec.hydra, request)})
+        | ({} if part == "hydra" else spec.config)
+        for spec in request.specs[: 1 if part == "hydra" else None]
     ]
     if package:
         keys = flatten(configs[0])
@@ -95,5 +94,5 @@ def _shown_node(node: Config, request: Request) -> Config:
 def show_info(catalog: Catalog, request: Request, topic: str) -> str:
     overrides = request.hydra.hydra.overrides
     with contextlib.redirect_stdout(io.StringIO()) as page:  # Hydra logs it, with a traceback a line to a closed pipe
-        Hydra("launch", catalog.loader).show_info(topic, ROOT, [*overrides.hydra, *overrides.task])
+        catalog.hydra.show_info(topic, ROOT, [*overrides.hydra, *overrides.task])
     return page.getvalue().rstrip()

@@ -7,6 +7,8 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.paths import AUTO, RUN_FOLDER
+from tightfit.engine.spec.words import fold, show
 
 from .arguments import Arguments
 from .config.catalog import Catalog
@@ -15,9 +17,9 @@ from .config.compose import Composed, compose, compose_options
 from .config.hydra_settings import Place, folder_key, is_plugin, resolved_folder, resolved_node
 from .config.job_file import find_job_file, read_job_file
 from .config.overrides import Axis, expand, read_overrides
-from .config.schema import STRATEGY_OF
-from .config.settings import AUTO, RUN_FOLDER, Setting, flatten, fold, is_under, show
-from .jobs.order import Order
+from .config.schema import CUT_KEYS
+from .config.settings import Setting, flatten, is_under
+from .jobs.spec import JobSpec
 
 _SWEPT = "hydra.sweeper.params."
 _OF_WHOLE_SWEEP = ("fail_fast", "baseline", "objective")
@@ -37,23 +39,23 @@ class Space:
         name = Path(self.arguments.path or "config").stem
         return compose(self.catalog, self.written, typed, Place(number, name))
 
-    def order(self, job: Composed) -> Order:
+    def spec(self, job: Composed) -> JobSpec:
         settle(job, self.arguments.command)
         overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
         hydra = resolved_node(job.hydra_node, job.config, job.hydra)
         name, weights = job.choices["model"], self.arguments.weights
-        return Order(self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights)
+        return JobSpec(self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights)
 
-    def trial(self, chosen: list[str], number: int) -> Order:
+    def trial(self, chosen: list[str], number: int) -> JobSpec:
         """The job with the values that a sweeper plugin chose."""
         fixed = [axis.argument for axis in self.axes if not axis.is_swept]
         [typed] = expand(read_overrides([*fixed, *chosen], self.catalog.loader))
-        return self.order(self.job(typed, number))
+        return self.spec(self.job(typed, number))
 
 
 @dataclass
 class Request:
-    orders: list[Order]  # their folders are not chosen yet; of a search, only examples
+    specs: list[JobSpec]  # their folders are not chosen yet; of a search, only examples
     space: Space
     hydra: DictConfig
     sweep: bool
@@ -62,7 +64,7 @@ class Request:
 
     @property
     def is_search(self) -> bool:
-        return is_plugin(self.orders[0].hydra.get("sweeper"))
+        return is_plugin(self.specs[0].hydra.get("sweeper"))
 
 
 def read_request(arguments: Arguments, catalog: Catalog) -> Request:
@@ -83,17 +85,17 @@ def read_request(arguments: Arguments, catalog: Catalog) -> Request:
     combinations = _examples(axes, catalog) if search else expand(axes)
     jobs = [space.job(typed, number if sweep else None) for number, typed in enumerate(combinations)]
     _check_each_key_is_used(jobs)
-    orders: dict[str, Order] = {}
-    for order in map(space.order, jobs):
-        orders.setdefault(order.identity(), order)
+    specs: dict[str, JobSpec] = {}
+    for spec in map(space.spec, jobs):
+        specs.setdefault(spec.identity(), spec)
     first = jobs[0]
     key = folder_key(first.hydra_node)
     is_given = any(setting.key == f"hydra.{key}.dir" for setting in (*written, *_firsts(axes)))
     named = is_given or "${now:" not in first.hydra_node[key]["dir"]
     folder = resolved_folder(first.hydra_node, first.config)
     _check_mode(typed_keys, sweep, named)
-    request = Request(list(orders.values()), space, first.hydra, sweep, folder, named)
-    _check_sweep(request.orders) if sweep else _check_single_run(request)
+    request = Request(list(specs.values()), space, first.hydra, sweep, folder, named)
+    _check_sweep(request.specs) if sweep else _check_single_run(request)
     return request
 
 
@@ -161,29 +163,29 @@ def _check_mode(typed_keys: list[str], sweep: bool, folder_is_named: bool) -> No
 def _check_each_key_is_used(jobs: list[Composed]) -> None:
     """In a sweep a key applies to the jobs that read it, but one that no job reads is a mistake."""
     # Any strategy takes `stages: null`, as a saved job has it.
-    used = {fold(s.key) for job in jobs for s in job.applied if s.value is not None or s.key not in STRATEGY_OF}
+    used = {fold(s.key) for job in jobs for s in job.applied if s.value is not None or s.key not in CUT_KEYS}
     for job in jobs:
         for setting, error in job.unused:
             if fold(setting.key) not in used:
                 raise error
 
 
-def _check_sweep(orders: list[Order]) -> None:
+def _check_sweep(specs: list[JobSpec]) -> None:
     for key in ("callbacks", "hydra_logging"):
-        if any(order.hydra.get(key) != orders[0].hydra.get(key) for order in orders):
+        if any(spec.hydra.get(key) != specs[0].hydra.get(key) for spec in specs):
             raise ConfigError(f"hydra.{key} is set up once for the whole sweep, so it cannot follow a swept key.")
-    for order in orders:
-        variable = _RUN_IDS.get(order.config["logger"], "")
-        if os.environ.get(variable) and variable not in order.environment:
+    for spec in specs:
+        variable = _RUN_IDS.get(spec.config["logger"], "")
+        if os.environ.get(variable) and variable not in spec.environment:
             raise ConfigError(f"{variable} is set, so every job of the sweep would log to one run. Unset it.")
 
 
 def _check_single_run(request: Request) -> None:
-    order = request.orders[0]
-    needs_folder = order.hydra["job"]["chdir"] or RUN_FOLDER in str((order.config, order.environment))
+    spec = request.specs[0]
+    needs_folder = spec.hydra["job"]["chdir"] or RUN_FOLDER in str((spec.config, spec.environment))
     if under_torchrun() and needs_folder and not request.folder_is_named:
         raise ConfigError("Each of torchrun's processes would make up another folder. Name one with hydra.run.dir.")
-    if order.weights is not None and Path(order.weights).resolve().parent == request.folder.resolve():
+    if spec.weights is not None and Path(spec.weights).resolve().parent == request.folder.resolve():
         raise ConfigError(f"launch eval writes a run of its own, and {request.folder} is taken. Name another folder.")
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.paths import AUTO, user_path
 
 from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote
 from .config.overrides import read_overrides
-from .config.settings import AUTO, GROUPS
+from .config.settings import GROUPS
 from .jobs.folder import is_recorded
 from .request import read_request
 from .sweeps.folder import SWEEP_FILE, saved_command
@@ -86,7 +86,7 @@ def _on_top_of(saved: Path, arguments: Arguments) -> Arguments:
 def _is_whole_job(arguments: Arguments, catalog: Catalog, folder: Path) -> bool:
     """Whether this very command started the folder's job. Its keys may not apply twice, as ``~KEY`` does not."""
     with contextlib.suppress(ConfigError):
-        return is_recorded(replace(read_request(arguments, catalog).orders[0], folder=folder))
+        return is_recorded(replace(read_request(arguments, catalog).specs[0], folder=folder))
     return False
 
 

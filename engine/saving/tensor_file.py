@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..memory.slicing import PIECE_BYTES, byte_size, pieces
 from ..spec.errors import TightfitError
+from .tensor_index import read_index
 
 Managed = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -135,11 +136,4 @@ class Stored:
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(size))
-    entries.pop("__metadata__", None)
-    return {
-        name: Stored(path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), _DTYPES[entry["dtype"]])
-        for name, entry in entries.items()
-    }
+    return {name: Stored(path, at.start, at.shape, _DTYPES[at.dtype]) for name, at in read_index(path).items()}

@@ -8,6 +8,9 @@ from pathlib import Path
 from .errors import ConfigError
 
 MANIFEST = "checkpoint.json"
+AUTO = "auto"  # as `resume`: the run's own folder
+# These stay in a checked config until the job starts, so that it is the same job in whichever folder it runs.
+RUN_FOLDER, SWEEP_FOLDER = "${hydra:runtime.output_dir}", "${hydra:sweep.dir}"
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -76,7 +79,7 @@ def checkpoints_to_resume(resume: Path) -> list[Path]:
     if found := checkpoints_of(resume) or _newest_first(resume):
         return found
     raise ConfigError(
-        f"resume={resume} holds no checkpoint. A run leaves one when it is interrupted, or with save_every=N."
+        f"resume={resume} holds no checkpoint. A run leaves none before its first step, or with save_every=null."
     )
 
 

@@ -1,4 +1,4 @@
-"""result.json: what a job came to, written whatever happens. A figure that does not apply is null."""
+"""result.json: what a job came to, written whatever happens. A value that does not apply is null."""
 
 import json
 import math
@@ -24,7 +24,7 @@ class Result:
     val_accuracy: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)  # by val_NAME
     lower_is_better: list[str] = field(default_factory=list)  # those of the metrics that are errors, as val_loss is
-    best_step: int | None = None  # with keep_best or patience, where the watched figure was best
+    best_step: int | None = None  # with keep_best or patience, where the watched metric was best
     best_value: float | None = None
     stopped_early: bool = False
     step_seconds: float | None = None
@@ -48,7 +48,7 @@ class Result:
         """Each metric stands beside ``val_loss`` too."""
         return _finite(asdict(self) | self.metrics)
 
-    def figure(self, name: str) -> float | None:
+    def metric(self, name: str) -> float | None:
         return self.to_json().get(name)
 
     def write(self, folder: Path) -> None:

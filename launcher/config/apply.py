@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tightfit.engine.spec.options import STRATEGIES
+from tightfit.engine.spec.checks import like
+from tightfit.engine.spec.words import fold, match, suggest
 
 from . import schema
-from .catalog import Catalog
-from .settings import GROUPS, Config, Setting, flatten, fold, match, suggest
+from .settings import GROUPS, Config, Setting, flatten
 
 _SEE_KEYS = " `launch --cfg job` lists the keys."
 _TEXT_KEYS = ("resume", "spill_dir", "data.root", "data.path", "data.val_path", "data.text", "data.label", "model.name")
@@ -20,15 +20,17 @@ class NotOfThisOption(Exception):
     """The key may belong to another option of its group, so a sweep or a changed choice can leave it out."""
 
 
-def apply(setting: Setting, config: Config, choices: dict[str, str], catalog: Catalog) -> Setting:
+def apply(setting: Setting, config: Config, choices: dict[str, str]) -> Setting:
     """Change the config, and return the setting under the key's own spelling."""
     key, default = _find(setting.key, config)
     setting, strategy = replace(setting, key=key), config["strategy"].get("name")
-    if schema.STRATEGY_OF.get(key, strategy) != strategy and setting.value is not None:
-        raise _ignored(key, strategy, [schema.STRATEGY_OF[key]])
+    users = schema.DECLARED[name].strategies if (name := match(key, schema.DECLARED)) else ()
+    # Any strategy takes `stages: null`, as a saved job has it.
+    if users and strategy not in users and (setting.value is not None or key not in schema.CUT_KEYS):
+        raise NotOfThisOption(f"strategy={strategy} ignores {key}. Remove it, or choose strategy={' or '.join(users)}.")
     is_added = setting.prefix.startswith("+") and setting.group in GROUPS and setting.group != "strategy"
     if default is _ABSENT and not is_added and not schema.is_metric_gate(key):
-        _admit(setting, flatten(config), choices, catalog)
+        _admit(setting, flatten(config), choices)
     *parents, name = key.split(".")
     node = config
     for parent in parents:
@@ -58,7 +60,7 @@ def _value(setting: Setting, default: Any) -> Any:
     key, value, text = setting.key, copy.deepcopy(setting.value), setting.text
     if key in _TEXT_KEYS and text and type(value) in (int, float):
         return text  # a folder named 007 is not the number 7
-    check = schema.KEYS.get(key) or schema.OPTION_KEYS.get(key) or schema.like(default)
+    check = schema.CHECKS.get(key) or like(default)
     if check is None or "${" in str(value):
         return value
     checked = setting.checked(check, value)
@@ -67,16 +69,13 @@ def _value(setting: Setting, default: Any) -> Any:
     return checked
 
 
-def _admit(setting: Setting, known: Config, choices: dict[str, str], catalog: Catalog) -> None:
+def _admit(setting: Setting, known: Config, choices: dict[str, str]) -> None:
     """Raise unless the setting may add a key that the config lacks."""
     key, group = setting.key, setting.group
-    if group not in GROUPS:
-        raise setting.error(f"{key} is not a key.{suggest(key, [*known, *schema.OPTION_KEYS]) or _SEE_KEYS}")
-    if group == "strategy":
-        users = [name for name in STRATEGIES if match(key, flatten(catalog.option(group, name), "strategy."))]
-        if users:
-            raise _ignored(key, known.get("strategy.name"), users)
-        names = [*schema.KEYS, *(name for name in schema.OPTION_KEYS if name.startswith("strategy."))]
+    if key == "tensorboard":
+        raise setting.error("tensorboard is not a key. Write logger=tensorboard, or remove it.")
+    if group not in GROUPS or group == "strategy":
+        names = schema.DECLARED if group == "strategy" else [*known, *schema.CHECKS]
         raise setting.error(f"{key} is not a key.{suggest(key, names) or _SEE_KEYS}")
     if group == "adapter" and known.get("adapter._target_") is None and key != "adapter._target_":
         raise NotOfThisOption(f"adapter=none ignores {key}. Remove it, or choose adapter=lora or qlora.")
@@ -88,7 +87,3 @@ def _admit(setting: Setting, known: Config, choices: dict[str, str], catalog: Ca
         raise NotOfThisOption(
             f"{group}={choices[group]} has no key {key}.{hint} To pass its target a new argument, write +{key}."
         )
-
-
-def _ignored(key: str, strategy: Any, users: list[str]) -> NotOfThisOption:
-    return NotOfThisOption(f"strategy={strategy} ignores {key}. Remove it, or choose strategy={' or '.join(users)}.")

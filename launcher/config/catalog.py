@@ -4,28 +4,28 @@ import re
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import initialize
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.text import read_text
+from tightfit.engine.spec.words import match, show, suggest
 
 from .interpolation import limited
-from .settings import GROUPS, Setting, match, show, suggest
-from .text import read_text
+from .schema import defaults
+from .settings import GROUPS, Setting
 from .yaml_file import read_yaml
 
 BUILT_IN = Path(str(resources.files("tightfit.conf")))
@@ -45,22 +45,20 @@ class Catalog:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {folder} is not a folder. Give the one that holds model/ or data/.")
         self.dirs = [*(folder.resolve() for folder in user_dirs), BUILT_IN]
-        version.setbase("1.3")
-        setup_globals()
+        _Folders.current = self.dirs
+        Plugins.instance().register(_Folders)
+        Plugins.instance().register(SavedFiles)
+        ConfigStore.instance().store("tightfit_keys", defaults())
+        _change_plugin_defaults()
+        with initialize(config_path=None, job_name="launch", version_base="1.3"):
+            self.hydra: Any = GlobalHydra.instance().hydra
+            self.loader = GlobalHydra.instance().config_loader()
         started = datetime.now()  # one moment for every job of the command
         OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
-        JobRuntime().set("name", "launch")
-        Plugins.instance().register(SavedFiles)
-        _change_plugin_defaults()
-        search_path = create_config_search_path(None)
-        for folder in self.dirs:
-            provider = "main" if folder == BUILT_IN else "command-line"
-            search_path.prepend(provider, f"saved://{folder}", SearchPathQuery(provider="schema"))
-        self.loader = ConfigLoaderImpl(search_path)
         self._composed: dict[tuple[str | None, ...], DictConfig] = {}
 
     def is_group(self, name: str) -> bool:
-        return "." not in name and self.loader.repository.group_exists(name)
+        return "." not in name and any(source.is_group(name) for source in self.loader.get_sources())
 
     def pick(self, setting: Setting) -> str:
         """The option that a setting such as ``strategy=DTR`` names."""
@@ -73,7 +71,7 @@ class Catalog:
             name = name.removesuffix(suffix)
         own = [option for folder in self.dirs[:-1] for option in _options(folder / setting.key)]
         found = match(name, own) or match(name, options)
-        if found is None and self.loader.repository.config_exists(f"{setting.key}/{name}"):
+        if found is None and any(s.is_config(f"{setting.key}/{name}") for s in self.loader.get_sources()):
             return name
         if found is None:
             extras = [extra for plugin, extra in _EXTRAS.items() if plugin in name]
@@ -135,18 +133,38 @@ def _options(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")}
 
 
-class SavedFiles(FileConfigSource):
-    """A config folder read by our YAML reader, since Hydra's misreads a byte order mark and refuses UTF-16."""
+class _Folders(SearchPathPlugin):
+    """Puts the user's folders before ours. Hydra's own ``--config-dir`` puts them after."""
+
+    current: ClassVar[list[Path]] = []
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.current:
+            provider = "main" if folder == BUILT_IN else "command-line"
+            search_path.append(provider, f"saved://{folder}")
+
+
+class SavedFiles(ConfigSource):
+    """A config folder read by our YAML reader, since Hydra's misreads a byte spec mark and refuses UTF-16."""
 
     @staticmethod
     def scheme() -> str:
         return "saved"
 
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
     def is_config(self, config_path: str) -> bool:
         return self._find(config_path) is not None
 
     def list(self, config_path: str, results_filter: Any) -> Any:
-        return [name for name in super().list(config_path, results_filter) if name and not name.startswith(".")]
+        folder = Path(self.path, config_path)
+        groups = [path.name for path in sorted(folder.glob("[!._]*")) if path.is_dir()]
+        kinds = {ObjectType.GROUP: groups, ObjectType.CONFIG: sorted(_options(folder))}
+        return [name for kind, names in kinds.items() if results_filter in (None, kind) for name in names]
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._find(config_path)

@@ -1,11 +1,13 @@
 """Resolve a composed config's interpolations, and hold every key to the schema."""
 
+from tightfit.engine.spec.checks import metric_limit
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.words import suggest
 
 from . import schema
 from .hydra_settings import with_pending_folder
 from .interpolation import Unresolved, resolve
-from .settings import GROUPS, Config, Setting, flatten, suggest
+from .settings import GROUPS, Config, Setting, flatten
 
 _NO_ADAPTER = {"_target_": None}
 
@@ -25,12 +27,12 @@ def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> Conf
 def checked(config: Config, applied: list[Setting]) -> Config:
     """Check every key, also those that an option's file set, and put each value in the form in which it is used."""
     flat = flatten(config)
-    checks = schema.KEYS | {key: check for key, check in schema.OPTION_KEYS.items() if key in flat}
-    checks |= {key: schema.metric_limit for key in flat if schema.is_metric_gate(key) and key not in checks}
+    checks = {key: check for key, check in schema.CHECKS.items() if key in flat or key in schema.KEYS}
+    checks |= {key: metric_limit for key in flat if schema.is_metric_gate(key) and key not in checks}
     for key in flat:
         group = key.partition(".")[0]
         if key not in (*checks, *GROUPS, "expect", "hardware") and (group == "strategy" or group not in GROUPS):
-            hint = suggest(key, [*schema.KEYS, *schema.OPTION_KEYS])
+            hint = suggest(key, schema.CHECKS)
             raise ConfigError(f"{key}, which a file in the config folder sets, is not a key.{hint}")
     for key, check in checks.items():
         parent, _, name = key.rpartition(".")

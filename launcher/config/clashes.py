@@ -3,14 +3,17 @@
 import os
 from pathlib import Path
 
+from tightfit.engine.spec.checks import metric_name
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import checkpoints_to_resume
+from tightfit.engine.spec.job import BenchOptions
+from tightfit.engine.spec.keys import keys_of
+from tightfit.engine.spec.paths import AUTO, checkpoints_to_resume
+from tightfit.engine.spec.words import suggest
 
 from .compose import Composed
-from .schema import BENCH_KEYS
-from .settings import AUTO, Config, is_under, metric_name, suggest, uses_adascale
+from .settings import Config, is_under, uses_adascale
 
-# The gates that each command has a figure for; val_ stands for every validation figure.
+# The gates that each command has a metric for; val_ stands for every validation metric.
 GATES = {
     "train": ("peak", "loss", "val_", "slowdown"),
     "verify": ("peak", "slowdown"),
@@ -19,7 +22,7 @@ GATES = {
     "eval": ("peak", "val_"),
 }
 # What a training job sets, and a command that only looks at the job does without.
-_OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none", "tensorboard": False}
+_OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none"}
 _NOT_OF_EVAL = (
     *("steps", "epochs", "invariant_steps", "accumulate", "clip_norm", "param_groups", "optimizer", "scheduler"),
     *("save_every", "eval_every", "keep_best", "patience"),
@@ -38,13 +41,12 @@ def settle(job: Composed, command: str) -> None:
     _settle_processes(config)
     if command != "eval":
         _check_adascale(config, job.choices["optimizer"])
-    _settle_logger(job)
     if config["microbatches"] > config["batch_size"]:
         raise ConfigError(
             f"microbatches={config['microbatches']} is more than batch_size={config['batch_size']}, so some would "
             "be empty. Lower microbatches or raise batch_size."
         )
-    _check_figures(config)
+    _check_metrics(config)
     if config["resume"] not in (None, AUTO):
         checkpoints_to_resume(Path(config["resume"]))
 
@@ -53,7 +55,7 @@ def _fit_to_command(job: Composed, command: str) -> None:
     """One job file serves every command, so only a key that was typed is an error where it has no effect."""
     config = job.config
     typed = {setting.key for setting in job.applied if not setting.origin and setting.value is not None}
-    for key in typed.intersection(BENCH_KEYS):
+    for key in typed.intersection(keys_of(BenchOptions)):
         if command != "bench":
             raise ConfigError(f"launch {command} ignores {key}. Remove it, or run launch bench.")
     for gate in config["expect"]:
@@ -62,7 +64,7 @@ def _fit_to_command(job: Composed, command: str) -> None:
         if f"expect.{gate}" not in typed and (command == "eval" or not is_measured):
             config["expect"][gate] = None
         elif command != "verify" and not is_measured:
-            raise ConfigError(f"launch {command} has no figure for expect.{gate}. Remove it, or run launch train.")
+            raise ConfigError(f"launch {command} has no metric for expect.{gate}. Remove it, or run launch train.")
     if command != "train":
         if "resume" in typed:
             raise ConfigError(f"launch {command} starts afresh and ignores resume. Remove it, or run launch train.")
@@ -89,16 +91,16 @@ def _fit_to_eval(config: Config, typed: set[str]) -> None:
         data.update(val_path=data["path"], val_fraction=None)  # all of the file that was named is scored
 
 
-def _check_figures(config: Config) -> None:
+def _check_metrics(config: Config) -> None:
     known = ["val_loss", "val_accuracy", *(f"val_{metric_name(metric)}" for metric in config["metrics"])]
-    # A class of torchmetrics may report several figures, as val_NAME_0 and val_NAME_1.
+    # A class of torchmetrics may report several metrics, as val_NAME_0 and val_NAME_1.
     families = tuple(f"val_{metric_name(metric)}_" for metric in config["metrics"] if not isinstance(metric, str))
     named = {f"expect.{name}": name for name, limit in config["expect"].items() if limit is not None}
     named |= {f"objective={name}": name for name in config["objective"]}
     for key, name in named.items():
         if name.startswith("val_") and name not in known and not name.startswith(families):
             raise ConfigError(
-                f"{key} names no figure of this job.{suggest(name, known, 0.8)} It reports "
+                f"{key} names no metric of this job.{suggest(name, known, 0.8)} It reports "
                 f"{', '.join(dict.fromkeys(known))}; metrics=[{name.removeprefix('val_')}] would add it."
             )
 
@@ -127,21 +129,6 @@ def _settle_processes(config: Config) -> None:
         if config[key] not in (unset, started):
             raise ConfigError(f"{key}={config[key]}, but torchrun started {started} processes. Leave {key} out.")
         config[key] = started
-
-
-def _settle_logger(job: Composed) -> None:
-    """``tensorboard=true`` is another way to write ``logger=tensorboard``. Of the two, a typed one wins."""
-    config, typed = job.config, {setting.key for setting in job.applied if not setting.origin}
-    if "logger" in typed and "tensorboard" not in typed:
-        config["tensorboard"] = False
-    elif (
-        "tensorboard" in typed
-        and "logger" not in typed
-        and config["tensorboard"] != (config["logger"] == "tensorboard")
-    ):
-        config["logger"] = "none"
-    if config["tensorboard"] and config["logger"] not in ("none", "tensorboard"):
-        raise ConfigError(f"tensorboard=true and logger={config['logger']} name two loggers. Keep one.")
 
 
 def _check_adascale(config: Config, optimizer: str) -> None:

@@ -38,7 +38,7 @@ def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting], pl
         if _is_hydras(setting) or catalog.is_group(setting.key):
             continue
         try:
-            job.applied.append(apply(setting, job.config, job.choices, catalog))
+            job.applied.append(apply(setting, job.config, job.choices))
         except NotOfThisOption as unused:
             if not (setting.origin and _is_of_replaced_option(setting, replaced, catalog)):
                 job.unused.append((setting, setting.error(str(unused))))
@@ -71,7 +71,7 @@ def _outlives(setting: Setting, pick: Setting, catalog: Catalog) -> bool:
 def _is_of_replaced_option(setting: Setting, replaced: set[str], catalog: Catalog) -> bool:
     """A misspelt key belongs to no option, and must not be dropped as if it did."""
     group = setting.group
-    if group == "strategy" or group in schema.STRATEGY_OF:
+    if group == "strategy" or group in schema.CUT_KEYS:
         return "strategy" in replaced
     options = (catalog.compose([_for_hydra(group, name)])[group] for name in catalog.loader.get_group_options(group))
     return group in replaced and any(setting.key.split(".")[1] in option.keys() for option in options)  # noqa: SIM118
@@ -120,8 +120,8 @@ def _merge_options(catalog: Catalog, settings: list[Setting]) -> Composed:
                 f"A file in the config folder gives {group} a plain value, or nothing. There, pick an option with "
                 f"`defaults: [override /{group}: NAME]`, and define one with `_target_`."
             )
-    if config["strategy"].get("name") in STRATEGIES:  # a user's preset need not list every key
-        config["strategy"] = catalog.option("strategy", config["strategy"]["name"]) | config["strategy"]
+    if config["strategy"].get("name") in STRATEGIES:
+        config["strategy"] = schema.strategy_defaults(config["strategy"]["name"]) | config["strategy"]
     applied = [replace(s, value=picks[s.key]) for s in settings if s.key in picks and not _is_hydras(s)]
     return Composed(config, choices, hydra, applied)
 

@@ -13,11 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.paths import RUN_FOLDER, SWEEP_FOLDER, user_path
 
 from .catalog import Catalog, quote
 from .interpolation import escaped, resolve
-from .settings import RUN_FOLDER, SWEEP_FOLDER, Config, Setting, flatten, is_under
+from .settings import Config, Setting, flatten, is_under
 
 # Mappings that take any key, so that a job file needs no plus to add one.
 OPEN_KEYS = (

@@ -6,8 +6,10 @@ from typing import Any
 
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import user_path
+from tightfit.engine.spec.words import fold, suggest
 
-from .settings import GROUPS, Setting, fold, suggest
+from .settings import GROUPS, Setting
+from .upgrade import upgraded_config
 from .yaml_file import Document, read_yaml
 
 # In the other two groups `name` is an argument, as in a torchvision model's name.
@@ -33,7 +35,7 @@ def read_job_file(path: Path) -> list[Setting]:
     document = read_yaml(path)
     if not document.values:
         raise ConfigError(f"{path} sets no keys. Write lines such as `strategy: dtr`, and save the file.")
-    values = dict(document.values)
+    values = dict(upgraded_config(document.values))
     found = [*_defaults(values.pop("defaults", []), document), *_flatten(values, "", "", document)]
     settings: dict[str, Setting] = {}
     for setting in found:

@@ -12,9 +12,10 @@ from hydra.core.override_parser.types import IntervalSweep, Override, QuotedStri
 from hydra.errors import HydraException
 
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.words import fold, read_scalar
 
-from .settings import Setting, fold
-from .yaml_file import MAX_DEPTH, excess_of_key, read_scalar
+from .settings import Setting
+from .yaml_file import MAX_DEPTH, excess_of_key
 
 MAX_JOBS = 1000
 _ARGUMENT = re.compile(r"(\+\+|\+|~)?([\w./@-]+)(?:=(.*))?", re.DOTALL | re.ASCII)

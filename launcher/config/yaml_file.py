@@ -5,6 +5,7 @@ bound. So PyYAML only parses here, and the values are built from its nodes.
 """
 
 import re
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,17 @@ from typing import Any
 import yaml
 
 from tightfit.engine.spec.errors import ConfigError
+from tightfit.engine.spec.text import read_text, reading
+from tightfit.engine.spec.words import read_scalar
 
-from .text import MAX_FILE_BYTES, read_text
-
+MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
 MAX_KEY_LENGTH = 1000
 MAX_INTERPOLATIONS = 2000
-_WORDS = {"": None, "~": None, "null": None} | dict.fromkeys(("true", "yes", "on"), True)
-_WORDS |= dict.fromkeys(("false", "no", "off"), False)
-_INTEGER = re.compile(r"[+-]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
-_FLOAT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
-_CURLY_QUOTED = re.compile("[\u201c\u201e\u2018](.*)[\u201d\u201c\u2019]")
+# Text pasted from a web page brings spaces that look ordinary, and characters that do not show at all.
+_PASTED = dict.fromkeys(map(ord, "\u00a0\u2007\u2009\u202f"), " ") | dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
+_NOT_TEXT = "the control character U+%04X is not plain text. Remove it, and save the file as UTF-8 text"
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -40,7 +40,15 @@ class Document:
 
 
 def read_yaml(path: Path) -> Document:
-    document = Document(path, read_text(path))
+    with reading(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ConfigError(f"{path} is not a regular file. Save the config in one, and give its path.")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(
+                f"{path} is larger than {MAX_FILE_BYTES // 1024} KiB, the limit for a config file. "
+                "Keep data in files of its own and name them by path."
+            )
+    document = Document(path, read_text(path).translate(_PASTED))
     root = _parse(document)
     if root is None:
         return document
@@ -60,19 +68,6 @@ def excess_of_key(key: str) -> str | None:
     return f"{key[:40]}... has more than {MAX_DEPTH} levels or {MAX_KEY_LENGTH} characters, the limit. Flatten it"
 
 
-def read_scalar(text: str) -> Any:
-    """What an unquoted value stands for."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    number = text.replace("\u2212", "-")
-    if _INTEGER.fullmatch(number):
-        return int(number)
-    if _FLOAT.fullmatch(number):
-        return float(number)
-    quoted = _CURLY_QUOTED.fullmatch(text)
-    return quoted[1] if quoted else text
-
-
 def _parse(document: Document) -> yaml.Node | None:
     # Tabs at the end of a line or before a comment cannot change the meaning, but PyYAML refuses them.
     text = re.sub(r"(?<![ \t])[ \t]+(?=#|$)", lambda space: " " * len(space[0]), document.text, flags=re.MULTILINE)
@@ -87,7 +82,7 @@ def _parse(document: Document) -> yaml.Node | None:
         raise ConfigError(_explain(document.path, text, error)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{document.path}, line {line}: not plain text. Save the file as UTF-8 text.") from None
+        raise ConfigError(f"{document.path}, line {line}: {_NOT_TEXT % error.character}.") from None
     if len(roots) > 1:
         line = roots[1].start_mark.line + 1
         raise ConfigError(f"{document.path}, line {line}: a second document starts. Keep one job in a file.")
@@ -102,6 +97,8 @@ def _explain(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     line = text.split("\n")[number]
     if "\t" in line:
         fix = "a tab is not allowed in YAML. Use spaces"
+    elif line.startswith("```"):
+        fix = "this is the fence of a Markdown block. Remove it"
     elif "escape" in str(error.problem):
         fix = "a backslash in double quotes starts an escape. Use single quotes"
     else:

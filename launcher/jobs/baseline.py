@@ -8,8 +8,8 @@ from tightfit.engine.spec.result import Result
 
 from .console import say
 from .folder import read_result, write_json
-from .order import Order
 from .signals import Stop
+from .spec import JobSpec
 from .supervisor import supervise
 
 BASELINE_STEPS = 10
@@ -19,17 +19,17 @@ def baseline_path(folder: Path, workload: str) -> Path:
     return folder / f"baseline-{workload}.json"
 
 
-def measure_baseline(order: Order, stop: Stop) -> Result:
+def measure_baseline(spec: JobSpec, stop: Stop) -> Result:
     """A few steps under ``strategy=none``. A sweep's jobs share the result, and only the result is kept."""
-    path = baseline_path(order.sweep_folder or order.folder, order.workload())
-    known = read_result(path) if order.sweep_folder else None
+    path = baseline_path(spec.sweep_folder or spec.folder, spec.workload())
+    known = read_result(path) if spec.sweep_folder else None
     if known is not None and known.status in ("ok", "infeasible"):
         return known
     say("Measuring plain training, to compare with.")
     scratch = Path(tempfile.mkdtemp(prefix=".baseline-", dir=path.parent))
     try:
-        steps = min(order.config["steps"] or BASELINE_STEPS, BASELINE_STEPS)
-        short = order.plain(scratch).changed(steps=steps, epochs=None, invariant_steps=None)
+        steps = min(spec.config["steps"] or BASELINE_STEPS, BASELINE_STEPS)
+        short = spec.plain(scratch).changed(steps=steps, epochs=None, invariant_steps=None)
         short = short.changed(eval_every=None, keep_best=None, patience=None)
         result = supervise(short, stop, quiet=True)
     finally:
@@ -40,7 +40,7 @@ def measure_baseline(order: Order, stop: Stop) -> Result:
     return result
 
 
-def share_as_baseline(order: Order, result: Result) -> None:
+def share_as_baseline(spec: JobSpec, result: Result) -> None:
     """A sweep's own job under ``strategy=none`` saves the later ones from measuring it again."""
-    if order.sweep_folder is not None and order.is_plain and order.command == "bench":
-        write_json(baseline_path(order.sweep_folder, order.workload()), result.to_json())
+    if spec.sweep_folder is not None and spec.is_plain and spec.command == "bench":
+        write_json(baseline_path(spec.sweep_folder, spec.workload()), result.to_json())

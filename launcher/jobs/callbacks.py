@@ -6,27 +6,28 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, configure_log, env_override
 from hydra.errors import HydraException
+from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from tightfit.engine.spec.errors import ConfigError, TightfitError
 from tightfit.engine.spec.result import Result
 
 from ..config.interpolation import escaped
-from .order import Order
+from .console import say
+from .spec import JobSpec
 
 
-def hydra_config(order: Order) -> DictConfig:
+def hydra_config(spec: JobSpec) -> DictConfig:
     """The job's keys and its ``hydra`` node, which also becomes what ``HydraConfig.get()`` returns."""
-    order = order.bound()
-    config = OmegaConf.create(escaped(order.config))
-    config.hydra = OmegaConf.merge(OmegaConf.structured(HydraConf), escaped(order.hydra))
+    spec = spec.bound()
+    config = OmegaConf.create(escaped(spec.config))
+    config.hydra = OmegaConf.merge(OmegaConf.structured(HydraConf), escaped(spec.hydra))
     HydraConfig.instance().set_config(config)
     return config
 
@@ -45,63 +46,65 @@ def importing_from_cwd() -> Iterator[None]:
 class Hooks:
     """The callbacks of one command. They live in the launcher, so they take nothing from a job's budget."""
 
-    def __init__(self, order: Order) -> None:
-        self._first = order
-        self._callbacks: Callbacks | None = None
+    def __init__(self, spec: JobSpec) -> None:
+        self._first = spec
+        self._callbacks: list[Any] = []
         try:
-            if "hydra_logging" in order.hydra:
-                settings = hydra_config(order).hydra
+            if "hydra_logging" in spec.hydra:
+                settings = hydra_config(spec).hydra
                 configure_log(settings.hydra_logging, settings.verbose)
-            if order.hydra.get("callbacks"):
+            if spec.hydra.get("callbacks"):
                 with importing_from_cwd():
-                    self._callbacks = Callbacks(hydra_config(order))
+                    self._callbacks = [instantiate(each) for each in hydra_config(spec).hydra.callbacks.values()]
         except (HydraException, ValueError, TypeError) as error:
-            key = "callbacks" if order.hydra.get("callbacks") else "hydra_logging"
+            key = "callbacks" if spec.hydra.get("callbacks") else "hydra_logging"
             reason = " ".join(str(error).splitlines()[:2])
             raise ConfigError(f"hydra.{key} cannot be set up: {reason}") from None
 
     @classmethod
-    def of_sweep(cls, order: Order, folder: Path) -> "Hooks":
-        return cls(replace(order, folder=folder, sweep_folder=folder))
+    def of_sweep(cls, spec: JobSpec, folder: Path) -> "Hooks":
+        return cls(replace(spec, folder=folder, sweep_folder=folder))
 
     @contextlib.contextmanager
     def around_sweep(self) -> Iterator[None]:
-        if self._callbacks is None:
-            yield
-            return
-        self._callbacks.on_multirun_start(hydra_config(self._first), config_name=self._config_name)
+        self._notify("on_multirun_start", self._first)
         try:
             yield
         finally:
-            self._callbacks.on_multirun_end(hydra_config(self._first), config_name=self._config_name)
+            self._notify("on_multirun_end", self._first)
 
-    def around_job(self, order: Order, run: Callable[[], Result]) -> Result:
-        if self._callbacks is None:
+    def around_job(self, spec: JobSpec, run: Callable[[], Result]) -> Result:
+        if not self._callbacks:
             return run()
-        config = hydra_config(order)
-        if order.sweep_folder is None:
-            self._callbacks.on_run_start(config, config_name=self._config_name)
-        with env_override(order.bound().environment):
-            self._callbacks.on_job_start(config, task_function=lambda _: run())
+        if spec.sweep_folder is None:
+            self._notify("on_run_start", spec)
+        with env_override(spec.bound().environment):
+            self._notify("on_job_start", spec, task_function=lambda _: run())
         result = run()
-        returned = _job_return(order, config, result)
-        self._callbacks.on_job_end(config, job_return=returned)
-        if order.sweep_folder is None:
-            self._callbacks.on_run_end(config, config_name=self._config_name, job_return=returned)
+        returned = _job_return(spec, hydra_config(spec), result)
+        self._notify("on_job_end", spec, job_return=returned)
+        if spec.sweep_folder is None:
+            self._notify("on_run_end", spec, job_return=returned)
         return result
 
-    @property
-    def _config_name(self) -> str:
-        return self._first.hydra["job"]["config_name"]
+    def _notify(self, event: str, spec: JobSpec, **arguments: Any) -> None:
+        """As in Hydra, an end is announced in reverse, and a callback that fails does not stop the job."""
+        if not event.startswith("on_job"):
+            arguments["config_name"] = self._first.hydra["job"]["config_name"]
+        for callback in self._callbacks[:: -1 if event.endswith("end") else 1]:
+            try:
+                getattr(callback, event)(config=hydra_config(spec), **arguments)
+            except Exception as error:
+                say(f"warning: {type(callback).__name__}.{event} raised {type(error).__name__}: {error}", error=True)
 
 
-def _job_return(order: Order, config: DictConfig, result: Result) -> JobReturn:
+def _job_return(spec: JobSpec, config: DictConfig, result: Result) -> JobReturn:
     returned = JobReturn(
-        overrides=order.hydra["overrides"]["task"],
-        cfg=OmegaConf.masked_copy(config, list(order.config)),
+        overrides=spec.hydra["overrides"]["task"],
+        cfg=OmegaConf.masked_copy(config, list(spec.config)),
         hydra_cfg=cast(DictConfig, HydraConfig.instance().cfg),
-        working_dir=str(order.folder) if order.hydra["job"]["chdir"] else order.cwd,
-        task_name=order.hydra["job"]["name"],
+        working_dir=str(spec.folder) if spec.hydra["job"]["chdir"] else spec.cwd,
+        task_name=spec.hydra["job"]["name"],
         status=JobStatus.FAILED if result.exit_code else JobStatus.COMPLETED,
     )
     returned.return_value = TightfitError(result.error) if result.exit_code else result.to_json()

@@ -17,13 +17,15 @@ import yaml
 
 from tightfit.engine.saving.replacing import MANIFEST as WRITTEN
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.paths import MANIFEST, checkpoints_of, replace_text
+from tightfit.engine.spec.paths import AUTO, MANIFEST, RUN_FOLDER, SWEEP_FOLDER, checkpoints_of, replace_text
 from tightfit.engine.spec.result import FORMAT, Result
 
 from ..config.interpolation import escaped
-from ..config.settings import AUTO, RUN_FOLDER, SWEEP_FOLDER, map_text
+from ..config.settings import map_text
+from ..config.upgrade import upgraded_config
+from ..config.yaml_file import read_yaml
 from .console import LOG, say
-from .order import Order
+from .spec import JobSpec
 
 _LOCK = ".lock"
 # What a run writes whole, and so would overwrite, besides its weights.
@@ -33,6 +35,7 @@ _RUN_FILES = (
 )
 _SAVED_MODEL = ("*.safetensors", "*config.json", "*.index.json")  # in a folder of weights with no list of its files
 _ADDED_TO = ("tensorboard", "baseline", LOG)
+_COMMAND_OF = {"bench.csv": "bench", "baseline": "verify", "metrics.jsonl": "train", "plan.json": "plan"}  # by its mark
 _UNFINISHED = "The run has not finished: it is still going, or its launcher was killed."
 
 
@@ -80,55 +83,69 @@ def _unwritable(folder: Path, error: OSError) -> ConfigError:
     )
 
 
-def begin(order: Order) -> None:
-    """Record the order, and a result that stands if the launcher is killed."""
+def begin(spec: JobSpec) -> None:
+    """Record the spec, and a result that stands if the launcher is killed."""
     try:
-        refuse_foreign_files(order.folder)
-        _refuse_to_displace_training(order)
-        resume = order.config["resume"]
-        if order.continues:
-            if not is_recorded(order):
-                _keep_record(order.folder, order.folder)
-        elif resume in (None, AUTO) or not Path(resume).resolve().is_relative_to(order.folder.resolve()):
-            _set_aside(order.folder)
+        refuse_foreign_files(spec.folder)
+        _refuse_to_displace_training(spec)
+        resume = spec.config["resume"]
+        if spec.continues:
+            if not is_recorded(spec):
+                _keep_record(spec.folder, spec.folder)
+        elif resume in (None, AUTO) or not Path(resume).resolve().is_relative_to(spec.folder.resolve()):
+            _set_aside(spec.folder)
         else:
-            _keep_record(order.folder, Path(resume).resolve())
-        order.folder.mkdir(parents=True, exist_ok=True)
+            _keep_record(spec.folder, Path(resume).resolve())
+        spec.folder.mkdir(parents=True, exist_ok=True)
         # The result first: beside an earlier run's, the new record would pass for a finished job.
-        Result(status="interrupted", error=_UNFINISHED, strategy=order.strategy).write(order.folder)
-        record(order)
+        Result(status="interrupted", error=_UNFINISHED, strategy=spec.strategy).write(spec.folder)
+        record(spec)
     except OSError as error:
-        raise _unwritable(order.folder, error) from None
+        raise _unwritable(spec.folder, error) from None
 
 
-def _refuse_to_displace_training(order: Order) -> None:
+def _refuse_to_displace_training(spec: JobSpec) -> None:
     """Set aside, it would start from step 1 when its scheduler next runs it."""
-    if order.command != "train" and _read_json(order.folder / ".hydra" / "job.json").get("resumes_itself"):
+    if spec.command != "train" and _read_json(spec.folder / ".hydra" / "job.json").get("resumes_itself"):
         raise ConfigError(
-            f"{order.folder} holds a job that resume=auto continues, and launch {order.command} would take its "
+            f"{spec.folder} holds a job that resume=auto continues, and launch {spec.command} would take its "
             "place. Name another folder with hydra.run.dir."
         )
 
 
-def record(order: Order) -> None:
+def record(spec: JobSpec) -> None:
     """.hydra/config.yaml is itself a job file that repeats the run, in whichever folder."""
 
     def written(text: str) -> str:
-        return RUN_FOLDER.join(escaped(text.replace(SWEEP_FOLDER, str(order.sweep_folder)).split(RUN_FOLDER)))
+        return RUN_FOLDER.join(escaped(text.replace(SWEEP_FOLDER, str(spec.sweep_folder)).split(RUN_FOLDER)))
 
-    hydra = order.folder / ".hydra"
+    hydra = spec.folder / ".hydra"
     hydra.mkdir(parents=True, exist_ok=True)
-    overrides = [f"{key}={value}" for key, value in order.overrides.items()]
-    job: dict[str, object] = {"identity": order.identity(), "workload": order.workload(), "overrides": order.overrides}
-    replace_text(hydra / "config.yaml", to_yaml(map_text(order.config, written)))
+    overrides = [f"{key}={value}" for key, value in spec.overrides.items()]
+    job: dict[str, object] = {"command": spec.command, "identity": spec.identity(), "workload": spec.workload()}
+    replace_text(hydra / "config.yaml", to_yaml(map_text(spec.config, written)))
     replace_text(hydra / "overrides.yaml", to_yaml(overrides))
-    job |= {"strategy": order.strategy, "budget": order.config["budget"], "sharded": order.is_sharded}
-    write_json(hydra / "job.json", job | {"resumes_itself": order.config["resume"] == AUTO})
+    job |= {"strategy": spec.strategy, "budget": spec.config["budget"], "sharded": spec.is_sharded}
+    write_json(hydra / "job.json", job | {"overrides": spec.overrides, "resumes_itself": spec.config["resume"] == AUTO})
 
 
-def is_recorded(order: Order) -> bool:
-    """Whether the order's folder is that of this very job."""
-    return _read_json(order.folder / ".hydra" / "job.json").get("identity") == order.identity()
+def is_recorded(spec: JobSpec) -> bool:
+    """Whether the spec's folder is that of this very job."""
+    return recorded_identity(spec.folder, spec.command) == spec.identity()
+
+
+def recorded_identity(folder: Path, command: str) -> str | None:
+    """Release 0.1.0 made its digests in another way, so the identity of one of its runs is made anew."""
+    job = _read_json(folder / ".hydra" / "job.json")
+    if "command" in job or "identity" not in job:
+        return job.get("identity")
+    try:
+        config = upgraded_config(read_yaml(folder / ".hydra" / "config.yaml").values)
+    except ConfigError:
+        return None
+    if _read_json(folder / "result.json").get("status") == "ok":
+        command = next((name for file, name in _COMMAND_OF.items() if (folder / file).exists()), "eval")
+    return JobSpec(command, "", config).identity()
 
 
 def refuse_foreign_files(folder: Path) -> None:
@@ -210,8 +227,8 @@ def save_result(folder: Path, result: Result) -> None:
         say(f"error: {folder / 'result.json'} cannot be written: {error.strerror}.", error=True)
 
 
-def result_of(order: Order) -> Result | None:
-    return read_result(order.folder / "result.json")
+def result_of(spec: JobSpec) -> Result | None:
+    return read_result(spec.folder / "result.json")
 
 
 def read_result(path: Path) -> Result | None:

@@ -1,4 +1,4 @@
-"""The ``expect.*`` gates: each holds one measured figure to a limit."""
+"""The ``expect.*`` gates: each holds one measured metric to a limit."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tightfit.engine.spec.budget import format_bytes, parse_size
 from tightfit.engine.spec.result import Result
 
-from .order import Order
+from .spec import JobSpec
 
 CHECK_FAILED = 4  # the exit code
 
@@ -21,21 +21,21 @@ class Check:
         return f"{'ok  ' if self.passed else 'FAIL'} {self.name}: {self.detail}"
 
 
-def check_gates(order: Order, result: Result, plain: Result | None) -> list[Check]:
-    """A figure that was not measured fails its gate: passing would hide a broken job."""
-    expect, checks = order.config["expect"], []
+def check_gates(spec: JobSpec, result: Result, plain: Result | None) -> list[Check]:
+    """A metric that was not measured fails its gate: passing would hide a broken job."""
+    expect, checks = spec.config["expect"], []
     if expect["peak"] is not None:
-        checks.append(_peak(expect["peak"], result, predicted=order.command == "plan"))
+        checks.append(_peak(expect["peak"], result, predicted=spec.command == "plan"))
     if expect["loss"] is not None:
-        checks.append(_figure("loss", result.loss, expect["loss"], "the run has no finite loss"))
-    for name in (name for name in order.gates if name.startswith("val_")):
+        checks.append(_metric("loss", result.loss, expect["loss"], "the run has no finite loss"))
+    for name in (name for name in spec.gates if name.startswith("val_")):
         needs = "a val split with class targets" if name == "val_accuracy" else "a val split"
         missing = f"the run has no validation {name.removeprefix('val_')}; give the data {needs}"
         at_least = name not in ("val_loss", *result.lower_is_better)
-        checks.append(_figure(name, result.figure(name), expect[name], missing, at_least))
+        checks.append(_metric(name, result.metric(name), expect[name], missing, at_least))
     if expect["slowdown"] is not None:
         missing = f"plain training gave no step time ({plain and (plain.error or plain.status)})"
-        checks.append(_figure("slowdown", slowdown(result, plain), expect["slowdown"], missing))
+        checks.append(_metric("slowdown", slowdown(result, plain), expect["slowdown"], missing))
     return checks
 
 
@@ -49,11 +49,11 @@ def _peak(limit: str, result: Result, predicted: bool) -> Check:
     peak = result.predicted_peak_bytes if predicted else result.peak_bytes
     if peak is None:
         return Check("expect.peak", False, f"the run has no peak to hold to the limit of {limit}")
-    figure = f"{'predicted' if predicted else 'measured'} {format_bytes(peak, round_up=True)}"
-    return Check("expect.peak", peak <= parse_size(limit, "expect.peak"), f"{figure}, and the limit is {limit}")
+    found = f"{'predicted' if predicted else 'measured'} {format_bytes(peak, round_up=True)}"
+    return Check("expect.peak", peak <= parse_size(limit, "expect.peak"), f"{found}, and the limit is {limit}")
 
 
-def _figure(name: str, value: float | None, limit: float, missing: str, at_least: bool = False) -> Check:
+def _metric(name: str, value: float | None, limit: float, missing: str, at_least: bool = False) -> Check:
     bound = f"the limit is {'at least' if at_least else 'at most'} {limit:g}"
     if value is None or not math.isfinite(value):
         return Check(f"expect.{name}", False, f"{bound}, but {missing}")

@@ -22,7 +22,7 @@ from tightfit.engine.memory.process import job_environment
 from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
-from .order import Order
+from .spec import JobSpec
 
 WORKER = f"{__package__}.worker"
 # Reads process groups until the launcher's end of the pipe closes, however that comes about, and then kills them.
@@ -55,15 +55,15 @@ class Rank:
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
-def with_stages(order: Order) -> Order:
+def with_stages(spec: JobSpec) -> JobSpec:
     """Fill in gpipe's default count of stages, which the launcher must know to start them."""
-    if order.strategy != "gpipe" or order.config["stages"] is not None:
-        return order
-    return order.changed(stages=(order.config["device"] != "cpu" and _gpu_count()) or 2)
+    if spec.strategy != "gpipe" or spec.config["stages"] is not None:
+        return spec
+    return spec.changed(stages=(spec.config["device"] != "cpu" and _gpu_count()) or 2)
 
 
 @contextlib.contextmanager
-def started(order: Order, stdout: int, stderr: int) -> Iterator[list[Rank]]:
+def started(spec: JobSpec, stdout: int, stderr: int) -> Iterator[list[Rank]]:
     ranks: list[Rank] = []
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     with (
@@ -72,13 +72,13 @@ def started(order: Order, stdout: int, stderr: int) -> Iterator[list[Rank]]:
     ):
         assert watchdog.stdin is not None
         try:
-            for number, variables in enumerate(_rank_environments(order, port)):
-                rank, order_pipe = _start(order, number, variables, stdout, stderr)
+            for number, variables in enumerate(_rank_environments(spec, port)):
+                rank, spec_pipe = _start(spec, number, variables, stdout, stderr)
                 ranks.append(rank)
                 watchdog.stdin.write(b"%d\n" % rank.process.pid)
-                # Sent last: a process whose launcher died before the watchdog knew of it gets no order, and exits.
-                with contextlib.suppress(BrokenPipeError), open(order_pipe, "w", encoding="utf-8") as pipe:
-                    json.dump(asdict(order), pipe, default=str)
+                # Sent last: a process whose launcher died before the watchdog knew of it gets no spec, and exits.
+                with contextlib.suppress(BrokenPipeError), open(spec_pipe, "w", encoding="utf-8") as pipe:
+                    json.dump(asdict(spec), pipe, default=str)
             with _suspending_together(ranks):
                 yield ranks
         finally:
@@ -98,33 +98,33 @@ def _reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def _start(order: Order, number: int, variables: dict[str, str], stdout: int, stderr: int) -> tuple[Rank, int]:
-    order_out, order_in = os.pipe()
+def _start(spec: JobSpec, number: int, variables: dict[str, str], stdout: int, stderr: int) -> tuple[Rank, int]:
+    spec_out, spec_in = os.pipe()
     report_out, report_in = os.pipe()
     os.set_blocking(report_out, False)
     process = subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", WORKER, str(order_out), str(report_in)],
-        cwd=order.cwd,
-        env=os.environ | job_environment() | order.environment | variables,
+        [sys.executable, "-P", "-u", "-m", WORKER, str(spec_out), str(report_in)],
+        cwd=spec.cwd,
+        env=os.environ | job_environment() | spec.environment | variables,
         stdout=stdout,
         stderr=stderr,
-        pass_fds=(order_out, report_in),
+        pass_fds=(spec_out, report_in),
         start_new_session=True,  # so that Ctrl-C reaches it once, through the launcher, and spares its data loaders
     )
-    os.close(order_out)
+    os.close(spec_out)
     os.close(report_in)
-    return Rank(number, process, report_out), order_in
+    return Rank(number, process, report_out), spec_in
 
 
-def _rank_environments(order: Order, port: int) -> list[dict[str, str]]:
-    count = order.config["stages"] if order.strategy == "gpipe" else order.config["nproc"]
+def _rank_environments(spec: JobSpec, port: int) -> list[dict[str, str]]:
+    count = spec.config["stages"] if spec.strategy == "gpipe" else spec.config["nproc"]
     if count == 1 or under_torchrun():
         return [{}]
     shared = {
         "LOCAL_WORLD_SIZE": str(count),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // count))),
     }
-    if order.command == "plan" and order.config["shard"]:
+    if spec.command == "plan" and spec.config["shard"]:
         return [shared]  # One process plans for the largest share, with its part of the cores and the memory.
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]

@@ -13,9 +13,9 @@ from tightfit.engine.spec.result import Result
 
 from .console import Channel, say
 from .folder import count_steps, is_first_rank, save_result
-from .order import Order
 from .processes import Rank, started, with_stages
 from .signals import Stop
+from .spec import JobSpec
 
 TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
 PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
@@ -32,24 +32,24 @@ class _Ending:
     reports: list[Result | None] = field(default_factory=list)
 
 
-def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
-    """Run the order and leave result.json in its folder. ``quiet`` keeps its progress out of the console."""
-    order = with_stages(order).bound()
-    log = order.folder if is_first_rank() else None
+def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
+    """Run the spec and leave result.json in its folder. ``quiet`` keeps its progress out of the console."""
+    spec = with_stages(spec).bound()
+    log = spec.folder if is_first_rank() else None
     out, err = Channel(None if quiet else sys.stdout, log), Channel(sys.stderr, log)
     oom_kills = _oom_kills()
     try:
-        with started(order, out.inlet, err.inlet) as ranks:
-            ending = _wait(ranks, out, err, order.config["timeout"], stop)
+        with started(spec, out.inlet, err.inlet) as ranks:
+            ending = _wait(ranks, out, err, spec.config["timeout"], stop)
         if ending.timed_out and (first := ending.reports[0]) and first.status == "interrupted":
             err.retract(f"error: {first.error}")  # it knows only of the signal
     finally:
         out.close()
         err.close()
     reported = ending.reports[0]
-    result = reported or Result(strategy=order.strategy, steps=count_steps(order.folder))
+    result = reported or Result(strategy=spec.strategy, steps=count_steps(spec.folder))
     if ending.timed_out and result.status != "ok":
-        message = f"The job was stopped at timeout={order.config['timeout']:g}s. Raise timeout, or lower steps."
+        message = f"The job was stopped at timeout={spec.config['timeout']:g}s. Raise timeout, or lower steps."
         if saved := re.search(r" Step \d+ is saved.*", result.error or ""):
             message += saved[0]
         result = replace(result, status="failed", exit_code=1, error=message)
@@ -65,10 +65,10 @@ def supervise(order: Order, stop: Stop, *, quiet: bool = False) -> Result:
         result = replace(result, status="interrupted", exit_code=128 + stop.signal)
     elif result is not reported:
         say(f"error: {result.error}", log, error=True)
-    elif order.has_default_data and (result.status, result.exit_code, result.steps) == ("failed", 1, 0):
+    elif spec.has_default_data and (result.status, result.exit_code, result.steps) == ("failed", 1, 0):
         say(_DEFAULT_DATA, log, error=True)
         result = replace(result, error=f"{result.error} {_DEFAULT_DATA}")
-    save_result(order.folder, result)
+    save_result(spec.folder, result)
     return result
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 from tightfit.engine.data.checks import naming_files
 from tightfit.engine.spec.errors import ConfigError
-
-from ..config.settings import suggest
+from tightfit.engine.spec.words import suggest
 
 _SPECIAL = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 _SCHEDULER = (

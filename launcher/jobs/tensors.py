@@ -1,11 +1,12 @@
 """Compare saved tensors a piece at a time, without torch: the model may be far larger than memory."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from tightfit.engine.saving.tensor_index import Entry, read_index
 
 _PIECE_BYTES = 2**22
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<f4", "BF16": "<u2"}
@@ -17,41 +18,25 @@ class Tolerance:
     absolute: float
 
 
-@dataclass(frozen=True)
-class SavedTensor:
-    path: Path
-    dtype: str
-    shape: list[int]
-    start: int
-    end: int
-
-    def pieces(self) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            for start in range(self.start, self.end, _PIECE_BYTES):
-                yield file.read(min(_PIECE_BYTES, self.end - start))
-
-
-def saved_tensors(folder: Path) -> dict[str, SavedTensor]:
+def saved_tensors(folder: Path) -> dict[str, Entry]:
     """The tensors of a run's weights, in the order in which they were saved."""
-    tensors = {}
-    for shard in sorted((folder / "weights").glob("*.safetensors")):
-        with shard.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = (8 + size + offset for offset in entry["data_offsets"])
-            tensors[name] = SavedTensor(shard, entry["dtype"], entry["shape"], start, end)
-    return tensors
+    shards = sorted((folder / "weights").glob("*.safetensors"))
+    return {name: entry for shard in shards for name, entry in read_index(shard).items()}
 
 
-def difference(ours: SavedTensor, theirs: SavedTensor, tolerance: Tolerance | None) -> str | None:
+def _pieces(tensor: Entry) -> Iterator[bytes]:
+    with tensor.path.open("rb") as file:
+        file.seek(tensor.start)
+        for start in range(tensor.start, tensor.end, _PIECE_BYTES):
+            yield file.read(min(_PIECE_BYTES, tensor.end - start))
+
+
+def difference(ours: Entry, theirs: Entry, tolerance: Tolerance | None) -> str | None:
     """How two tensors differ, or None. Without a tolerance they must have the same bits."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-        return f"{ours.dtype} {ours.shape} against {theirs.dtype} {theirs.shape}"
+        return f"{ours.dtype} {list(ours.shape)} against {theirs.dtype} {list(theirs.shape)}"
     largest = None
-    for left, right in zip(ours.pieces(), theirs.pieces(), strict=True):
+    for left, right in zip(_pieces(ours), _pieces(theirs), strict=True):
         if left == right:
             continue
         if ours.dtype not in _FLOATS:

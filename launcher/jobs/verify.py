@@ -8,37 +8,37 @@ from tightfit.engine.spec.result import Result
 
 from .folder import read_metrics
 from .gates import Check
-from .order import Order
+from .spec import JobSpec
 from .tensors import Tolerance, difference, saved_tensors
 
 _ROUNDING = {"fp32": Tolerance(1e-4, 1e-5), "fp16": Tolerance(1e-2, 1e-3), "bf16": Tolerance(2e-2, 2e-3)}
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}  # by model.dtype
 
 
-def compare(order: Order, result: Result, plain_folder: Path, plain: Result) -> list[Check]:
-    tolerance = _tolerance(order, result)
+def compare(spec: JobSpec, result: Result, plain_folder: Path, plain: Result) -> list[Check]:
+    tolerance = _tolerance(spec, result)
     return [
-        compare_losses(order.folder, plain_folder, tolerance),
-        compare_tensors(order.folder, plain_folder, tolerance),
-        compare_peaks(order, result, plain),
+        compare_losses(spec.folder, plain_folder, tolerance),
+        compare_tensors(spec.folder, plain_folder, tolerance),
+        compare_peaks(spec, result, plain),
     ]
 
 
-def verdict(order: Order, checks: list[Check], result: Result) -> str:
+def verdict(spec: JobSpec, checks: list[Check], result: Result) -> str:
     """The last line, with the likeliest cause of a difference."""
     losses, tensors = checks[:2]
     if losses.passed and tensors.passed:
-        return f"strategy={order.strategy} gives the result of strategy=none. Both runs are in {order.folder}"
+        return f"strategy={spec.strategy} gives the result of strategy=none. Both runs are in {spec.folder}"
     cause = "`launch verify strategy=none` shows whether the model repeats itself at all."
-    if order.config["strategy"].get("deferred_batch_norm"):
+    if spec.config["strategy"].get("deferred_batch_norm"):
         cause = "strategy.deferred_batch_norm changes the running statistics by design, so compare without it."
-    elif losses.passed and _tolerance(order, result) and "betas" in order.config["optimizer"]:
+    elif losses.passed and _tolerance(spec, result) and "betas" in spec.config["optimizer"]:
         cause = "Adam turns the rounding of a gradient near zero into a whole step, so compare with optimizer=sgd."
-    elif order.strategy == "none":
+    elif spec.strategy == "none":
         cause = "The model or its data draws numbers that the seed does not fix."
-    elif order.strategy == "gpipe":
+    elif spec.strategy == "gpipe":
         cause = "Stages draw other random numbers than one process does, so compare with dropout off."
-    return f"The runs differ. {cause} Both are in {order.folder}"
+    return f"The runs differ. {cause} Both are in {spec.folder}"
 
 
 def compare_losses(folder: Path, plain_folder: Path, tolerance: Tolerance | None) -> Check:
@@ -67,11 +67,11 @@ def compare_tensors(folder: Path, plain_folder: Path, tolerance: Tolerance | Non
     return Check(name, False, f"{compared}; {len(differing)} differ, the first is {key}, {how}")
 
 
-def compare_peaks(order: Order, result: Result, plain: Result) -> Check:
+def compare_peaks(spec: JobSpec, result: Result, plain: Result) -> Check:
     if result.peak_bytes is None or plain.peak_bytes is None:
         return Check("peak", False, "one of the runs measured none")
     detail = f"{format_bytes(result.peak_bytes)} against {format_bytes(plain.peak_bytes)} under strategy=none"
-    share = parse_budget(order.config["budget"]).share
+    share = parse_budget(spec.config["budget"]).share
     if share is not None and result.tensor_peak_bytes and plain.tensor_peak_bytes:
         taken = result.tensor_peak_bytes / plain.tensor_peak_bytes
         return Check("peak", taken <= share, f"{detail}; tensors take {taken:.1%}, and the budget is {share:.1%}")
@@ -81,13 +81,13 @@ def compare_peaks(order: Order, result: Result, plain: Result) -> Check:
     return Check("peak", within, f"{detail}, and the budget is {format_bytes(result.budget_bytes)}")
 
 
-def _tolerance(order: Order, result: Result) -> Tolerance | None:
+def _tolerance(spec: JobSpec, result: Result) -> Tolerance | None:
     on_cuda = str(result.hardware.get("device", "")).startswith("cuda")
-    one_cpu_process = order.strategy != "gpipe" and order.config["nproc"] == 1 and not on_cuda
-    if one_cpu_process and not order.config["strategy"].get("split_products"):
+    one_cpu_process = spec.strategy != "gpipe" and spec.config["nproc"] == 1 and not on_cuda
+    if one_cpu_process and not spec.config["strategy"].get("split_products"):
         return None
-    weights = _PRECISION_OF.get(str(order.config["model"].get("dtype")), "fp32")
-    return max(_ROUNDING[order.config["precision"]], _ROUNDING[weights], key=lambda each: each.relative)
+    weights = _PRECISION_OF.get(str(spec.config["model"].get("dtype")), "fp32")
+    return max(_ROUNDING[spec.config["precision"]], _ROUNDING[weights], key=lambda each: each.relative)
 
 
 def _standard(tolerance: Tolerance | None) -> str:

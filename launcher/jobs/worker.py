@@ -1,4 +1,4 @@
-"""The job's own process: read an order from the launcher, build the engine's ``Job`` and run it.
+"""The job's own process: read a job spec from the launcher, build the engine's ``Job`` and run it.
 
 Only this process imports torch. It reports its result on a pipe too, since only the first rank writes result.json.
 """
@@ -16,57 +16,51 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tightfit.engine.memory.process import import_torch_lean
-from tightfit.engine.spec.budget import parse_budget, parse_size
+from tightfit.engine.spec.checks import metric_name
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
+from tightfit.engine.spec.keys import from_config
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
+from tightfit.engine.spec.paths import AUTO
 from tightfit.engine.spec.result import Result
 
-from ..config.settings import AUTO, flatten, metric_name, uses_adascale
+from ..config.settings import flatten, uses_adascale
 from .console import LOG
 from .targets import factory
 
-_PASSED_ON = (
-    *("batch_size", "microbatches", "accumulate", "steps", "epochs", "invariant_steps", "workers", "seed"),
-    *("shuffle", "threads", "precision", "clip_norm", "nproc", "shard", "save_every", "eval_every", "keep_best"),
-    "patience",
-)
 _TRAINED_WITH = ("model", "data", "optimizer", "scheduler", "loss", "adapter", "param_groups")
 
 
-def build_job(order: dict[str, Any]) -> Job:
-    config = order["config"]
+def build_job(spec: dict[str, Any]) -> Job:
+    config = spec["config"]
     optimizer = dict(config["optimizer"])
     adascale = None
     if uses_adascale(config):
         adascale = AdaScaleOptions(optimizer.pop("scale"), optimizer.pop("smoothing"))
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
-    resume = order["folder"] if order["continues"] else config["resume"] if config["resume"] != AUTO else None
+    resume = spec["folder"] if spec["continues"] else config["resume"] if config["resume"] != AUTO else None
     arguments = flatten({key: config[key] for key in _TRAINED_WITH})
-    logger = "tensorboard" if config["tensorboard"] else config["logger"]
-    return Job(
-        command="train" if order["command"] == "verify" else order["command"],
-        folder=Path(order["folder"]),
-        name=order["name"],
+    return from_config(
+        Job,
+        config,
+        command="train" if spec["command"] == "verify" else spec["command"],
+        folder=Path(spec["folder"]),
+        name=spec["name"],
         model=factory("model", config["model"]),
         data=factory("data", config["data"]),
         optimizer=factory("optimizer", optimizer),
         scheduler=factory("scheduler", config["scheduler"]),
         loss=factory("loss", config["loss"]),
         adapter=config["adapter"]["_target_"] and factory("adapter", config["adapter"]),
-        param_groups=tuple(map(_with_tuples, config["param_groups"])),
         metrics={metric_name(metric): _metric_factory(metric) for metric in config["metrics"]},
-        logger=logger,
-        tensorboard=logger == "tensorboard",
         config=config,
-        weights=order["weights"] and Path(order["weights"]),
+        weights=spec["weights"] and Path(spec["weights"]),
         memory=_memory_options(config),
         adascale=adascale,
         resume=resume and Path(resume),
-        bench=BenchOptions(config["dry_run"], config["n_reps"], config["n_inputs"], config["optimizer_step"]),
+        bench=from_config(BenchOptions, config),
         arguments={key: value for key, value in arguments.items() if not isinstance(value, dict)},
-        **{key: config[key] for key in _PASSED_ON},
     )
 
 
@@ -76,19 +70,12 @@ def _metric_factory(metric: str | dict[str, Any]) -> Callable[[], Any] | None:
     return factory(f"metrics.{metric['name']}", {key: value for key, value in metric.items() if key != "name"})
 
 
-def _with_tuples(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
-
-
 def _memory_options(config: dict[str, Any]) -> MemoryOptions:
-    return MemoryOptions(
-        strategy=Strategy(slices=config["slices"], stages=config["stages"], **_with_tuples(config["strategy"])),
-        budget=parse_budget(config["budget"]),
-        device=config["device"],
-        host_budget=config["host_budget"] and parse_size(config["host_budget"], "host_budget"),
-        spill_dir=config["spill_dir"],
-        spill_cache=config["spill_cache"],
-        hardware=Hardware(**config["hardware"]),
+    return from_config(
+        MemoryOptions,
+        config,
+        strategy=from_config(Strategy, config["strategy"], slices=config["slices"], stages=config["stages"]),
+        hardware=from_config(Hardware, config["hardware"]),
         local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     )
 
@@ -113,24 +100,24 @@ def _follow_hydra(hydra: dict[str, Any], folder: Path) -> None:
         logging.getLogger(None if name is True else name).setLevel(logging.DEBUG)
 
 
-def main(order_descriptor: int, report_descriptor: int) -> int:
+def main(spec_descriptor: int, report_descriptor: int) -> int:
     # Until the loop takes over there is nothing to save, and no use for a KeyboardInterrupt traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.set_inheritable(report_descriptor, False)
-    with open(order_descriptor, encoding="utf-8") as pipe:
-        order = json.load(pipe)
+    with open(spec_descriptor, encoding="utf-8") as pipe:
+        spec = json.load(pipe)
     import_torch_lean()
     from tightfit.engine.commands.run import run_job
 
     # Only now, so that a user's `random.py` or `profile.py` cannot shadow what torch imports.
     sys.path.insert(0, os.getcwd())
     try:
-        _follow_hydra(order["hydra"], Path(order["folder"]))
+        _follow_hydra(spec["hydra"], Path(spec["folder"]))
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         result = Result(error=str(error), exit_code=error.exit_code)
     else:
-        result = run_job(build_job(order))
+        result = run_job(build_job(spec))
     with open(report_descriptor, "w", encoding="utf-8") as pipe:
         json.dump(asdict(result), pipe)
     return result.exit_code

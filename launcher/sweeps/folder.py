@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tightfit.engine.spec.errors import ConfigError
 
-from ..jobs.folder import record, write_json
-from ..jobs.order import Order
+from ..config.upgrade import upgraded_arguments
+from ..jobs.folder import record, recorded_identity, write_json
+from ..jobs.spec import JobSpec
 from .rows import read_rows
 
 SWEEP_FILE = "sweep.json"
@@ -25,7 +26,7 @@ def saved_command(folder: Path) -> tuple[str, list[str]]:
     """The working directory and the arguments that started the sweep."""
     try:
         saved = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
-        return saved["cwd"], saved["arguments"]
+        return saved["cwd"], upgraded_arguments(saved["arguments"])
     except (OSError, ValueError, KeyError, TypeError):
         raise ConfigError(
             f"{folder / SWEEP_FILE} cannot be read. Repeat the sweep's command with resume=DIR."
@@ -40,36 +41,36 @@ def refuse_foreign_files(folder: Path) -> None:
         raise ConfigError(f"{folder / taken[0]} is not from a sweep, and would be overwritten. Use another folder.")
 
 
-def place(orders: list[Order], folder: Path) -> list[Order]:
+def place(specs: list[JobSpec], folder: Path) -> list[JobSpec]:
     """A job keeps the number that it had in this folder before; new ones follow the last."""
-    numbers = {row.identity: row.number for row in read_rows(folder)}
+    numbers = {recorded_identity(row.folder, specs[0].command): row.number for row in read_rows(folder)}
     taken = [int(path.name) for path in folder.iterdir() if path.name.isascii() and path.name.isdigit()]
-    new = dict.fromkeys(order.identity() for order in orders if order.identity() not in numbers)
+    new = dict.fromkeys(spec.identity() for spec in specs if spec.identity() not in numbers)
     numbers |= {identity: number for number, identity in enumerate(new, start=max(taken, default=-1) + 1)}
-    placed = [replace(order, folder=folder / str(numbers[order.identity()]), sweep_folder=folder) for order in orders]
+    placed = [replace(spec, folder=folder / str(numbers[spec.identity()]), sweep_folder=folder) for spec in specs]
     links = _links(placed, folder)
-    for order in placed:
-        record(order)
+    for spec in placed:
+        record(spec)
     for link, target in links.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(target, link.parent))
     return placed
 
 
-def _links(orders: list[Order], folder: Path) -> dict[Path, Path]:
+def _links(specs: list[JobSpec], folder: Path) -> dict[Path, Path]:
     """``hydra.sweep.subdir`` gives a job's numbered folder a second name."""
     links: dict[Path, Path] = {}
-    for order in orders:
-        name = str(order.hydra["sweep"].get("subdir", order.folder.name))
+    for spec in specs:
+        name = str(spec.hydra["sweep"].get("subdir", spec.folder.name))
         link = Path(os.path.normpath(folder / name))
-        if links.get(link, link).resolve() == order.folder.resolve():
+        if links.get(link, link).resolve() == spec.folder.resolve():
             continue
         first = link.relative_to(folder).parts[:1] if link.is_relative_to(folder) else ()
         is_free = not os.path.lexists(link) and not any(map(link.is_relative_to, links))
         if not first or first[0].isdigit() or first[0] in _SWEEP_FILES or not is_free:
             raise ConfigError(
-                f"hydra.sweep.subdir gives job {order.folder.name} the name `{name}`, which is a number, taken, or "
+                f"hydra.sweep.subdir gives job {spec.folder.name} the name `{name}`, which is a number, taken, or "
                 "outside the sweep. Give each job its own, as with hydra.sweep.subdir='${hydra.job.override_dirname}'."
             )
-        links[link] = order.folder
+        links[link] = spec.folder
     return links

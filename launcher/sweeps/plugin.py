@@ -11,9 +11,10 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
+from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
@@ -22,8 +23,8 @@ from tightfit.engine.spec.result import Result
 from ..config.catalog import Catalog, quote
 from ..jobs.callbacks import hydra_config
 from ..jobs.folder import result_of, save_result
-from ..jobs.order import Order
 from ..jobs.signals import Stop
+from ..jobs.spec import JobSpec
 from .remote import POLL_SECONDS, RemoteTasks
 from .task import Task
 
@@ -32,13 +33,13 @@ SILENCE_SECONDS = 90.0  # longer than NFS caches a file's attributes
 
 def run_on_plugin(tasks: list[Task], catalog: Catalog, stop: Stop) -> Iterator[Task]:
     """Yield each job's task as it ends. Jobs that ask the plugin for the same resources are submitted together."""
-    folder = tasks[0].order.sweep_folder
+    folder = tasks[0].spec.sweep_folder
     assert folder is not None
     mailbox = folder / ".tasks" / uuid.uuid4().hex
     mailbox.mkdir(parents=True)
     groups: dict[str, dict[int, Task]] = {}
     for index, task in enumerate(tasks):
-        groups.setdefault(repr(task.order.bound().hydra["launcher"]), {})[index] = task
+        groups.setdefault(repr(task.spec.bound().hydra["launcher"]), {})[index] = task
     submissions = [_Submission(group, mailbox, catalog) for group in groups.values()]
     while any(submission.waiting for submission in submissions) and not stop.at_once:
         time.sleep(POLL_SECONDS)
@@ -57,13 +58,13 @@ def run_on_plugin(tasks: list[Task], catalog: Catalog, stop: Stop) -> Iterator[T
 
 class _Submission:
     def __init__(self, tasks: dict[int, Task], mailbox: Path, catalog: Catalog) -> None:
-        order = next(iter(tasks.values())).order
-        is_local = order.hydra["launcher"]["_target_"].endswith(("LocalLauncher", "JoblibLauncher"))
+        spec = next(iter(tasks.values())).spec
+        is_local = spec.hydra["launcher"]["_target_"].endswith(("LocalLauncher", "JoblibLauncher"))
         self.remote = RemoteTasks(tasks, mailbox, os.getpid() if is_local else None)
         self.waiting = dict(tasks)
         self._errors: list[Exception] = []
         self._touched: dict[tuple[int, int], float] = {}
-        self.thread = threading.Thread(target=self._launch, args=(_plugin_config(order), catalog), daemon=True)
+        self.thread = threading.Thread(target=self._launch, args=(_plugin_config(spec), catalog), daemon=True)
         self.thread.start()
 
     def running(self) -> list[int]:
@@ -94,7 +95,8 @@ class _Submission:
 
     def _launch(self, config: DictConfig, catalog: Catalog) -> None:
         try:
-            context = HydraContext(config_loader=catalog.loader, callbacks=Callbacks())  # each task calls its own
+            # No callbacks: each task calls its own.
+            context = HydraContext(config_loader=catalog.loader, callbacks=cast(Any, Callback()))
             launcher = Plugins.instance().instantiate_launcher(context, self.remote, config)
             for job in launcher.launch([[f"+task={index}"] for index in self.remote.tasks], initial_job_idx=0):
                 _ = job.return_value  # raises what the task raised
@@ -102,12 +104,12 @@ class _Submission:
             self._errors.append(error)
 
 
-def _plugin_config(order: Order) -> DictConfig:
+def _plugin_config(spec: JobSpec) -> DictConfig:
     """The plugin composes a config again for each job. It is to leave the run folders alone, which are ours."""
-    own = [f"hydra.sweep.dir={quote(str(order.sweep_folder))}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"]
+    own = [f"hydra.sweep.dir={quote(str(spec.sweep_folder))}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"]
     overrides = {"hydra": [*own, "hydra/job_logging=none"], "task": []}
-    job = order.hydra["job"] | {"config_name": None}
-    return hydra_config(replace(order, hydra=order.hydra | {"overrides": overrides, "job": job}))
+    job = spec.hydra["job"] | {"config_name": None}
+    return hydra_config(replace(spec, hydra=spec.hydra | {"overrides": overrides, "job": job}))
 
 
 def _reason(errors: list[Exception]) -> str:
@@ -116,8 +118,8 @@ def _reason(errors: list[Exception]) -> str:
 
 
 def _lose(task: Task, reason: str) -> Task:
-    earlier = result_of(task.order) or Result(strategy=task.order.strategy)
+    earlier = result_of(task.spec) or Result(strategy=task.spec.strategy)
     if not task.baseline and earlier.status != "ok":
         message = f"Hydra's launcher did not finish this job: {reason}"
-        save_result(task.order.folder, replace(earlier, status="failed", exit_code=1, error=message))
+        save_result(task.spec.folder, replace(earlier, status="failed", exit_code=1, error=message))
     return task

@@ -36,7 +36,7 @@ class RemoteTasks:
             if stop.received and not is_finished(result):  # also a job that crashed because a helper was signalled
                 if not self._must_stop() and self._goes_on(index, stop, result):
                     continue
-            elif not task.baseline and trips_fail_fast(task.order, result):
+            elif not task.baseline and trips_fail_fast(task.spec, result):
                 self.cancel()
             break
         self.mark(index, "ended").touch()
@@ -56,7 +56,7 @@ class RemoteTasks:
             raise
         except Exception as refusal:
             if not self.tasks[index].baseline:
-                save_result(self.tasks[index].order.folder, replace(result, error=f"{refusal} {result.error}"))
+                save_result(self.tasks[index].spec.folder, replace(result, error=f"{refusal} {result.error}"))
             return False
         return answered == stop.received
 

@@ -19,7 +19,6 @@ class Row:
     folder: Path
     result: Result
     overrides: dict[str, str] = field(default_factory=dict)
-    identity: str = ""
     workload: str = ""
     budget: str = "auto"
     is_sharded: bool = False
@@ -68,7 +67,7 @@ def _read_row(folder: Path) -> Row | None:
         job = json.loads((folder / ".hydra" / "job.json").read_text(encoding="utf-8"))
         result = result or Result(status=NOT_RUN, strategy=job["strategy"])
         result.strategy = result.strategy or job["strategy"]
-        recorded = [job[key] for key in ("overrides", "identity", "workload", "budget")] + [job.get("sharded", False)]
+        recorded = [job[key] for key in ("overrides", "workload", "budget")] + [job.get("sharded", False)]
         return Row(int(folder.name), folder, result, *recorded)
     except (OSError, ValueError, KeyError, TypeError):
         # CI artifacts often leave hidden folders out.

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig
@@ -23,11 +23,11 @@ from ..config.schema import OBJECTIVES
 from ..jobs.callbacks import hydra_config, importing_from_cwd
 from ..jobs.console import printable, say
 from ..jobs.folder import result_of
-from ..jobs.order import Order
+from ..jobs.spec import JobSpec
 from ..request import Request
 from .task import is_finished
 
-RunOrders = Callable[[list[Order]], list[Order]]
+RunJobs = Callable[[list[JobSpec]], list[JobSpec]]
 
 
 class TrialLauncher(Launcher):
@@ -46,16 +46,16 @@ class _Halted(Exception):
     """By a signal or by ``fail_fast``."""
 
 
-def search(request: Request, folder: Path, run: RunOrders, halted: Callable[[], bool]) -> bool:
+def search(request: Request, folder: Path, run: RunJobs, halted: Callable[[], bool]) -> bool:
     """Whether the sweeper came to its end with a score."""
-    first = request.orders[0]
+    first = request.specs[0]
     trials = _Trials(request, run, halted)
     plugins = {
         "launcher": {"_target_": f"{TrialLauncher.__module__}.{TrialLauncher.__name__}"},
         "sweeper": _sweeper_settings(first, trials.directions),
     }
     config = hydra_config(replace(first, folder=folder, sweep_folder=folder, hydra=first.hydra | plugins))
-    context = HydraContext(config_loader=request.space.catalog.loader, callbacks=Callbacks())
+    context = HydraContext(config_loader=request.space.catalog.loader, callbacks=cast(Any, Callback()))
     sys.modules[TrialLauncher.__module__] = sys.modules[__name__]
     Plugins.instance().register(TrialLauncher)
     try:
@@ -75,61 +75,61 @@ def search(request: Request, folder: Path, run: RunOrders, halted: Callable[[], 
     return trials.conclude()
 
 
-def _sweeper_settings(order: Order, directions: list[str]) -> dict[str, Any]:
-    sweeper = copy.deepcopy(order.hydra["sweeper"])
+def _sweeper_settings(spec: JobSpec, directions: list[str]) -> dict[str, Any]:
+    sweeper = copy.deepcopy(spec.hydra["sweeper"])
     if "direction" in sweeper:
         sweeper["direction"] = directions if len(directions) > 1 else directions[0]
     # The same command then proposes the same trials, finds them finished, and so continues. With a storage the
     # study itself remembers, and two launchers that share it must not propose the same.
     if sweeper.get("sampler", {}).get("seed", 0) is None and not sweeper.get("storage"):
-        sweeper["sampler"]["seed"] = order.config["seed"] % 2**32
+        sweeper["sampler"]["seed"] = spec.config["seed"] % 2**32
     return sweeper
 
 
-def _directions(order: Order) -> list[str]:
-    objectives, given = order.config["objective"] or ["loss"], order.hydra["sweeper"].get("direction")
+def _directions(spec: JobSpec) -> list[str]:
+    objectives, given = spec.config["objective"] or ["loss"], spec.hydra["sweeper"].get("direction")
     if given is not None:
         directions = given if isinstance(given, list) else [given]
         if len(directions) != len(objectives) or not set(directions) <= {"minimize", "maximize"}:
             raise ConfigError(f"hydra.sweeper.direction must be minimize or maximize for each of {objectives}.")
         return directions
     higher_is_better = OBJECTIVES | {f"val_{name}": higher for name, higher in BUILT_IN.items()}
-    own = {f"val_{metric['name']}" for metric in order.config["metrics"] if isinstance(metric, dict)}
+    own = {f"val_{metric['name']}" for metric in spec.config["metrics"] if isinstance(metric, dict)}
     if unknown := own.intersection(objectives):
         raise ConfigError(f"objective={unknown.pop()} needs hydra.sweeper.direction=maximize or minimize. Add one.")
     return ["maximize" if higher_is_better[name] else "minimize" for name in objectives]
 
 
 class _Trials:
-    def __init__(self, request: Request, run: RunOrders, halted: Callable[[], bool]) -> None:
+    def __init__(self, request: Request, run: RunJobs, halted: Callable[[], bool]) -> None:
         self._space, self._run, self._halted = request.space, run, halted
-        self._objectives: list[str] = request.orders[0].config["objective"]
-        self.directions = _directions(request.orders[0])
-        self._counts_failures = request.orders[0].hydra["sweeper"].get("max_failure_rate", 1) < 1
+        self._objectives: list[str] = request.specs[0].config["objective"]
+        self.directions = _directions(request.specs[0])
+        self._counts_failures = request.specs[0].hydra["sweeper"].get("max_failure_rate", 1) < 1
         self.scores: dict[str, tuple[Sequence[str], list[float] | None]] = {}  # with the choices, by job
         self.mistake: ConfigError | None = None
 
     def __call__(self, batch: Sequence[Sequence[str]], first_number: int = 0) -> list[JobReturn]:
-        orders, returns = {}, {}
+        specs, returns = {}, {}
         for index, chosen in enumerate(batch):
             try:
-                orders[index] = self._space.trial(list(chosen), first_number + index)
+                specs[index] = self._space.trial(list(chosen), first_number + index)
             except ConfigError as error:  # values that do not go together
                 say(f"Skipped {printable(' '.join(chosen))}: {error}", error=True)
                 self.mistake, returns[index] = error, self._failed(str(error))
-        placed = self._run(list(orders.values())) if orders else []
+        placed = self._run(list(specs.values())) if specs else []
         if self._halted():
             raise _Halted
-        for index, order in zip(orders, placed, strict=True):
-            result = result_of(order) or Result()
+        for index, spec in zip(specs, placed, strict=True):
+            result = result_of(spec) or Result()
             score = self._score(result)
-            self.scores[order.folder.name] = batch[index], score
+            self.scores[spec.folder.name] = batch[index], score
             if score is None and result.status == "ok":
-                say(f"Job {order.folder.name} measured no {' or '.join(self._objectives)}.", error=True)
+                say(f"Job {spec.folder.name} measured no {' or '.join(self._objectives)}.", error=True)
             if score is not None or is_finished(result):
                 returns[index] = _completed_trial(score or self._worst)
             else:
-                returns[index] = self._failed(f"Job {order.folder.name}: {result.error}")
+                returns[index] = self._failed(f"Job {spec.folder.name}: {result.error}")
         return [returns[index] for index in range(len(batch))]
 
     def conclude(self) -> bool:
@@ -158,7 +158,7 @@ class _Trials:
         if result.status != "ok":
             return None
         self._objectives = self._objectives or ["loss" if result.val_loss is None else "val_loss"]
-        score: list[Any] = [result.figure(name) for name in self._objectives]
+        score: list[Any] = [result.metric(name) for name in self._objectives]
         return None if None in score else score
 
 

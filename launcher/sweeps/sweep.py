@@ -13,8 +13,8 @@ from ..jobs.callbacks import Hooks
 from ..jobs.console import printable, say
 from ..jobs.folder import claimed, read_result, result_of
 from ..jobs.gates import CHECK_FAILED
-from ..jobs.order import MEMORY_KEYS, Order
 from ..jobs.signals import Stop, catching_signals
+from ..jobs.spec import MEMORY_KEYS, JobSpec
 from ..request import Request
 from .folder import place, save_command
 from .plugin import run_on_plugin
@@ -24,7 +24,7 @@ from .task import Task, is_failure, is_finished, trips_fail_fast
 
 
 def run_sweep(request: Request, catalog: Catalog, argv: list[str]) -> int:
-    first = request.orders[0]
+    first = request.specs[0]
     with catching_signals() as stop, claimed(request.folder, request.folder_is_named) as folder:
         hooks = Hooks.of_sweep(first, folder)
         save_command(folder, first.cwd, argv)
@@ -33,15 +33,15 @@ def run_sweep(request: Request, catalog: Catalog, argv: list[str]) -> int:
             if request.is_search:
                 found = search(request, folder, sweep.run, lambda: sweep.halted)
             else:
-                sweep.run(request.orders)
+                sweep.run(request.specs)
             sweep.measure_baselines()
             _report(folder)
-        results = [result_of(order) for order in sweep.orders.values()]
+        results = [result_of(spec) for spec in sweep.specs.values()]
         if not all(map(is_finished, results)):
             say(f"To run the jobs that are not finished: launch resume='{folder}'")
         if stop.signal:
             return 128 + stop.signal
-        return exit_code(results) or _gate_code(list(sweep.orders.values())) or int(not found)
+        return exit_code(results) or _gate_code(list(sweep.specs.values())) or int(not found)
 
 
 @dataclass
@@ -50,40 +50,40 @@ class Sweep:
     catalog: Catalog
     hooks: Hooks
     stop: Stop
-    orders: dict[Path, Order] = field(default_factory=dict)  # those placed so far, by folder
+    specs: dict[Path, JobSpec] = field(default_factory=dict)  # those placed so far, by folder
     _failed_fast: bool = False
 
     @property
     def halted(self) -> bool:
         return self._failed_fast or self.stop.signal is not None
 
-    def run(self, orders: list[Order]) -> list[Order]:
+    def run(self, specs: list[JobSpec]) -> list[JobSpec]:
         """Run those that are not finished, and return them all with their folders."""
-        placed = place(orders, self.folder)
-        distinct = {order.folder: order for order in placed}
-        self.orders |= distinct
-        tasks = [Task(order, self.hooks) for order in distinct.values() if not is_finished(result_of(order))]
+        placed = place(specs, self.folder)
+        distinct = {spec.folder: spec for spec in placed}
+        self.specs |= distinct
+        tasks = [Task(spec, self.hooks) for spec in distinct.values() if not is_finished(result_of(spec))]
         done = len(distinct) - len(tasks)
         jobs = f"{len(distinct)} {'job' if len(distinct) == 1 else 'jobs'}"
         say(f"Sweeping {jobs} into {self.folder}" + (f"; {done} finished earlier." if done else ""))
         if is_plugin(placed[0].hydra["launcher"]):
-            tasks += [Task(order, None) for order in _lacking_baselines(placed, started=False)]
+            tasks += [Task(spec, None) for spec in _lacking_baselines(placed, started=False)]
             self._run_on_plugin(tasks, placed[0].hydra["sweeper"].get("max_batch_size") or len(tasks) or 1)
         else:
             self._run_here(tasks)
         return placed
 
     def measure_baselines(self) -> None:
-        here = [order for order in self.orders.values() if not is_plugin(order.hydra["launcher"])]
-        for order in _lacking_baselines(here, started=True):
+        here = [spec for spec in self.specs.values() if not is_plugin(spec.hydra["launcher"])]
+        for spec in _lacking_baselines(here, started=True):
             if not self.halted:
-                Task(order, None).run(self.stop)
+                Task(spec, None).run(self.stop)
 
     def _run_on_plugin(self, tasks: list[Task], at_once: int) -> None:
         for start in range(0, len(tasks), at_once):
             if not self.halted:
                 for task in run_on_plugin(tasks[start : start + at_once], self.catalog, self.stop):
-                    self._ended(task.order)
+                    self._ended(task.spec)
 
     def _run_here(self, tasks: list[Task]) -> None:
         rows = read_rows(self.folder)
@@ -91,16 +91,16 @@ class Sweep:
         labels = {row.folder: printable(row.label(keys)) for row in rows}
         for task in tasks:
             if not self.halted:
-                say(f"\nJob {task.order.folder.name}: {labels[task.order.folder]}")
+                say(f"\nJob {task.spec.folder.name}: {labels[task.spec.folder]}")
                 task.run(self.stop)
-                self._ended(task.order)
+                self._ended(task.spec)
 
-    def _ended(self, order: Order) -> None:
-        result = result_of(order)
+    def _ended(self, spec: JobSpec) -> None:
+        result = result_of(spec)
         if result is not None:
             cause = f" {printable(result.error)[:300]}" if is_failure(result) and result.error else ""
-            say(f"Job {order.folder.name} ended: {result.status}.{cause}")
-            self._failed_fast |= trips_fail_fast(order, result)
+            say(f"Job {spec.folder.name} ended: {result.status}.{cause}")
+            self._failed_fast |= trips_fail_fast(spec, result)
 
 
 def _report(folder: Path) -> None:
@@ -120,27 +120,27 @@ def exit_code(results: list[Result | None]) -> int:
     return max(codes, default=0)
 
 
-def _gate_code(orders: list[Order]) -> int:
+def _gate_code(specs: list[JobSpec]) -> int:
     """A refused budget is a finding, but a check that no job was held to has not passed."""
-    checked = [order for order in orders if order.gates or order.command == "verify"]
-    if not checked or any((result_of(order) or Result()).status == "ok" for order in checked):
+    checked = [spec for spec in specs if spec.gates or spec.command == "verify"]
+    if not checked or any((result_of(spec) or Result()).status == "ok" for spec in checked):
         return 0
     names = ", ".join(f"expect.{name}" for name in checked[0].gates) or "verify"
     say(f"FAIL {names}: no job fitted its budget, so nothing was checked. Raise budget.", error=True)
     return CHECK_FAILED
 
 
-def _lacking_baselines(orders: list[Order], started: bool) -> Iterator[Order]:
-    """One order for each workload whose memory keys vary, and whose plain training is not otherwise measured."""
-    workloads: dict[str, list[Order]] = {}
-    for order in orders:
-        workloads.setdefault(order.workload(), []).append(order)
+def _lacking_baselines(specs: list[JobSpec], started: bool) -> Iterator[JobSpec]:
+    """One spec for each workload whose memory keys vary, and whose plain training is not otherwise measured."""
+    workloads: dict[str, list[JobSpec]] = {}
+    for spec in specs:
+        workloads.setdefault(spec.workload(), []).append(spec)
     for workload, members in workloads.items():
         first = members[0]
         assert first.sweep_folder is not None
-        varied = any(order.config[key] != first.config[key] for order in members for key in MEMORY_KEYS)
-        trained = [order for order in members if not started or (result_of(order) or Result()).step_seconds]
-        plain = any(order.is_plain and (started or order.config["budget"] == "auto") for order in trained)
+        varied = any(spec.config[key] != first.config[key] for spec in members for key in MEMORY_KEYS)
+        trained = [spec for spec in members if not started or (result_of(spec) or Result()).step_seconds]
+        plain = any(spec.is_plain and (started or spec.config["budget"] == "auto") for spec in trained)
         known = is_finished(read_result(baseline_path(first.sweep_folder, workload)))
         is_timed = first.config["baseline"] and first.command not in ("plan", "eval")
         if is_timed and varied and trained and not plain and not known:

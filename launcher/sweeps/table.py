@@ -17,8 +17,8 @@ from rich.text import Text
 
 from tightfit.engine.spec.budget import format_bytes
 from tightfit.engine.spec.paths import replace_bytes
+from tightfit.engine.spec.words import read_scalar
 
-from ..config.yaml_file import read_scalar
 from ..jobs.console import printable
 from .rows import Row, override_keys, varying_keys
 

@@ -10,9 +10,9 @@ from ..jobs.callbacks import Hooks
 from ..jobs.console import say
 from ..jobs.folder import claimed
 from ..jobs.gates import CHECK_FAILED
-from ..jobs.order import Order
-from ..jobs.run import run_order
+from ..jobs.run import run_spec
 from ..jobs.signals import Stop
+from ..jobs.spec import JobSpec
 
 
 def is_failure(result: Result) -> bool:
@@ -25,15 +25,15 @@ def is_finished(result: Result | None) -> bool:
     return result is not None and result.exit_code in (0, 3, CHECK_FAILED)
 
 
-def trips_fail_fast(order: Order, result: Result) -> bool:
+def trips_fail_fast(spec: JobSpec, result: Result) -> bool:
     """A job that a scheduler stopped says nothing about the others."""
-    return order.config["fail_fast"] and is_failure(result) and result.status != "interrupted"
+    return spec.config["fail_fast"] and is_failure(result) and result.status != "interrupted"
 
 
 @dataclass(frozen=True)
 class Task:
-    order: Order
-    hooks: Hooks | None  # None: measure the order's plain training, and not the order itself
+    spec: JobSpec
+    hooks: Hooks | None  # None: measure the spec's plain training, and not the spec itself
 
     @property
     def baseline(self) -> bool:
@@ -41,11 +41,11 @@ class Task:
 
     def run(self, stop: Stop) -> Result:
         if self.hooks is None:
-            return measure_baseline(self.order, stop)
+            return measure_baseline(self.spec, stop)
         try:
             # The sweep's own lock does not cover a job that outlived an earlier launcher in a scheduler's queue.
-            with claimed(self.order.folder, named=True):
-                return run_order(self.order, stop, self.hooks)
+            with claimed(self.spec.folder, named=True):
+                return run_spec(self.spec, stop, self.hooks)
         except ConfigError as error:
             say(f"error: {error}", error=True)
             return Result(error=str(error), exit_code=error.exit_code)

@@ -2,15 +2,13 @@
 
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import yaml
 
 from tightfit.engine.spec.options import STRATEGIES, Strategy
-from tightfit.launcher.config.catalog import Catalog
-from tightfit.launcher.config.schema import KEYS
 from tightfit.launcher.config.settings import GROUPS, flatten
 
 
@@ -52,7 +50,8 @@ from tightfit.launcher.config.settings import GROUPS, flatten
         ("expect.val_f1=0.5", "metrics=[f1]"),
         ("param_groups=[{lr:0}]", "`match`"),
         ("param_groups=[{match:a,lr:-1}]", "param_groups.0.lr=-1"),
-        ("tensorboard=true logger=wandb", "two loggers"),
+        ("tensorboard=true", "logger=tensorboard"),
+        ("--resolve", "Remove it"),
         ("strategy=gpipe shard=true", "Set shard=false"),
         ("adapter.r=4", "adapter=lora"),
         ("resume=nowhere", "not a folder"),
@@ -88,12 +87,7 @@ def test_every_option_of_a_strategy_has_a_key_with_the_engines_default(configs):
     offered = {}
     for job in configs("-m", "strategy=glob(*)"):
         offered |= job["strategy"] | {"name": "auto", "slices": job["slices"], "stages": job["stages"]}
-    assert offered == {field.name: field.default for field in fields(Strategy)}
-
-
-def test_every_key_of_the_schema_has_a_default_in_the_root_config():
-    root = Catalog([]).compose([])
-    assert {key.partition(".")[0] for key in KEYS} == set(root) - {*GROUPS, "hydra"}
+    assert offered == asdict(Strategy())
 
 
 def test_every_option_is_listed_with_a_description_and_can_be_chosen(launch, configs):

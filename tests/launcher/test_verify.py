@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from tightfit.engine.spec.result import Result
 from tightfit.launcher.jobs.gates import Check
-from tightfit.launcher.jobs.order import Order
+from tightfit.launcher.jobs.spec import JobSpec
 from tightfit.launcher.jobs.tensors import Tolerance
 from tightfit.launcher.jobs.verify import compare_losses, compare_tensors, verdict
 
@@ -55,7 +55,7 @@ def test_a_pipeline_that_differs_is_told_the_likely_cause(losses_agree, advice):
         "optimizer": {"betas": [0.9, 0.999]},
     }
     checks = [Check("losses", losses_agree, ""), Check("weights and buffers", False, "")]
-    assert advice in verdict(Order("verify", "model", config), checks, Result())
+    assert advice in verdict(JobSpec("verify", "model", config), checks, Result())
 
 
 def test_the_first_step_that_differs_is_named(tmp_path):

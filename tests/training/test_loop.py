@@ -341,7 +341,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, monkeypatch):
 
 def test_tensorboard_gets_the_same_figures(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    result = run(toy(tmp_path, tensorboard=True, data=with_validation))
+    result = run(toy(tmp_path, logger="tensorboard", data=with_validation))
     log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in log.Scalars("loss")] == pytest.approx(metric(tmp_path, "loss"))
     assert log.Scalars("val_loss")[0].value == pytest.approx(result.val_loss)

@@ -32,7 +32,7 @@ class Tracker:
 
     def __init__(self, job: Job, folder: Path | None, warn: Callable[[str], None]) -> None:
         self._job, self._folder, self._warn = job, folder, warn
-        self._name = "tensorboard" if job.tensorboard and job.logger == "none" else job.logger
+        self._name = job.logger
         self._logger = None if folder is None or self._name == "none" else self._load(folder)
         self._thread = threading.Thread(target=self._follow, name=self._name, daemon=True)
         self._ending = threading.Event()

@@ -1,4 +1,4 @@
-"""An order is one checked job as plain data, so that it can be sent to another process or machine."""
+"""A job spec is one checked job as plain data, so that it can be sent to another process or machine."""
 
 import copy
 import hashlib
@@ -8,28 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..config.settings import AUTO, RUN_FOLDER, SWEEP_FOLDER, map_text
+from tightfit.engine.spec.keys import keys_of
+from tightfit.engine.spec.options import MemoryOptions
+from tightfit.engine.spec.paths import AUTO, RUN_FOLDER, SWEEP_FOLDER
 
-# They steer the launcher and leave the job's result alone.
-_STEERING_KEYS = ("fail_fast", "baseline", "timeout", "objective")
-MEMORY_KEYS = (
-    *("strategy", "budget", "slices", "stages", "shard", "host_budget", "spill_dir", "spill_cache", "hardware"),
-)
-_BOOKKEEPING_KEYS = ("expect", "resume", "save_every", "tensorboard", "logger")
-# Keys that the first release lacks, with the values that mean what it did. A digest leaves those out, so that a sweep
-# of that release still finds its finished jobs.
-_NEWER_KEYS: dict[str, Any] = {
-    "adapter": {"_target_": None},
-    "logger": "none",
-    "model.dtype": "float32",
-    **dict.fromkeys(("shard", "strategy.split_products"), False),
-    **{key: [] for key in ("param_groups", "metrics")},
-    **dict.fromkeys(("eval_every", "keep_best", "patience", "hardware.memory_gbps", "expect.val_loss")),
-}
+from ..config.schema import CUT_KEYS, DECLARED, STEERING_KEYS
+from ..config.settings import flatten, map_text
+
+MEMORY_KEYS = ("strategy", "shard", "hardware", *CUT_KEYS, *(key for key in keys_of(MemoryOptions) if key != "device"))
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     command: str
     name: str  # of the model option
     config: dict[str, Any]
@@ -66,7 +56,7 @@ class Order:
             variables.setdefault("WANDB_RUN_GROUP", os.environ.get("WANDB_RUN_GROUP", self.sweep_folder.name))
         return variables
 
-    def bound(self) -> "Order":
+    def bound(self) -> "JobSpec":
         """With the folders' names where ``${hydra:...}`` asked for them."""
 
         def bind(text: str) -> str:
@@ -75,31 +65,36 @@ class Order:
         return replace(self, config=map_text(self.config, bind), hydra=map_text(self.hydra, bind))
 
     def identity(self) -> str:
-        """Equal for two orders that are the same job."""
-        return self._digest(_STEERING_KEYS)
+        """Equal for two specs that are the same job."""
+        return self._digest()
 
     def workload(self) -> str:
-        """Equal for two orders that train the same thing, in whatever memory."""
-        return self._digest(_STEERING_KEYS + MEMORY_KEYS + _BOOKKEEPING_KEYS)
+        """Equal for two specs that train the same thing, in whatever memory."""
+        return self._digest(*MEMORY_KEYS, "expect", "resume", "logger")
 
-    def changed(self, **keys: Any) -> "Order":
+    def changed(self, **keys: Any) -> "JobSpec":
         return replace(self, config=copy.deepcopy(self.config) | keys)
 
-    def plain(self, folder: Path) -> "Order":
+    def plain(self, folder: Path) -> "JobSpec":
         """The same training under ``strategy=none``, with no budget, gates or checkpoints."""
         memory = {"strategy": {"name": "none"}, "budget": "auto", "slices": None, "stages": None, "host_budget": None}
         quiet = {"expect": dict.fromkeys(self.config["expect"]), "resume": None, "save_every": None}
-        return replace(self.changed(**memory, **quiet, shard=False, tensorboard=False, logger="none"), folder=folder)
+        return replace(self.changed(**memory, **quiet, shard=False, logger="none"), folder=folder)
 
-    def _digest(self, without: tuple[str, ...]) -> str:
-        kept = copy.deepcopy({key: value for key, value in self.config.items() if key not in without})
-        for key, unchanged in _NEWER_KEYS.items():
-            parent, _, name = key.rpartition(".")
-            node = kept.get(parent, {}) if parent else kept
-            is_ours = node.get("_target_", "tightfit.").startswith("tightfit.")  # a user's model always took any key
-            if is_ours and name in node and node[name] == unchanged:
-                del node[name]
-        if kept.get("resume") == AUTO:
-            kept["resume"] = None
+    def _digest(self, *without: str) -> str:
+        """Keys at their defaults are left out, so that a release that adds a key still knows its earlier jobs."""
+        ignored = (*without, *STEERING_KEYS, "save_every")
+        config = {key: value for key, value in self.config.items() if key not in ignored}
+        if config.get("resume") == AUTO:
+            del config["resume"]
+        flat = flatten(config)
+        kept = {key: value for key, value in flat.items() if not (isinstance(value, dict) or _is_unset(key, flat))}
         job = [self.command, kept, *filter(None, [self.weights])]
         return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _is_unset(key: str, flat: dict[str, Any]) -> bool:
+    if key in DECLARED:
+        return flat[key] == DECLARED[key].default
+    # A user's own target may tell null from no argument.
+    return flat[key] is None and (flat.get(f"{key.partition('.')[0]}._target_") or "tightfit.").startswith("tightfit.")

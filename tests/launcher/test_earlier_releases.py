@@ -1,4 +1,4 @@
-"""What the first release's ``launch`` wrote still opens. The fixture is a sweep of one job that it ran."""
+"""What earlier releases of ``launch`` wrote still opens. Each fixture is a sweep of one job that one of them ran."""
 
 import json
 import pkgutil
@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture
-def sweep(launch):
-    return shutil.copytree(FIXTURES / "format1_sweep", Path("sweep"))
+@pytest.fixture(params=["format1_sweep", "format2_sweep"])
+def sweep(launch, request):
+    return shutil.copytree(FIXTURES / request.param, Path("sweep"))
 
 
 def losses(folder):
@@ -22,7 +22,7 @@ def losses(folder):
 
 
 def test_its_run_resumes_to_the_weights_that_it_reached_itself(launch, sweep):
-    ran = launch("resume=sweep/0", "hydra.run.dir=run")
+    ran = launch("resume=sweep/0", "logger=none", "hydra.run.dir=run")
     assert ran.code == 0 and "Resuming after step 2" in ran.output and "will differ" not in ran.output, ran.output
     assert losses("run") == pytest.approx(losses("sweep/0"), rel=1e-5)
     ours, theirs = (load_file(f"{folder}/weights/model.safetensors") for folder in ("run", "sweep/0"))
@@ -32,9 +32,15 @@ def test_its_run_resumes_to_the_weights_that_it_reached_itself(launch, sweep):
 
 
 def test_its_sweep_continues_without_redoing_a_finished_job(stubbed, sweep):
+    loss = losses("sweep/0")[-1]
     ran = stubbed("resume=sweep")
     assert ran.code == 0 and "1 finished earlier" in ran.output and not Path("started.txt").exists()
-    assert "0.757" in Path("sweep/summary.csv").read_text()
+    assert str(loss) in Path("sweep/summary.csv").read_text() and not Path("sweep/1").exists()
+
+
+def test_a_stored_key_that_is_gone_keeps_its_meaning(configs):
+    [config] = configs(f"resume={FIXTURES / 'format2_sweep/0'}")
+    assert config["logger"] == "tensorboard" and "tensorboard" not in config
 
 
 def test_every_target_that_its_options_name_still_imports():
