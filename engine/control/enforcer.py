@@ -45,6 +45,7 @@ class BudgetEnforcer:
         sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
         self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
         self.process_budget = ProcessBudget(options.budget.size or (_ANY_GPU if shape_only else self._free))
+        self.process_budget.is_gpu_share = bool(options.budget.share) and (shape_only or self._device.asynchronous)
         self.share_bytes = self._comfort = math.inf
         self.predicted_peak: int | None = None
         self._decision: Decision | None = None

@@ -15,12 +15,15 @@ _REUSE, _REUSE_SHARE = 32 * MIB, 0.4
 _BESIDE_MAPPED = 48 * MIB
 # How far a process may pass its expected peak before it pays for giving freed memory back.
 _LEEWAY = 0.08
+# A GPU moves tensors to join the free memory between them, so it needs no more than this for reuse, and no leeway.
+_MOST_GPU_REUSE = 512 * MIB
 
 
 @dataclass
 class ProcessBudget:
     size: int  # for the whole process
     floor: int = 0  # what it takes beside the tensors
+    is_gpu_share: bool = False  # then the size is the card's, and ``comfort`` is what bounds the process
 
     @property
     def ceiling(self) -> int:
@@ -40,11 +43,12 @@ class ProcessBudget:
         Activations that come back ``mapped`` from the spill file cannot use the freed memory, which waits beside them.
         """
         reuse = _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)) + min(mapped, _BESIDE_MAPPED)
+        reuse = min(reuse, _MOST_GPU_REUSE) if self.is_gpu_share else reuse
         return min(self.floor + tensor_peak + reuse, self.ceiling)
 
     def comfort(self, expected_peak: int) -> int:
         """Up to here, freed memory is kept for reuse."""
-        return min(int(expected_peak * (1 + _LEEWAY)), self.ceiling)
+        return min(int(expected_peak * (1 if self.is_gpu_share else 1 + _LEEWAY)), self.ceiling)
 
     def is_ample(self, tensor_peak: int) -> bool:
         """Whether the budget holds with no watch on each operator, however the allocator fragments."""

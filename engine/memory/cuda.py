@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from ..compat.memory import release_pinned_cache
 from ..spec.budget import MIB
 from ..spec.options import MemoryOptions
 from .available import available_ram
-from .cuda_allocator import PAGE, Allocator
-from .device import Device
+from .compaction import Compactor
+from .cuda_allocator import PAGE, SMALL, Allocator
+from .device import Device, Movable
 from .disk import DiskTier
 from .nvml import GpuMeter
 from .staged import StagedTier, Stream
@@ -25,6 +26,10 @@ log = logging.getLogger(__name__)
 _LARGEST_CONTEXT = 2048 * MIB
 # Memory that is mapped and lies between tensors, where no large one fits. Short of that, an allocation is trusted.
 _GAPS, _GAPS_SHARE = 128 * MIB, 0.06
+# Free memory of this many times a request is trusted to have a block for it. If not, the allocator maps one.
+_FREE_PER_REQUEST = 8
+# Left unmapped below the cap, for small tensors and a growing context.
+_HEADROOM = 3 * PAGE
 _CALLS_BETWEEN_READINGS = 256
 
 
@@ -42,8 +47,10 @@ class Cuda(Device):
         self._meter = GpuMeter(str(properties.uuid))
         self._streams = _CudaStreams(device)
         self._context = self._peak = self._most_reserved = self._last_free = 0
-        self._ceiling = float("inf")
-        self._calls_left, self._trusted_bytes = 0, 0.0
+        self._comfort = self._ceiling = math.inf
+        self._compactor: Compactor | None = None
+        # From the last reading of the allocator: a free block, and the tensors' bytes at its cap and at its limit.
+        self._calls_left, self._block_bytes, self._tensors_at_cap, self._tensors_at_limit = 0, 0.0, 0.0, 0.0
         self.used_bytes()
 
     def used_bytes(self) -> int:
@@ -78,8 +85,14 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def confine(self, comfort: float, ceiling: float) -> None:
-        self._ceiling = ceiling
+        """Only the ceiling is the allocator's cap, so an allocation that passes ``comfort`` never fails."""
+        self._comfort, self._ceiling = comfort, ceiling
         self._cap_allocator()
+        if self._compactor:
+            self._compactor.reset()
+
+    def allow_compaction(self, movable: Callable[[], Iterable[Movable]]) -> None:
+        self._compactor = Compactor(self._allocator, movable) if self._allocator.is_expandable else None
 
     def _cap_allocator(self) -> None:
         self._allocator.confine(self._ceiling - self._context)
@@ -88,17 +101,35 @@ class Cuda(Device):
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:
         # The allocator's figures are slow to read, and the ledger knows how the tensors have changed since.
         self._calls_left -= 1
-        if self._calls_left > 0 and tensor_bytes + nbytes <= self._trusted_bytes:
+        self._block_bytes -= nbytes
+        if self._calls_left > 0 and (
+            self._block_bytes >= 0
+            or (
+                tensor_bytes + nbytes <= self._tensors_at_cap
+                and tensor_bytes + _FREE_PER_REQUEST * nbytes <= self._tensors_at_limit
+            )
+        ):
             return 0
         allocator, cap = self._allocator, self._allocator.cap
         allocated, reserved = (figures["current"] for figures in allocator.stats().values())
         reserved = allocator.shed(reserved)
-        spare = cap - PAGE - reserved - nbytes
-        self._calls_left = _CALLS_BETWEEN_READINGS
-        self._trusted_bytes = tensor_bytes + (cap - allocated) - max(_GAPS, _GAPS_SHARE * cap)
+        if allocated + nbytes > self._comfort - self._context:  # A larger step than was planned for.
+            self._comfort = self._context + allocated + nbytes + max(_GAPS, _GAPS_SHARE * (allocated + nbytes))
+        limit = min(self._comfort - self._context, cap - _HEADROOM)
+        self._calls_left, self._block_bytes = _CALLS_BETWEEN_READINGS, -1
+        self._tensors_at_cap = tensor_bytes + cap - allocated - max(_GAPS, _GAPS_SHARE * cap)
+        self._tensors_at_limit = tensor_bytes + max(limit, reserved) - allocated
         if (excess := max(allocated + nbytes - cap, reserved - PAGE - cap)) > 0:
             return math.ceil(excess)
-        return 0 if spare >= 0 or allocator.can_allocate(nbytes) else PAGE
+        block = limit - PAGE - reserved
+        if block < nbytes and nbytes > SMALL and self._compactor:
+            block = self._compactor.make_block(nbytes, limit)
+            if not block and limit < cap - _HEADROOM:  # The allocator would do this only at its cap.
+                self.trim()
+        self._block_bytes = block - nbytes - 2 * PAGE
+        fits = nbytes <= max(block, cap - PAGE - allocator.stats()["reserved"]["current"])
+        # No figure shows whether the gaps between tensors will do. The block stays cached for the real request.
+        return 0 if fits or allocator.allocate(nbytes) is not None else PAGE
 
     def open_tier(self, options: MemoryOptions) -> Tier:
         host_budget = options.host_budget
@@ -136,6 +167,7 @@ class Cuda(Device):
         self.synchronize()
         self.confine(float("inf"), float("inf"))
         self._allocator.close()
+        self._compactor = None
         if self._earlier_device is not None:
             torch.cuda.set_device(self._earlier_device)
 

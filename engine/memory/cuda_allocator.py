@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import NamedTuple
 
 import torch
 
@@ -13,9 +14,17 @@ log = logging.getLogger(__name__)
 
 # The allocator checks its cap against a request, and then maps whole pages of this size.
 PAGE = 20 * MIB
+# Requests up to this size are served from a pool of their own.
+SMALL = MIB
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
 # The user's own caps on the GPUs that are under ours now, so that one job does not take another's for the user's.
 _own_fractions: dict[torch.device, float] = {}
+
+
+class Block(NamedTuple):
+    address: int
+    nbytes: int
+    is_free: bool
 
 
 class Allocator:
@@ -27,10 +36,12 @@ class Allocator:
                 f"A budget needs PyTorch's native CUDA allocator, and this process uses {backend}. "
                 f"Take the backend out of {' or '.join(_VARIABLES)}, and plug in no other allocator."
             )
-        self._expand_segments()
+        self.is_expandable = self._expand_segments()
         first = torch.zeros(1, device=device)  # The context exists from the first kernel on.
         if self.stats()["allocated"]["current"] < first.nbytes:
             raise ConfigError("A budget needs PyTorch's caching allocator. Unset PYTORCH_NO_CUDA_MEMORY_CACHING.")
+        # cuBLAS keeps its workspace for good. Taken later, it would split the range that large tensors need whole.
+        torch.cuda.current_blas_handle()
         self._own_fraction = _own_fractions.setdefault(device, torch.cuda.get_per_process_memory_fraction(device))
         self.cap = self.own_cap = self._own_fraction * total
 
@@ -53,24 +64,32 @@ class Allocator:
         torch.cuda.empty_cache()
         return self.stats()["reserved"]["current"]
 
-    def can_allocate(self, nbytes: int) -> bool:
-        """No figure shows whether the gaps between tensors will do. The block stays cached for the real request."""
+    def allocate(self, nbytes: int) -> torch.UntypedStorage | None:
+        """None if the allocator has no room, even after giving its cache back."""
         try:
-            torch.UntypedStorage(nbytes, device=self._device)
+            return torch.UntypedStorage(nbytes, device=self._device)
         except RuntimeError as error:
             if is_out_of_gpu_memory(error):
-                return False
+                return None
             raise
-        return True
+
+    def ranges(self) -> list[list[Block]]:
+        """The blocks of each mapped range that the current stream's large tensors are allocated from, by address."""
+        wanted = self._device.index, torch.cuda.current_stream(self._device).cuda_stream, "large", (0, 0)
+        return [
+            [Block(block["address"], block["size"], block["state"] == "inactive") for block in segment["blocks"]]
+            for segment in torch.cuda.memory_snapshot()
+            if (segment["device"], segment["stream"], segment["segment_type"], segment["segment_pool_id"]) == wanted
+        ]
 
     def close(self) -> None:
         _own_fractions.pop(self._device, None)
 
-    def _expand_segments(self) -> None:
+    def _expand_segments(self) -> bool:
         """In fixed segments, one tensor that stays keeps the memory of all its evicted neighbours."""
         own = _settings()
         if "expandable_segments" in own:
-            return
+            return "expandable_segments:True" in own.replace(" ", "")
         torch.cuda.empty_cache()
         stats = self.stats()
         _set_expandable(own, True)
@@ -80,6 +99,8 @@ class Allocator:
             _set_expandable(own, False)
             cause = str(error).partition("\n")[0]
             log.warning("Expandable segments are off (%s), so a tight budget may run out of memory.", cause)
+            return False
+        return True
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:

@@ -1,13 +1,20 @@
 """The one interface behind which everything device-specific sits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from ..spec.options import MemoryOptions
-from .tier import Tier
+from .tier import Slot, Tier
+
+
+class Movable(NamedTuple):
+    """A storage on the device whose address may change, and its place on the slow tier if it has one."""
+
+    storage: torch.UntypedStorage
+    slot: Slot | None
 
 
 class Device(ABC):
@@ -39,6 +46,9 @@ class Device(ABC):
 
     def reduce_fragmentation(self) -> None:  # noqa: B027
         """From now on, at a small cost in time, where the allocator can."""
+
+    def allow_compaction(self, movable: Callable[[], Iterable[Movable]]) -> None:  # noqa: B027
+        """``shortfall`` may move the storages that this lists, to join the free memory between them."""
 
     @abstractmethod
     def shortfall(self, nbytes: int, tensor_bytes: int) -> int:

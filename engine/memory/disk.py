@@ -9,7 +9,7 @@ import ctypes
 import errno
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -53,9 +53,10 @@ class DiskTier:
 
     def allocate(self, nbytes: int) -> Slot:
         allocator = self._small if nbytes < _HUGE_PAGE // 2 else self._large
-        place = allocator.take(nbytes)
-        assert place is not None, "a file always grows, or raises"
-        return self._slot_type(self, allocator, *place, nbytes)
+        return self._slot_type(self, allocator, *allocator.take(nbytes), nbytes)
+
+    def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
+        return {}
 
     def close(self) -> None:
         self.writer.shutdown()
@@ -99,7 +100,7 @@ class _DiskSlot(Slot):
     def __init__(
         self, tier: DiskTier, allocator: PoolAllocator[_Segment], segment: _Segment, start: int, nbytes: int
     ) -> None:
-        self._tier, self._allocator, self._segment, self._start, self._nbytes = tier, allocator, segment, start, nbytes
+        self._tier, self._allocator, self._segment, self._start, self.nbytes = tier, allocator, segment, start, nbytes
         self._file, self._offset = segment.file, segment.offset + start
         self._unsynced = False
         self._writing: Future[None] | None = None
@@ -117,22 +118,22 @@ class _DiskSlot(Slot):
             self.write(storage)
 
     def write_zeros(self) -> None:
-        self._file.write_zeros(self._nbytes, self._offset)
+        self._file.write_zeros(self.nbytes, self._offset)
         self._unsynced = True
 
     def fetch(self, storage: UntypedStorage) -> None:
         # Asking for pages that are there costs time for each. The first is the oldest, and is evicted first.
         if not self._file.is_cached(self._offset):
-            self._file.read_ahead(self._offset, self._nbytes)
+            self._file.read_ahead(self._offset, self.nbytes)
 
     def release(self) -> None:
         self._end_write()
-        self._allocator.give_back(self._segment, self._start, self._nbytes)
+        self._allocator.give_back(self._segment, self._start, self.nbytes)
 
     def _write_from(self, address: int) -> None:
-        self._file.write(memory_at(address, self._nbytes), self._offset)
+        self._file.write(memory_at(address, self.nbytes), self._offset)
         self._unsynced = True
-        self._settle(0, self._nbytes)
+        self._settle(0, self.nbytes)
 
     def _complete_write(self) -> None:
         """Raises what the write raised, and again at each call, so that a bad copy never replaces the storage."""
@@ -162,31 +163,31 @@ class _MappedSlot(_DiskSlot):
     def vacate(self, storage: UntypedStorage) -> None:
         self._complete_write()
         if not self.addressable:
-            swap(storage, self._bytes(0, self._nbytes).untyped_storage())
+            swap(storage, self._bytes(0, self.nbytes).untyped_storage())
             self.addressable = True
-        self._unmap(0, self._nbytes)
+        self._unmap(0, self.nbytes)
 
     def wait(self, storage: UntypedStorage) -> None:
-        self._advise(_MADV_POPULATE_READ, 0, self._nbytes)
+        self._advise(_MADV_POPULATE_READ, 0, self.nbytes)
 
     def expect_write(self) -> None:
         # Pages that were mapped for reading would each take a fault to become writable, ten times slower in all.
-        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
-        self._advise(_MADV_POPULATE_WRITE, 0, self._nbytes)
+        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
+        self._advise(_MADV_POPULATE_WRITE, 0, self.nbytes)
 
     def shed(self) -> None:
-        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
+        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
-        self._file.read_ahead(self._offset + start, min(self._nbytes - start, 4 * PIECE))
+        self._file.read_ahead(self._offset + start, min(self.nbytes - start, 4 * PIECE))
         self._advise(_MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ, start, stop)
         yield self._bytes(start, stop)
         self._unsynced |= write
         self._unmap(start, stop)
 
     def release(self) -> None:
-        self._advise(mmap.MADV_DONTNEED, 0, self._nbytes)
+        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
         super().release()
 
     def _bytes(self, start: int, stop: int) -> Tensor:
@@ -218,11 +219,12 @@ class _CopiedSlot(_DiskSlot):
         free(storage)
 
     def wait(self, storage: UntypedStorage) -> None:
-        reallocate(storage, self._nbytes)
+        reallocate(storage, self.nbytes)
         self._read(as_bytes(storage), 0)
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
+        self._complete_write()
         piece = torch.empty(stop - start, dtype=torch.uint8, device="cpu" if on_host else self._tier.device)
         self._read(piece, start)
         yield piece

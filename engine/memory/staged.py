@@ -8,22 +8,22 @@ then free in that stream's order, at a place in the step that a plan knows. Unde
 would hold it until the host saw the copy end, and a host that runs ahead would fill the GPU.
 """
 
+import math
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..residency.trace import WINDOW_PIECES
-from .tier import PoolAllocator, Slot, Tier, as_bytes, free, reallocate
+from ..residency.trace import PIECE, WINDOW_PIECES
+from .pinned import Extent, PinnedPools
+from .tier import Slot, Tier, as_bytes, free, reallocate
 
 Stream = Literal["compute", "upload", "download"]
-_POOL = 256 * 2**20
-_ZEROS = 4 * 2**20
-_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
+_PASSES_BETWEEN_REVIEWS = 2
 
 
 class Streams(Protocol):
@@ -49,68 +49,105 @@ class Streams(Protocol):
 
 class StagedTier:
     def __init__(self, device: torch.device, streams: Streams, host_budget: int, overflow: Tier) -> None:
-        self.device, self.streams = device, streams
-        self._unclaimed, self._overflow = host_budget, overflow
-        self.allocator = PoolAllocator(512, self._grow)
+        self.device, self.streams, self._overflow = device, streams, overflow
+        self.pools = PinnedPools(streams.pinned, host_budget)
         self._slots: weakref.WeakSet[_PinnedSlot] = weakref.WeakSet()
+        self._has_overflowed = False
+        self._interval = self._passes_left = _PASSES_BETWEEN_REVIEWS
+        self._shrunk_to = math.inf
 
     def allocate(self, nbytes: int) -> Slot:
-        if (place := self.allocator.take(nbytes)) is None:
-            return self._overflow.allocate(nbytes)
-        self._slots.add(slot := _PinnedSlot(self, *place, nbytes))
-        return slot
+        if (slot := self._pinned_slot(nbytes)) is not None:
+            return slot
+        self._has_overflowed = True
+        return self._overflow.allocate(nbytes)
+
+    def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
+        """Every few passes, fill the RAM that they left unused with what is on the disk, and unpin the rest."""
+        self._passes_left -= 1
+        if self._passes_left:
+            return {}
+        pools = self.pools
+        if pools.pinned_bytes > self._shrunk_to:  # Pinning is slow, and the passes differ: look at more of them.
+            self._interval, self._shrunk_to = 2 * self._interval, math.inf
+        moved, needed = {}, pools.peak_bytes
+        for slot in slots if self._has_overflowed else ():
+            if not isinstance(slot, _PinnedSlot) and needed + slot.nbytes <= pools.budget:
+                used = pools.used_bytes
+                if (pinned := self._pinned_slot(slot.nbytes)) is not None:
+                    needed += pools.used_bytes - used
+                    self._wait_for_copies()
+                    pinned.take_over(slot)
+                    moved[slot] = pinned
+        if pools.shrink(needed):
+            self._wait_for_copies()
+            for pinned in list(self._slots):
+                pinned.leave_lost_pools()
+            self.streams.unpin()
+            self._shrunk_to = pools.pinned_bytes
+        self._passes_left, pools.peak_bytes = self._interval, pools.used_bytes
+        return moved
 
     def close(self) -> None:
         """Tensors outlive the job, and their slots with them, so each slot has to let go of its pool."""
         for slot in list(self._slots):
             slot.release()
-        self.allocator.clear()
+        self.pools.shrink(0)
         self.streams.unpin()
         self._overflow.close()
 
-    def _grow(self, size: int) -> tuple[Tensor, int] | None:
-        # PyTorch rounds a pinned allocation up to a power of two, so ask for no other size.
-        needed = 1 << (size - 1).bit_length()
-        if needed > self._unclaimed:
+    def _pinned_slot(self, nbytes: int) -> "_PinnedSlot | None":
+        if (extents := self.pools.take(nbytes)) is None:
             return None
-        length = max(needed, min(_POOL, 1 << (self._unclaimed.bit_length() - 1)))
-        with torch.inference_mode(False):  # A pool that validation opens is written to in training too.
-            pool = self.streams.pinned(length)
-        self._unclaimed = 0 if pool is None else self._unclaimed - length
-        return None if pool is None else (pool, length)
+        self._slots.add(slot := _PinnedSlot(self, extents, nbytes))
+        return slot
+
+    def _wait_for_copies(self) -> None:
+        """Before the host itself writes to a range, which a copy for its last tenant may still be using."""
+        self.streams.wait_on_host(self.streams.mark("upload"))
+        self.streams.wait_on_host(self.streams.mark("download"))
 
 
 class _PinnedSlot(Slot):
     allocates_at_fetch = True
 
-    def __init__(self, tier: StagedTier, pool: Tensor, offset: int, nbytes: int) -> None:
-        self._tier, self._streams, self._pool, self._offset = tier, tier.streams, pool, offset
-        self._host = pool[offset : offset + nbytes]
+    def __init__(self, tier: StagedTier, extents: list[Extent], nbytes: int) -> None:
+        self._tier, self._streams, self.nbytes = tier, tier.streams, nbytes
+        self._occupy(extents)
         self._written: object = None
         self._fetched: object = None
         self._unawaited: list[object] = []  # copies that use the storage's memory
         self._watch: weakref.ref[UntypedStorage] | None = None
 
+    @property
+    def is_copying(self) -> bool:
+        return bool(self._unawaited)
+
     def write(self, storage: UntypedStorage) -> None:
-        self._lend(storage, self._download(self._host, as_bytes(storage)))
+        self._lend(storage, self._download(0, as_bytes(storage)))
 
     def write_zeros(self) -> None:
         # Through the download stream, since the range's last tenant may still have a copy queued there.
-        zeros = torch.zeros(min(len(self._host), _ZEROS), dtype=torch.uint8, device=self._tier.device)
-        for piece in self._host.split(len(zeros)):
-            self._download(piece, zeros[: len(piece)])
+        zeros = torch.zeros(min(self.nbytes, PIECE), dtype=torch.uint8, device=self._tier.device)
+        for start in range(0, self.nbytes, len(zeros)):
+            self._download(start, zeros[: self.nbytes - start])
         self._streams.wait("compute", self._written)
 
     def vacate(self, storage: UntypedStorage) -> None:
-        self._settle()
+        self.finish_copies()
         free(storage)
 
     def fetch(self, storage: UntypedStorage) -> None:
-        reallocate(storage, len(self._host))
-        self._lend(storage, self._upload(as_bytes(storage), self._host, self._written))
+        reallocate(storage, self.nbytes)
+        self._lend(storage, self._upload(0, as_bytes(storage), self._written))
 
     def wait(self, storage: UntypedStorage) -> None:
-        self._settle()
+        self.finish_copies()
+
+    def finish_copies(self) -> None:
+        self._watch = None
+        while self._unawaited:
+            self._streams.wait("compute", self._unawaited.pop())
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
@@ -118,58 +155,98 @@ class _PinnedSlot(Slot):
 
     def windows(self, ranges: Sequence[range], write: bool, on_host: bool = False) -> Generator[Tensor, None, None]:
         if not on_host:
-            yield from self._round_a_ring([self._host[span.start : span.stop] for span in ranges], write)
+            yield from self._round_a_ring(ranges, write)
             return
         for event in filter(None, (self._written, self._fetched)):  # A queued upload must read the old bytes.
             self._streams.wait_on_host(event)
-        yield from (self._host[span.start : span.stop] for span in ranges)
+        for span in ranges:
+            hosts = list(self._hosts(span.start, span.stop))
+            yield (piece := hosts[0] if len(hosts) == 1 else torch.cat(hosts))
+            if write and len(hosts) > 1:
+                self._fill(span.start, piece)
 
     def release(self) -> None:
-        self._settle()
-        if len(self._host):
-            self._tier.allocator.give_back(self._pool, self._offset, len(self._host))
-            self._pool = self._host = _NOTHING
+        self.finish_copies()
+        self._tier.pools.give_back(self._extents)
+        self._occupy([])
 
-    def _round_a_ring(self, hosts: list[Tensor], write: bool) -> Iterator[Tensor]:
+    def take_over(self, other: Slot) -> None:
+        """Copy another tier's slot on the host, and release it."""
+        for start in range(0, self.nbytes, PIECE):
+            with other.window(start, min(start + PIECE, self.nbytes), write=False, on_host=True) as piece:
+                self._fill(start, piece)
+        other.release()
+
+    def leave_lost_pools(self) -> None:
+        """Move the bytes that lie in a pool which was given up."""
+        pools, extents, start, moves = self._tier.pools, [], 0, []
+        for extent, part in zip(self._extents, self._parts, strict=True):
+            if pools.has([extent]):
+                extents.append(extent)
+            else:
+                extents += pools.take(len(part)) or []
+                moves.append((start, part))
+            start += len(part)
+        self._occupy(extents)
+        for start, part in moves:
+            self._fill(start, part)
+
+    def _occupy(self, extents: list[Extent]) -> None:
+        self._extents, self._parts = extents, list(map(self._tier.pools.memory, extents))
+
+    def _hosts(self, start: int, stop: int) -> Iterator[Tensor]:
+        """The pinned memory of a range of the slot's bytes."""
+        for part in self._parts:
+            if start < len(part) and stop > 0:
+                yield part[max(start, 0) : stop]
+            start, stop = start - len(part), stop - len(part)
+
+    def _pairs(self, start: int, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of the slot from ``start`` on, with the part of another tensor that stands for the same bytes."""
+        hosts = list(self._hosts(start, start + len(other)))
+        return zip(hosts, other.split(list(map(len, hosts))) if len(hosts) > 1 else [other], strict=True)
+
+    def _fill(self, start: int, source: Tensor) -> None:
+        for host, part in self._pairs(start, source):
+            host.copy_(part)
+
+    def _round_a_ring(self, ranges: Sequence[range], write: bool) -> Iterator[Tensor]:
         """The next piece arrives and the last one leaves while this one is computed on."""
-        ring = [torch.empty(len(host), dtype=torch.uint8, device=self._tier.device) for host in hosts[:WINDOW_PIECES]]
-        pieces = [ring[turn % len(ring)][: len(host)] for turn, host in enumerate(hosts)]
+        ring = [torch.empty(len(span), dtype=torch.uint8, device=self._tier.device) for span in ranges[:WINDOW_PIECES]]
+        pieces = [ring[turn % len(ring)][: len(span)] for turn, span in enumerate(ranges)]
         # What each piece's upload waits for: the slot's last download, then that of its buffer's last piece.
         vacated = deque([self._written] * len(ring))
         try:
-            arriving = self._upload(pieces[0], hosts[0], vacated.popleft())
-            for turn, (piece, host) in enumerate(zip(pieces, hosts, strict=True)):
+            arriving = self._upload(ranges[0].start, pieces[0], vacated.popleft())
+            for turn, (piece, span) in enumerate(zip(pieces, ranges, strict=True)):
                 arrived = arriving
-                if turn + 1 < len(hosts):
-                    arriving = self._upload(pieces[turn + 1], hosts[turn + 1], vacated.popleft())
+                if turn + 1 < len(ranges):
+                    arriving = self._upload(ranges[turn + 1].start, pieces[turn + 1], vacated.popleft())
                 self._streams.wait("compute", arrived)
                 yield piece
-                vacated.append(self._download(host, piece) if write else None)
+                vacated.append(self._download(span.start, piece) if write else None)
         finally:
             self._unawaited += filter(None, (self._fetched, self._written))
-            self._settle()
+            self.finish_copies()
 
     def _lend(self, storage: UntypedStorage, event: object) -> None:
         self._unawaited.append(event)
-        self._watch = weakref.ref(storage, lambda _: self._settle())  # It may die with the copy still queued.
+        self._watch = weakref.ref(storage, lambda _: self.finish_copies())  # It may die with the copy still queued.
 
-    def _settle(self) -> None:
-        self._watch = None
-        while self._unawaited:
-            self._streams.wait("compute", self._unawaited.pop())
-
-    def _download(self, host: Tensor, source: Tensor) -> object:
+    def _download(self, start: int, source: Tensor) -> object:
         streams = self._streams
-        streams.wait("download", streams.mark("compute"))  # The kernels that fill the source may still be queued.
-        streams.copy("download", host, source)
+        for host, part in self._pairs(start, source):
+            streams.wait("download", streams.mark("compute"))  # The kernels that fill the source may still be queued.
+            streams.copy("download", host, part)
         self._written = streams.mark("download")
         return self._written
 
-    def _upload(self, target: Tensor, host: Tensor, after: object) -> object:
+    def _upload(self, start: int, target: Tensor, after: object) -> object:
         streams = self._streams
-        streams.wait("upload", streams.mark("compute"))  # Queued kernels may still use the target's memory.
         if after is not None:
             streams.wait("upload", after)
-        streams.copy("upload", target, host)
+        for host, part in self._pairs(start, target):
+            streams.wait("upload", streams.mark("compute"))  # Queued kernels may still use the target's memory.
+            streams.copy("upload", part, host)
         self._fetched = streams.mark("upload")
         return self._fetched

@@ -3,7 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, Protocol, TypeVar
 
@@ -22,6 +22,7 @@ Region = TypeVar("Region")
 class Slot(ABC):
     """The place of one storage on a slow tier."""
 
+    nbytes: int
     # Whether the storage's memory is the slot itself, so that its address stays valid while it is absent.
     addressable = False
     # Whether ``fetch`` takes the storage's memory, and not only ``wait``.
@@ -50,6 +51,14 @@ class Slot(ABC):
     def wait(self, storage: UntypedStorage) -> None:
         """Order the compute that follows after the fetch."""
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether a copy that runs beside compute may still be using the storage's memory."""
+        return False
+
+    def finish_copies(self) -> None:  # noqa: B027
+        """Order the compute that follows after any such copy."""
+
     def expect_write(self) -> None:  # noqa: B027
         """A hint that the storage, which is back, is about to be changed in place."""
 
@@ -73,6 +82,9 @@ class Slot(ABC):
 class Tier(Protocol):
     def allocate(self, nbytes: int) -> Slot: ...
 
+    def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
+        """The tier may move any of these slots to faster memory. It returns the new slot for each that it did."""
+
     def close(self) -> None: ...
 
 
@@ -83,29 +95,24 @@ class PoolAllocator(Generic[Region]):
     behind in one size then serves the plan's tensors of another.
     """
 
-    def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int] | None]) -> None:
+    def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int]]) -> None:
         self._alignment, self._grow = alignment, grow
         self._spare: defaultdict[int, list[tuple[Region, int]]] = defaultdict(list)
         self._tails: list[tuple[Region, int, int]] = []  # a region, and where a free range of it starts and stops
 
-    def take(self, nbytes: int) -> tuple[Region, int] | None:
-        """A region and an offset in it, or None if no region can be added."""
+    def take(self, nbytes: int) -> tuple[Region, int]:
+        """A region and an offset in it."""
         size = self._class(nbytes)
         if self._spare[size]:
             return self._spare[size].pop()
         if (place := self._carve(size)) or (self._join_spares() and (place := self._carve(size))):
             return place
-        if (grown := self._grow(size)) is None:
-            return None
-        self._tails.append((grown[0], size, grown[1]))
-        return grown[0], 0
+        region, length = self._grow(size)
+        self._tails.append((region, size, length))
+        return region, 0
 
     def give_back(self, region: Region, offset: int, nbytes: int) -> None:
         self._spare[self._class(nbytes)].append((region, offset))
-
-    def clear(self) -> None:
-        self._spare.clear()
-        self._tails.clear()
 
     def _carve(self, size: int) -> tuple[Region, int] | None:
         for place, (region, start, stop) in enumerate(self._tails):

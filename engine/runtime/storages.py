@@ -1,14 +1,14 @@
 """Tie the ledger's values to real storages, and carry out its decisions on their bytes."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.tensors import inner_tensors, is_wrapper, storage_of
-from ..memory.device import Device
+from ..memory.device import Device, Movable
 from ..memory.tier import CAN_SWAP, Slot, Tier, free, refill, swap
 from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger, Queue
@@ -58,6 +58,7 @@ class Storages:
         self.counted: list[Reference] = []  # those that were entered with no value
         # A storage can die at any moment, also while the ledger is half-way through a change, so deaths queue up.
         self.dead: list[Reference] = []
+        device.allow_compaction(self._movable)
 
     def find(self, storage: UntypedStorage) -> Value | None:
         reference = self.known.get(id(storage))
@@ -141,6 +142,9 @@ class Storages:
     def end_pass(self) -> None:
         self.counted[:] = [reference for reference in self.counted if not reference.value and reference() is not None]
         self.ledger.end_pass()
+        if moved := self.tier.end_pass(holding.slot for holding in self._holdings() if holding.slot):
+            for holding in self._holdings():
+                holding.slot = moved.get(holding.slot, holding.slot) if holding.slot else None
 
     def settle(self, value: Value, queue: Queue | None) -> None:
         """Choose where a value waits to be spilled, if it can leave at all."""
@@ -268,6 +272,25 @@ class Storages:
             holding.strong = None
             if holding.slot is not None:
                 self._release_slot(holding)
+
+    def _movable(self) -> Iterator[Movable]:
+        """What could be evicted can change its address too."""
+        for reference in self.known.values():
+            if (storage := reference()) is None or not storage.resizable():
+                continue
+            if (value := reference.value) is None:
+                if reference.nbytes >= SMALLEST_MOVED:
+                    yield Movable(storage, None)
+            elif value.resident and value.queue is not None and not (value.locks or self._is_unread(value)):
+                yield Movable(storage, value.payload.slot)
+
+    def _holdings(self) -> Iterator[Holding]:
+        values = (reference.value for reference in self.known.values())
+        return (value.payload for value in values if value and not self._is_unread(value))
+
+    def _is_unread(self, value: Value) -> bool:
+        """Whether it was fetched from a tier that gives it memory and reads it only when it is waited for."""
+        return value.pending and self.yet_to_take(value) > 0
 
     def _refer(self, storage: UntypedStorage, is_counted: bool) -> Reference:
         # No call comes between making it and filling it in, so Ctrl-C cannot leave half of one.

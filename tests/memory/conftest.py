@@ -82,6 +82,8 @@ class FakeGpu:
             "mem_get_info": lambda device: (self.total - self.used - self.others, self.total),
             "empty_cache": self.empty_cache,
             "synchronize": lambda device: None,
+            "current_blas_handle": lambda: 0,
+            "memory_snapshot": list,
             "current_stream": lambda device: self._stream([]),
             "stream": self._on,
         }
@@ -115,6 +117,7 @@ class FakeGpu:
     def _touch(self, nbytes, device):
         self.allocate(nbytes)
         self.free(nbytes)
+        return object()
 
     def _zeros(self, count, device):
         if self.is_caching:
@@ -138,7 +141,7 @@ class FakeGpu:
 
     def _stream(self, known):
         stream = _checked(torch.cuda.Stream, record_event=self._event, wait_event=id, synchronize=self._wait)
-        stream.is_used = False
+        stream.is_used, stream.cuda_stream = False, 0
         known.append(stream)
         return stream
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from late_device import LateStreams
 
-from tightfit.engine.memory import staged
+from tightfit.engine.memory import pinned, staged
 from tightfit.engine.memory.disk import DiskTier
 
 CPU, MIB = torch.device("cpu"), 2**20
@@ -97,7 +97,7 @@ def test_every_wait_is_needed():
 
 
 def test_the_end_of_an_earlier_pool_is_used_before_the_disk(monkeypatch):
-    monkeypatch.setattr(staged, "_POOL", 4 * MIB)
+    monkeypatch.setattr(pinned, "_POOL", 4 * MIB)
     with open_tier(LateStreams(), 8 * MIB) as tier:
         for size in (3, 3, 1, 1):
             tier.allocate(size * MIB)
@@ -110,7 +110,7 @@ def test_a_closed_tier_lets_its_pools_go_at_once():
     gc.disable()
     try:
         with open_tier(LateStreams()) as tier:
-            pool = weakref.ref(tier.allocate(512)._pool)
+            pool = weakref.ref(tier.allocate(512)._parts[0].untyped_storage())
         assert pool() is None
     finally:
         gc.enable()
