@@ -36,12 +36,3 @@ def mode_tap(monkeypatch):
 def either_tap(request):
     if request.param == "mode":
         request.getfixturevalue("mode_tap")
-
-
-def pytest_collection_modifyitems(items):
-    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if on_gpu:
-        import torch
-
-        for item in [] if torch.cuda.is_available() else on_gpu:
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and PyTorch finds none"))

@@ -41,6 +41,7 @@ def test_a_tensor_that_leaves_gives_its_memory_back_though_its_neighbour_stays(d
     assert staying.nbytes <= torch.cuda.memory_reserved() < before - 400 * MIB
 
 
+@pytest.mark.real_gpu("the temporaries of kernels")
 def test_the_temporary_of_softmaxs_backward_is_measured(device):
     output = torch.rand(4096, 4096, device="cuda")
     _, hidden = device.probed(lambda: torch._softmax_backward_data(output, output, 1, output.dtype))
