@@ -58,7 +58,8 @@ class Supervisor:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """For the whole block."""
-        runtime, loader = self._runtime, Loader(self._runtime.storages, self._runtime.kernels)
+        runtime = self._runtime
+        loader = Loader(runtime.storages, runtime.kernels, runtime.interceptor.update_plan)
         with runtime.interceptor.paused():
             self._roster.find_optimizers()
             self._roster.adopt()

@@ -4,7 +4,7 @@ A pass is a forward and its backward. The script's own calls say where one begin
 earlier pass it is likely to repeat. A wrong guess costs time only: the follower falls back to eviction on demand.
 
 ``.grad`` is left to PyTorch, so a pass that adds to gradients runs other operators than one that makes them, and has
-a plan of its own. The optimizer's step is not traced: a plan only says which of its tensors stay on the device.
+a plan of its own. The optimizer's step is not traced: it is planned as one update for each parameter, in its order.
 """
 
 import math
@@ -101,6 +101,7 @@ class Learner:
         """Before a pass whose first module is ``entry``. Says whether it can run with no watch on its operators."""
         roster, enforcer = self._roster, self._enforcer
         with self._runtime.interceptor.paused():
+            self._runtime.interceptor.update_plan.clear()
             roster.refresh()
             has_gradients = any(weight.grad is not None for weight in roster.parameters)
             self._key, self._size = (entry, has_gradients, frozenset(self._stepped)), size
@@ -146,7 +147,7 @@ class Learner:
                 states = self._roster.states
                 pattern.follower.begin_pass((lambda number: states[pattern.trained[number]]) if is_last else None)
                 self._executor.enter_context(runtime.interceptor.using(pattern.follower))
-                self._executor.callback(self._stop_following, pattern)
+                self._executor.callback(self._stop_following, pattern, is_last)
 
     def note_backward(self) -> None:
         if self._recorder is not None:
@@ -166,6 +167,8 @@ class Learner:
         self._passes += is_whole
 
     def note_step(self, optimizer: Optimizer) -> None:
+        with self._runtime.interceptor.paused():
+            self._runtime.interceptor.update_plan.after_step()
         if not self._stepped:
             self._steps += 1
             self._stepped_at, self._passes_per_step = self._passes, self._passes - self._stepped_at
@@ -230,7 +233,7 @@ class Learner:
         units = find_regions(roster.model) if strategy.name == "region" else find_units(roster.model)
         storages = weight_storages(runtime, roster.model, units)
         places = {value: place for place, value in enumerate(storages)}
-        trained = [index for index, is_trained in enumerate(roster.trainable) if is_trained]
+        trained = roster.stepping_order()
         parameters, summed = [], []
         for number, index in enumerate(trained):
             weight = runtime.storages.value_of(roster.parameters[index])
@@ -305,7 +308,7 @@ class Learner:
 
     def _plan(self, pattern: _Pattern, may_refuse: bool) -> None:
         runtime, enforcer, budget = self._runtime, self._enforcer, self._options.budget
-        problem = self._problem(pattern, StepShape())
+        problem = self._problem(pattern, StepShape(holds_gradients=True))
         if budget.share is not None and (self._steps < COUNTED_STEPS or enforcer.share_bytes == math.inf):
             enforcer.share_bytes = budget.share * self._ordinary_peak()
         enforcer.measure_floor()
@@ -398,7 +401,11 @@ class Learner:
             if value.resident and (spare := spare - value.nbytes) < 0:
                 ledger.spill(value)
 
-    def _stop_following(self, pattern: _Pattern) -> None:
+    def _stop_following(self, pattern: _Pattern, is_last: bool) -> None:
         assert pattern.follower
         pattern.follower.end_pass()
         pattern.misses = 0 if pattern.follower.has_kept_to_plan else pattern.misses + 1
+        if is_last and pattern.follower.has_kept_to_plan and pattern.decision and pattern.decision.plan.actions:
+            states, parameters = self._roster.states, pattern.trace.parameters
+            updates = ((n, pattern.named[parameters[n].storage], states[i]) for n, i in enumerate(pattern.trained))
+            self._runtime.interceptor.update_plan.expect(pattern.follower.reach_update, updates)

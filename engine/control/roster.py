@@ -62,6 +62,12 @@ class Roster:
             if {"param_groups", "state"} <= vars(found).keys() and not weights.isdisjoint(map(id, _weights_of(found))):
                 self._optimizers.setdefault(found, -1)
 
+    def stepping_order(self) -> list[int]:
+        """The indices of the trained parameters, in the order in which the optimizers go through them."""
+        places = {weight: index for index, weight in enumerate(self.parameters) if weight.requires_grad}
+        stepped = (weight for optimizer in self.optimizers for weight in _weights_of(optimizer))
+        return [places[weight] for weight in dict.fromkeys((*stepped, *places)) if weight in places]
+
     def note_step(self, optimizer: Optimizer) -> bool:
         """After a step. Says whether the optimizer is new, or has state for more weights than it had."""
         if self._optimizers.get(optimizer) == len(optimizer.state):

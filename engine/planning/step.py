@@ -18,6 +18,7 @@ class StepShape:
     updates: bool = True  # False: the optimizer never steps
     reduces: bool = False  # gradients leave as they arrive, and the step's sums are tensors of their own
     update_bytes: int = 0  # what the largest operator takes, of an optimizer that does not step in pieces
+    holds_gradients: bool = False  # they outlive their updates, as in a script that clears them after its step
 
 
 def early_parameters(traces: Sequence[Trace]) -> set[int]:
@@ -70,6 +71,9 @@ def with_updates(
             update.workspace = 2 * min(parameter.nbytes, piece_bytes(parameter.nbytes, costs.overlaps))
             if parameter is largest:  # All of its operands, since a plan may have sent any of them away.
                 update.workspace = max(update.workspace, shape.update_bytes)
+    if shape.holds_gradients:
+        for update in operators[len(trace.operators) : -1]:
+            update.frees, operators[-1].frees = (), operators[-1].frees + update.frees
     return step
 
 

@@ -19,14 +19,14 @@ from ..compat.tensors import is_wrapper
 from ..residency.graph import Value
 from ..residency.trace import DELIVER
 from ..spec.errors import Unsupported
-from .batched_updates import UpdateBatch
 from .dense import has_gaps, without_gaps
 from .interceptor import Interceptor
 from .operators import is_plain
 from .pieces import in_pieces
 from .reducer import Reducer
 from .storages import Storages
-from .updates import existing_state, is_streamable, prepare_update, state_names
+from .updater import Rule, Updater
+from .updates import is_streamable, prepare_update, rule_of, state_names
 
 
 class Gradients:
@@ -192,25 +192,21 @@ class Gradients:
             return gradient + total
         if gradient.is_sparse:
             return total.add_(gradient)
-        in_pieces(self._storages, [total], [gradient], lambda pieces, last: _add_pieces(*pieces), is_fused=True)
+        in_pieces(self._storages, [total], [gradient], lambda pieces, is_last: pieces[0].add_(pieces[1]))
         return total
 
     def _update_all(self) -> None:
-        storages, groups = self._interceptor.storages, self._optimizer.param_groups
-        batch = UpdateBatch(storages, self._optimizer)
+        updater = Updater(self._storages, self._on_host)
+        rules = [rule_of(self._optimizer, group) for group in self._optimizer.param_groups]
         for index, weight in enumerate(self.weights):
             if weight.grad is None or (number := self._groups.get(weight)) is None:
                 continue
-            self.reach_update(index, batch.run)
-            if not self._on_host and batch.add(groups[number], weight):
-                self._updated.append(weight)
-                continue
-            batch.run()
-            self._update(index, weight.grad.to_dense() if weight.grad.is_sparse else weight.grad)
+            self.reach_update(index, updater.flush)
+            self._update(updater, rules[number], index, weight.grad)
             weight.grad = None
-            storages.bury()
-        batch.run()
-        self.reach_update(None, batch.run)
+            self._interceptor.storages.bury()
+        updater.flush()
+        self.reach_update(None, updater.flush)
 
     def _update_early(self, index: int, gradient: Tensor) -> None:
         if index in self._done:
@@ -219,18 +215,20 @@ class Gradients:
                 "updating it during backward is not exact. Rerun with strategy.step_in_backward=false."
             )
         self._done.add(index)
-        self._update(index, gradient)
+        group = self._optimizer.param_groups[self._groups[self.weights[index]]]
+        updater = Updater(self._storages, self._on_host)
+        self._update(updater, rule_of(self._optimizer, group), index, gradient)
+        updater.flush()
         storages = self._interceptor.storages
         storages.updated[storages.value_of(self.weights[index])] = self._names[index]
 
-    def _update(self, index: int, gradient: Tensor) -> None:
+    def _update(self, updater: Updater, rule: Rule, index: int, gradient: Tensor) -> None:
         weight = self.weights[index]
         self._updated.append(weight)
         group = self._optimizer.param_groups[self._groups[weight]]
-        is_fused = bool(group["fused"]) and existing_state(self._optimizer, group, weight) is not None
-        states, compute = prepare_update(self._optimizer, group, weight, partial(self._zeros, index))
+        rule, state = prepare_update(self._optimizer, group, rule, weight, partial(self._zeros, index))
         # Through .data, so that a stale read gets the runtime's message and not autograd's.
-        in_pieces(self._storages, [weight.data, *states], [gradient], compute, self._on_host, is_fused)
+        updater.add(rule, [weight.data, gradient.to_dense() if gradient.is_sparse else gradient, *state])
 
     def _zeros(self, index: int, number: int) -> Tensor:
         weight, storages = self.weights[index], self._storages
@@ -246,7 +244,3 @@ class Gradients:
 
 def _is_like(item: object, weight: Tensor) -> bool:
     return isinstance(item, Tensor) and item.shape == weight.shape and is_plain(item)
-
-
-def _add_pieces(total: Tensor, gradient: Tensor) -> None:
-    total.add_(gradient)

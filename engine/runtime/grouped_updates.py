@@ -1,26 +1,25 @@
-"""Run the step of one of PyTorch's own optimizers, called by a script, on a few weights at a time.
+"""Send the steps that a script takes with PyTorch's elementwise optimizers through the updater.
 
-A foreach step goes over all the weights once for each of its operators, so each would move every absent tensor
-again. A step without foreach has ten operators for each weight, which cost the host more than a small weight does.
+Left alone, a foreach step goes over all the weights once for each of its operators, and moves every absent tensor each
+time. A step without foreach has ten operators for each weight, which cost the host more than a small weight does.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat.optimizer_steps import update_functions
 from ..compat.patching import replaced
 from ..residency.trace import PIECE
 from .interceptor import Interceptor
-from .list_operators import ListCall, in_groups
-from .operators import is_plain, tensors_in
-from .writes import changing
-
-# The most tensors of a weight's size that any of these steps holds beside its arguments.
-_TEMPORARIES = 6
+from .operators import is_plain
+from .pieces import same_dense_layout
+from .updater import Operands, Rule, Updater
+from .updates import temporaries_of
 
 
 @contextmanager
@@ -31,40 +30,53 @@ def grouped_updates(interceptor: Interceptor, is_watched: Callable[[], bool]) ->
         yield
 
 
+def update_lists(
+    interceptor: Interceptor,
+    update: Callable[..., object],
+    lists: Sequence[Any],
+    options: dict[str, Any],
+    temporaries: int,
+) -> bool:
+    """Do what ``update(*lists, **options)`` does, and say so; or decline, if the executor has to see its operators."""
+    # It must see what is to be undone or run by its shapes, and tensors that are new or have no one storage.
+    if interceptor.executor.is_trial or not interceptor.kernels.are_real or not _are_plain(lists):
+        return False
+    weights = list(zip(*filter(None, lists), strict=True))
+    if temporaries and not all(map(_fits_windows, weights)):
+        return False
+    rule, storages = Rule(update, options, list(map(bool, lists)), temporaries), interceptor.storages
+    with interceptor.paused():
+        updater = Updater(storages)
+        for operands in weights:
+            weight = storages.value_of(operands[0], storages.ledger.persistent)
+            interceptor.update_plan.before_update(weight, updater.flush)
+            updater.add(rule, operands)
+        updater.flush()
+    return True
+
+
 def _grouped(update: Callable[..., None], interceptor: Interceptor, is_watched: Callable[[], bool]) -> Any:
     @functools.wraps(update)
     @interceptor.rows.suspended()
-    def grouped(*args: Any, **kwargs: Any) -> None:
-        # A fused step is one operator, which is split as such.
-        if not is_watched() or kwargs.get("fused") or kwargs.get("differentiable") or not (args and args[0]):
-            return update(*args, **kwargs)
-        call = ListCall(args, kwargs)
-        for run in in_groups(interceptor.ledger, call.sizes) if call.items else [slice(None)]:
-            lists, options = call.part(run)
-            if interceptor.kernels.are_real and _is_small_and_single(lists, options):
-                _update_unseen(functools.partial(update, *lists, **options), lists, interceptor)
-            else:
-                update(*lists, **options)
-            for whole, part in zip(args, lists, strict=True):
-                if isinstance(whole, list):  # SGD returns its first momentum in the list that it was given.
-                    whole[run] = part
+    def grouped(*lists: Any, **options: Any) -> None:
+        # A fused step is one operator, which reaches the updater as such. Lists given by name cannot be told apart.
+        is_apart = options.get("fused") or options.get("differentiable") or list in map(type, options.values())
+        temporaries = temporaries_of(update.__name__, options)
+        if is_apart or not is_watched() or not update_lists(interceptor, update, lists, options, temporaries):
+            return update(*lists, **options)
+        torch.autograd.graph.increment_version(lists[0])  # A window is not a view of its weight.
 
     return grouped
 
 
-def _is_small_and_single(lists: list[Any], options: dict[str, Any]) -> bool:
-    foreach = options.get("foreach")
-    items = [item for items in lists if isinstance(items, list) for item in items]
-    if foreach or not all(isinstance(item, Tensor) and is_plain(item) for item in items):
+def _fits_windows(operands: Operands) -> bool:
+    """A large weight that cannot be cut takes less memory one operator at a time."""
+    return operands[0].nbytes <= PIECE or same_dense_layout([tensor for tensor in operands if tensor.dim()])
+
+
+def _are_plain(lists: Sequence[Any]) -> bool:
+    """Lists of unequal lengths are left to the callee, to object to."""
+    if len(lists) < 2 or not all(isinstance(items, list | tuple) for items in lists) or not (lists[0] and lists[1]):
         return False
-    return all(weight.nbytes <= PIECE and (weight.is_cpu or foreach is False) for weight in lists[0])
-
-
-def _update_unseen(update: Callable[[], None], lists: list[Any], interceptor: Interceptor) -> None:
-    storages = interceptor.storages
-    with interceptor.paused():
-        values = [storages.value_of(tensor, storages.ledger.persistent) for tensor in tensors_in(lists)]
-        gradients = {storages.value_of(gradient) for gradient in lists[1]}
-        written = [value for value in values if value not in gradients]
-        with changing(storages, written, list(gradients), _TEMPORARIES * max(weight.nbytes for weight in lists[0])):
-            update()
+    is_even = all(len(items) in (0, len(lists[0])) for items in lists)
+    return is_even and all(isinstance(item, Tensor) and is_plain(item) for items in lists for item in items)

@@ -17,6 +17,7 @@ from .kernels import Kernels
 from .operators import OperatorInfo, describe
 from .rows.splitter import RowSplitter
 from .storages import Storages
+from .update_plan import UpdatePlan
 
 
 class Splitter(Protocol):
@@ -33,6 +34,7 @@ class Interceptor:
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
         self.tap = open_tap(self._dispatch)
         self.rows = RowSplitter(storages, self.tap)
+        self.update_plan = UpdatePlan()
         self.busy = False
         self.looks_away = False
         storages.on_death = lambda value: self.executor.on_death(value)

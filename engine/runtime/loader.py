@@ -1,6 +1,6 @@
-"""The executor for what a script does between its passes, which may be to load a checkpoint."""
+"""The executor for what a script does between its passes, such as to step its optimizer or load a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +17,13 @@ from .executor import Executor
 from .kernels import Kernels
 from .operators import is_plain
 from .storages import Storages
+from .update_plan import UpdatePlan
 
 
 class Loader(Executor):
-    def __init__(self, storages: Storages, kernels: Kernels) -> None:
+    def __init__(self, storages: Storages, kernels: Kernels, update_plan: UpdatePlan) -> None:
         super().__init__(storages, kernels)
+        self._update_plan = update_plan
         self._next_bytes: int | None = None  # while a file is read: the room that its next tensor may take
         self._reads = MappedReads()
 
@@ -37,6 +39,11 @@ class Loader(Executor):
     def make_room_to_read(self) -> None:
         """For the file's next tensor, and for the copy that can leave."""
         self.ledger.make_room(0, 2 * (self._next_bytes or 0))
+
+    def advance(self, name: str, reads: Sequence[Value]) -> bool:
+        if "foreach" not in name:  # Such a step comes back to each weight many times, which no plan expects.
+            self._update_plan.before_operator(reads)
+        return False
 
     def _meet(self, storage: UntypedStorage) -> Value:
         if self._next_bytes is None or storage.device != self.storages.device.torch_device:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..memory.tier import Slot
 from ..residency.trace import piece_bytes, window_bytes
+from .dense import has_gaps
 from .storages import Storages
 
-Compute = Callable[[list[Tensor], bool], None]  # the pieces, and whether they are the last
+Compute = Callable[[list[Tensor], bool], object]  # the pieces, and whether they are the last
+# A CPU kernel gives each thread at least so many elements, and takes up to so many of those in one vector step.
+_GRAIN, _LANES = 32768, 64
 
 
 def in_pieces(
@@ -18,22 +22,22 @@ def in_pieces(
     written: Sequence[Tensor],
     read: Sequence[Tensor],
     compute: Compute,
+    temporaries: int = 0,
     on_host: bool = False,
-    is_fused: bool = False,
 ) -> None:
     """Call with the runtime paused; ``storages`` is None if nothing is managed.
 
-    A computation that ``is_fused`` has no temporaries and gives the same bits however it is cut, so it takes resident
-    tensors whole. For any other the cuts never depend on residency.
+    ``compute`` makes that many ``temporaries`` of a piece's size. With none, it takes resident tensors whole.
     With ``on_host``, the host computes if any written tensor is absent, which saves it the way to the device and back.
     """
     tensors = [*written, *read]
-    nbytes, divisible = tensors[0].nbytes, _same_dense_layout(tensors)
+    nbytes, divisible = tensors[0].nbytes, same_dense_layout(tensors)
     overlaps = storages.device.overlaps if storages else not tensors[0].is_cpu
     piece = piece_bytes(nbytes, overlaps)
-    is_whole = not divisible or is_fused or nbytes <= piece
+    is_whole = not (divisible and temporaries) or nbytes <= piece
+    spans = partial(_spans, tensors[0], piece, temporaries)
     if storages is None:
-        _apply(tensors, [None] * len(tensors), len(written), None if is_whole else piece, compute)
+        _apply(tensors, [None] * len(tensors), len(written), None if is_whole else spans(), compute)
         return
     ledger = storages.ledger
     values = [storages.value_of(tensor, ledger.persistent) for tensor in tensors]
@@ -44,11 +48,11 @@ def in_pieces(
     try:
         absent = [None if value in held else value.payload.slot for value in values]
         windows = window_bytes(nbytes, overlaps) * (len(values) - len(held))
-        ledger.borrow(windows, workspace=0 if is_fused else 2 * min(nbytes, piece))
+        ledger.borrow(windows, workspace=temporaries * (min(nbytes, piece) if divisible else nbytes))
         for value in values[: len(written)]:
             if value in held and value.payload.slot:
                 value.payload.slot.expect_write()
-        cut = None if is_whole and not any(absent) else piece
+        cut = None if is_whole and not any(absent) else spans()
         _apply(tensors, absent, len(written), cut, compute, on_host and any(absent[: len(written)]))
         for value in values[: len(written)]:
             if value in held:
@@ -61,15 +65,13 @@ def _apply(
     tensors: list[Tensor],
     absent: list[Slot | None],
     writes: int,
-    piece: int | None,
+    spans: list[range] | None,
     compute: Compute,
     on_host: bool = False,
 ) -> None:
-    if piece is None:
+    if spans is None:
         compute(tensors, True)
         return
-    count, step = tensors[0].numel(), piece // tensors[0].element_size()
-    spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
     with ExitStack() as stack:
         sources = [
             stack.enter_context(closing(_pieces(tensor, slot, spans, place < writes, on_host)))
@@ -77,7 +79,24 @@ def _apply(
         ]
         # Being strict runs each source to its end, where it writes its last piece back.
         for span, *pieces in zip(spans, *sources, strict=True):
-            compute(pieces, span.stop == count)
+            compute(pieces, span is spans[-1])
+
+
+def _spans(tensor: Tensor, piece_bytes: int, temporaries: int) -> list[range]:
+    """Ranges of elements, the longest first.
+
+    In 16 bits, an unfused CPU kernel rounds differently in the elements that are left after a thread's last vector
+    step. So each thread's share of the whole is cut by itself, in lengths that leave no such elements anywhere else.
+    """
+    count, longest = tensor.numel(), piece_bytes // tensor.element_size()
+    threads = torch.get_num_threads() if temporaries and tensor.is_cpu and tensor.element_size() == 2 else 1
+    share, spans, start = -(-count // min(threads, -(-count // _GRAIN))), [], 0
+    while start < count:
+        length = min(longest, count - start, share - start % share)
+        if threads > 1 and length > _GRAIN:
+            length -= length % (_LANES * threads if length >= _GRAIN * threads else _GRAIN)
+        spans.append(range(start, start := start + length))
+    return sorted(spans, key=len, reverse=True)
 
 
 def _pieces(
@@ -96,16 +115,10 @@ def _pieces(
             piece.copy_(copy)
 
 
-def _same_dense_layout(tensors: list[Tensor]) -> bool:
+def same_dense_layout(tensors: Sequence[Tensor]) -> bool:
     """Whether the same range of each one's storage holds the same elements."""
     if any(tensor.layout is not torch.strided for tensor in tensors):
         return False
     if all(tensor.is_contiguous() for tensor in tensors):
         return True
-    first = tensors[0]
-    expected = 1
-    for stride, size in sorted(zip(first.stride(), first.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return all(tensor.stride() == first.stride() for tensor in tensors)
+    return not has_gaps(tensors[0]) and all(tensor.stride() == tensors[0].stride() for tensor in tensors)

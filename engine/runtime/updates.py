@@ -1,7 +1,8 @@
-"""The optimizer's step for one parameter, in pieces, on the optimizer's own state and with PyTorch's own kernels."""
+"""What the updater needs to step SGD, Adam and AdamW one weight at a time: their state, and PyTorch's own rule."""
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.optim.sgd import sgd
 
 from ..compat.optimizers import has_step_hooks
 from ..spec.errors import Unsupported
-from .pieces import Compute
+from .updater import Rule
 
 Group = dict[str, Any]
+_SGD_OPTIONS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize", "foreach", "fused")
+_ADAM_OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
 
 
 def check_needs_no_closure(optimizer: Optimizer) -> None:
@@ -50,79 +53,42 @@ def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group.get("amsgrad") else ("exp_avg", "exp_avg_sq")
 
 
-def existing_state(optimizer: Optimizer, group: Group, weight: Tensor) -> list[Tensor] | None:
-    """None before the parameter's first step."""
-    state = optimizer.state.get(weight, {})
-    found = [state.get(name) for name in state_names(optimizer, group)]
-    return None if any(tensor is None for tensor in found) else found
+def temporaries_of(function: str, options: dict[str, Any]) -> int:
+    """The most tensors of a weight's size that one of ``torch.optim``'s update functions makes."""
+    if options.get("fused"):
+        return 0
+    decays_gradient = options.get("weight_decay") and not options.get("decoupled_weight_decay")
+    return {"sgd": 2, "adam": 3 if decays_gradient or options.get("maximize") else 2}.get(function, 6)
 
 
-def update_whole(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
-    """Step parameters that have a gradient and their state, in one call."""
-    gradients: list[Any] = [weight.grad for weight in weights]
-    states = [optimizer.state.get(weight, {}) for weight in weights]
+def rule_of(optimizer: Optimizer, group: Group) -> Rule:
     if isinstance(optimizer, SGD):
-        sgd(weights, gradients, [state.get("momentum_buffer") for state in states], **_sgd_options(group))
-        return
-    means, squares, largest, steps = (
-        [state[name] for state in states if name in state]
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-    )
-    has_complex = any(weight.is_complex() for weight in weights)
-    adam(weights, gradients, means, squares, largest, steps, has_complex=has_complex, **_adam_options(group))
+        options = {name: group[name] for name in _SGD_OPTIONS}
+        return Rule(sgd, options, (True, True, bool(group["momentum"])), temporaries_of("sgd", options))
+    options = {name: group[name] for name in _ADAM_OPTIONS}
+    options.update(beta1=group["betas"][0], beta2=group["betas"][1], has_complex=True)  # It looks at each weight.
+    return Rule(adam, options, (True, True, True, True, group["amsgrad"], True), temporaries_of("adam", options))
 
 
 def prepare_update(
-    optimizer: Optimizer, group: Group, weight: Tensor, zeros: Callable[[int], Tensor]
-) -> tuple[list[Tensor], Compute]:
-    """The parameter's state, made by ``zeros(number)`` at its first step, and the computation on
-    pieces of (weight, *state, gradient)."""
-    names = state_names(optimizer, group)
-    state = optimizer.state[weight] if names else {}
-    is_first = any(state.get(name) is None for name in names)
-    if is_first:
+    optimizer: Optimizer, group: Group, rule: Rule, weight: Tensor, zeros: Callable[[int], Tensor]
+) -> tuple[Rule, list[Tensor]]:
+    """The rule for a weight of the group, and its state, which ``zeros(number)`` makes at its first step."""
+    if not (names := state_names(optimizer, group)):
+        return rule, []
+    state = optimizer.state[weight]
+    if is_first := any(state.get(name) is None for name in names):
         state.update({name: zeros(number) for number, name in enumerate(names)})
     if isinstance(optimizer, SGD):
-        return [state[name] for name in names], _sgd(group, is_first)
+        return replace(rule, function=_first_sgd, temporaries=2) if is_first else rule, [state[names[0]]]
     if is_first:
         state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device if group["fused"] else "cpu")
-    return [state[name] for name in names], _adam(group, state["step"])
+    return rule, [state[name] for name in (*names, "step")]
 
 
-def _sgd_options(group: Group) -> dict[str, Any]:
-    names = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize", "foreach", "fused")
-    return {name: group[name] for name in names}
-
-
-def _adam_options(group: Group) -> dict[str, Any]:
-    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
-    return {"beta1": group["betas"][0], "beta2": group["betas"][1], **{name: group[name] for name in names}}
-
-
-def _sgd(group: Group, is_first: bool) -> Compute:
-    options = _sgd_options(group)
-
-    def compute(pieces: list[Tensor], last: bool) -> None:
-        weight, *state, gradient = pieces
-        # The first step starts the momentum from the gradient, not from zero.
-        buffers: list[Any] = [None if is_first or not state else state[0]]
-        sgd([weight], [gradient], buffers, **options)
-        if is_first:
-            state[0].copy_(buffers[0])
-
-    return compute
-
-
-def _adam(group: Group, step: Tensor) -> Compute:
-    options = _adam_options(group)
-
-    def compute(pieces: list[Tensor], last: bool) -> None:
-        weight, mean, square, *largest, gradient = pieces
-        # Each call counts a step, and a fused kernel wants the count where the piece is.
-        is_apart = weight.is_cpu and not step.is_cpu
-        steps = [step.cpu() if is_apart else step if last else step.clone()]
-        adam([weight], [gradient], [mean], [square], largest, steps, has_complex=weight.is_complex(), **options)
-        if is_apart and last:
-            step.add_(1)
-
-    return compute
+def _first_sgd(weights: list[Tensor], gradients: list[Tensor], buffers: list[Tensor], **options: Any) -> None:
+    """The first step starts the momentum from the gradient, not from zero."""
+    started: list[Any] = [None] * len(buffers)
+    sgd(weights, gradients, started, **options)
+    for buffer, momentum in zip(buffers, started, strict=True):
+        buffer.copy_(momentum)
