@@ -19,6 +19,7 @@ from .process_budget import ProcessBudget
 # Tensors that no pass sees, such as earlier losses.
 _STRAYS = 32 * 1024
 _LARGE_FLOOR = 768 * MIB  # more than the libraries take
+_GPU_SLACK = 768 * MIB
 _FAST_TIER = 3e9  # bytes per second
 
 
@@ -95,6 +96,8 @@ def decide(
     else:
         # Spilling to the page cache costs less than faulting a heap back in; recomputing or crossing a bus costs more.
         reuse = 0.35 if planner is auto and problem.costs.download > _FAST_TIER and not problem.costs.overlaps else 0.1
+        if problem.costs.overlaps:  # Compaction joins a GPU's free memory, so a large budget can spare a smaller share.
+            reuse = min(max(_GPU_SLACK / max(process_budget.room, 1), reuse / 2), reuse)
         rooms = [
             Room(process_budget.comfortable_room(lowest.peak_with_workspace, reuse), counts_workspace=True),
             process,
