@@ -1,40 +1,24 @@
-"""A stand-in for a GPU that punishes a missing wait: its copies complete as late as their order allows, and memory
-that is read too early or too late holds NaNs. It runs the scheduling code that CUDA runs.
+"""The GPU's tier behind CPU tensors, for scripts that cannot run on the stand-in GPU, such as those that use NumPy.
 
-It also keeps a GPU's four clocks in virtual time: the host, the kernels, and each way of the link. They advance by
-what the runtime really calls, and share no code with the simulator.
+Its copies complete as late as their order allows, and memory that is read too early or too late holds NaNs.
 """
 
 import weakref
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
 
 from tightfit.engine.compat.dispatch import without_modes
 from tightfit.engine.memory.cpu import Cpu
 from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.staged import StagedTier
-from tightfit.engine.spec.options import Hardware
 
 POISON = 0xFF
-WAITS = [
-    ("download", "compute"),
-    ("upload", "compute"),
-    ("compute", "upload"),
-    ("compute", "download"),
-]
-HOST_SECONDS = 25e-6  # to issue an operator or a copy
-# As slow beside a toy model as a GPU is beside a large one.
-TOY_GPU = Hardware(upload_gbps=0.02, download_gbps=0.02, tflops=0.004, memory_gbps=1.0)
 
 
 class Event(NamedTuple):
     stream: str
     count: int  # of the stream's queued work
-    time: float
 
 
 def address_of(storage):
@@ -86,16 +70,11 @@ def land(in_flight):
 class LateStreams:
     """Kernels run at once on the CPU, so a copy that did not wait for them is taken to have raced with one."""
 
-    def __init__(self, ignored_wait=None, hardware=TOY_GPU):
-        self.ignored_wait, self.hardware = ignored_wait, hardware
+    def __init__(self):
         self.queued = {"upload": [], "download": []}
         self.done = {"upload": 0, "download": 0}
         self.in_flight = []
         self.follows_compute = {"upload": False, "download": False}
-        self.clocks = dict.fromkeys(("host", "compute", "upload", "download"), 0.0)
-        self.copied = {"upload": 0, "download": 0}
-        self.copies = self.host_waits = 0
-        self.stalled = 0.0  # how long kernels have waited for copies
 
     def pinned(self, nbytes):
         return torch.empty(nbytes, dtype=torch.uint8)
@@ -104,14 +83,9 @@ class LateStreams:
         pass
 
     def mark(self, stream):
-        return Event(stream, len(self.queued.get(stream, ())), self._ready(stream))
+        return Event(stream, len(self.queued.get(stream, ())))
 
     def wait(self, stream, event):
-        if stream == "compute":
-            self.stalled += max(event.time - self._ready(stream), 0)
-        self.clocks[stream] = max(self.clocks[stream], event.time)
-        if (stream, event.stream) == self.ignored_wait:
-            return
         if event.stream == "compute":
             self.follows_compute[stream] = True
         elif stream == "compute":
@@ -120,12 +94,9 @@ class LateStreams:
             self.queued[stream].append(event)
 
     def wait_on_host(self, event):
-        self.host_waits += 1
-        self.clocks["host"] = max(self.clocks["host"], event.time)
-        if self.ignored_wait != ("host", event.stream):
-            self._run_until(event)
-            if event.stream == "download":
-                land(self.in_flight)
+        self._run_until(event)
+        if event.stream == "download":
+            land(self.in_flight)
 
     def copy(self, stream, target, source):
         host, device = (source, target) if stream == "upload" else (target, source)
@@ -137,29 +108,11 @@ class LateStreams:
                 device.fill_(POISON)
         self.queued[stream].append(copy)
         self.follows_compute[stream] = False
-        self.copies += 1
-        self.copied[stream] += host.nbytes
-        self.issue(stream, host.nbytes / (getattr(self.hardware, f"{stream}_gbps") * 1e9))
-
-    def issue(self, stream, seconds):
-        self.clocks["host"] += HOST_SECONDS
-        self.clocks[stream] = self._ready(stream) + seconds
-
-    def kernel(self, flops, nbytes):
-        self.issue("compute", max(flops / (self.hardware.tflops * 1e12), nbytes / (self.hardware.memory_gbps * 1e9)))
-
-    def end_step(self):
-        """The host waits for the kernels, as it does to read a loss. Returns the time."""
-        self.clocks["host"] = self._ready("compute")
-        return self.clocks["host"]
 
     def finish(self):
         for stream in self.queued:
             self._run_until(self.mark(stream))
         land(self.in_flight)
-
-    def _ready(self, stream):
-        return max(self.clocks[stream], self.clocks["host"])
 
     def _run_until(self, event):
         stream = event.stream
@@ -170,37 +123,13 @@ class LateStreams:
                 work.run(self.in_flight) if isinstance(work, Copy) else self._run_until(work)
 
 
-class KernelClock(TorchDispatchMode):
-    """Entered outside a runtime that is a mode too, it sees the operators that really run, replays included."""
-
-    def __init__(self, streams):
-        super().__init__()
-        self.streams = streams
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result, name = func(*args, **(kwargs or {})), func.__name__
-        if func.is_view or name.startswith(("empty", "new_empty", "set_", "_unsafe_view")):
-            self.streams.kernel(0, 0)
-            return result
-        given, made = ([t for t in tree_leaves(tree) if isinstance(t, torch.Tensor)] for tree in (args, result))
-        nbytes = sum(t.nbytes for t in (2 * made if name.startswith(("embedding.", "nll_loss_f")) else given + made))
-        if "scaled_dot_product" in name:  # causal, at half a matrix product's rate
-            query = args["backward" in name]
-            flops = (10 if "backward" in name else 4) * query.numel() * query.shape[-2]
-        else:
-            count = flop_registry.get(func.overloadpacket)
-            flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
-        self.streams.kernel(flops, nbytes)
-        return result
-
-
 class LateDevice(Cpu):
     overlaps = True
 
-    def __init__(self, ignored_wait=None, hardware=TOY_GPU):
+    def __init__(self):
         super().__init__()
         self.name = "late"
-        self.streams = LateStreams(ignored_wait, hardware)
+        self.streams = LateStreams()
 
     def open_tier(self, options):
         disk = DiskTier(self.torch_device, options.spill_dir, mapped=False)

@@ -10,7 +10,15 @@ import torch
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.gpu
-JOB = ("model.width=128", "model.layers=4", "data=synthetic_tokens", "optimizer=sgd", "timeout=3m", "device=cuda")
+JOB = (
+    "model.width=128",
+    "model.layers=4",
+    "model.context=32",
+    "data=synthetic_tokens",
+    "optimizer=sgd",
+    "timeout=3m",
+    "device=cuda",
+)
 
 
 def launch(folder, *arguments):
@@ -54,6 +62,7 @@ def on_one(tmp_path_factory):
     return launch(folder, "strategy=none", "steps=3", "microbatches=4", "accumulate=2")
 
 
+@pytest.mark.real_gpu("a second GPU, and NCCL")
 @pytest.mark.parametrize(
     "keys",
     [

@@ -1,4 +1,4 @@
-"""What the CUDA device assumes of PyTorch's allocator and streams, and what tests/memory can only imitate."""
+"""What the CUDA device assumes of PyTorch's allocator and streams."""
 
 import math
 from contextlib import closing
@@ -14,7 +14,7 @@ MIB = 2**20
 
 
 @pytest.fixture
-def device():
+def device(dry):
     with closing(select_device("cuda")) as device:
         device.trim()
         yield device
@@ -48,7 +48,8 @@ def test_the_temporary_of_softmaxs_backward_is_measured(device):
     assert hidden >= output.nbytes
 
 
-def test_the_host_does_not_wait_for_a_spill_or_a_fetch(device):
+def test_the_host_does_not_wait_for_a_spill_or_a_fetch(device, monkeypatch):
+    monkeypatch.delenv("STANDIN_DRY")
     with closing(device.open_tier(MemoryOptions(host_budget=256 * MIB))) as tier:
         tensor, slot = take(64 * MIB).fill_(7), tier.allocate(64 * MIB)
         storage = tensor.untyped_storage()

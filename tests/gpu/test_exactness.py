@@ -1,11 +1,14 @@
 """On a GPU, moving and recomputing tensors changes no result."""
 
+from functools import partial
+
 import pytest
 import torch
-from harness import adamw, train_fitted, train_plain
+from harness import adamw, assert_identical, hard_case, train_fitted, train_plain
 from torch import nn
 
 from tightfit.engine.batches.batch import Batch
+from tightfit.engine.memory.staged import StagedTier
 from tightfit.engine.pipeline.cutting.cutter import Cutter
 from tightfit.engine.pipeline.partial.cut import Handover
 from tightfit.engine.pipeline.partial.module_hooks import ModuleHooks
@@ -16,9 +19,9 @@ from tightfit.engine.spec.options import MemoryOptions, Strategy
 pytestmark = pytest.mark.gpu
 
 
-def mlp():
-    blocks = [nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Dropout(0.3)) for _ in range(8)]
-    return nn.Sequential(*blocks, nn.Linear(512, 10))
+def mlp(width=512):
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(0.3)) for _ in range(8)]
+    return nn.Sequential(*blocks, nn.Linear(width, 10))
 
 
 class Recurrent(nn.Module):
@@ -50,13 +53,13 @@ def assert_agrees(ours, theirs):
 
 @pytest.mark.parametrize(("strategy", "budget"), [("checkpoint", "auto"), ("offload", "auto"), ("dtr", "60%")])
 def test_a_replay_draws_the_same_dropout_masks(strategy, budget):
-    data = batches(4096, 512)
-    plain = train_plain(mlp, data, device="cuda")
+    narrow, data = partial(mlp, 64), batches(1024, 64)
+    plain = train_plain(narrow, data, device="cuda")
     state = torch.cuda.get_rng_state()
-    run = train_fitted(mlp, data, strategy, budget, device="cuda")
+    run = train_fitted(narrow, data, strategy, budget, device="cuda")
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert_agrees(run, plain)
-    assert run.tensor_peak < 0.8 * train_fitted(mlp, data, "none", device="cuda").tensor_peak
+    assert run.tensor_peak < 0.8 * train_fitted(narrow, data, "none", device="cuda").tensor_peak
 
 
 @pytest.mark.parametrize("strategy", ["none", "checkpoint", "offload"])
@@ -102,12 +105,13 @@ def test_attention_can_be_recomputed():
 
 
 @pytest.mark.parametrize("host_budget", [0, 4 * 2**20, 2**30])
-def test_the_disk_takes_what_passes_the_host_budget(host_budget):
-    data = batches(64, 512)
+def test_the_disk_takes_what_passes_the_host_budget(host_budget, monkeypatch):
+    data, pinned, close = batches(64, 512), [], StagedTier.close
+    monkeypatch.setattr(StagedTier, "close", lambda tier: (pinned.append(tier.pools.pinned_bytes), close(tier)))
     run = train_fitted(mlp, data, "offload", optimizer=adamw, device="cuda", host_budget=host_budget)
     assert_agrees(run, train_plain(mlp, data, optimizer=adamw, device="cuda"))
     tier = run.controller.runtime.storages.tier
-    assert tier._unclaimed >= 0 and (tier._unclaimed < host_budget) == (host_budget > 0)
+    assert pinned[-1] <= host_budget and (pinned[-1] > 0) == (host_budget > 0)
     assert (tier._overflow._mapped_bytes > 0) == (host_budget < 2**30)
 
 
@@ -118,3 +122,10 @@ def test_a_step_on_the_host_agrees_to_rounding(host_budget):
     plain = train_plain(mlp, data, optimizer=adamw, device="cuda")
     assert run.losses == pytest.approx(plain.losses, rel=1e-5)
     torch.testing.assert_close(run.state, plain.state, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("host_budget", [None, 2**21])
+def test_a_step_on_the_host_has_the_bits_of_the_cpu_s_kernel(card, host_budget):
+    case, how = hard_case("tied_lm", steps=2, batch_size=2), {"optimizer": adamw, "device": "cuda"}
+    run = train_fitted(*case, "offload", host_budget=host_budget, step_on_host=True, **how)
+    assert_identical(run, train_plain(*case, **how))

@@ -8,12 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import standin
 import torch
 
 pytestmark = pytest.mark.gpu
-GIB = 2**30
-# 200M parameters: 3 GiB with gradients and Adam's state.
-JOB = ("model=small_gpt", "model.width=1024", "model.layers=16", "data=synthetic_tokens", "batch_size=16", "steps=4")
+MIB = 2**20
+if standin.is_active():  # It computes on the CPU. 25M parameters: 400 MiB with gradients and Adam's state.
+    SIZE, ROOM = ("model.width=512", "model.layers=8", "model.context=16", "batch_size=2"), 200 * MIB
+else:  # 200M parameters: 3 GiB.
+    SIZE, ROOM = ("model.width=1024", "model.layers=16", "batch_size=16"), 1024 * MIB
+JOB = ("model=small_gpt", *SIZE, "data=synthetic_tokens", "steps=4")
 
 GREEDY = """\
 import torch
@@ -62,9 +66,9 @@ def launch(folder, *arguments):
 def assert_within(result, budget):
     assert result["status"] == "ok", result["error"]
     assert result["peak_bytes"] <= budget
-    if not result["seen"]:
+    if not result["seen"] and not standin.is_active():
         pytest.skip("NVML shows no figure for the job's process, as in a container with its own process ids")
-    assert result["seen"] <= budget
+    assert 0 < result["seen"] <= budget
     assert result["seen"] <= 1.02 * result["peak_bytes"]
 
 
@@ -76,8 +80,8 @@ def ordinary(tmp_path_factory):
 
 
 def test_a_size_budget_holds_by_nvml(tmp_path, ordinary):
-    budget = (ordinary["floor_bytes"] + GIB) // 2**20 * 2**20
-    assert ordinary["peak_bytes"] > 1.5 * budget
+    budget = (ordinary["floor_bytes"] + ROOM) // 2**20 * 2**20
+    assert ordinary["peak_bytes"] > budget + ROOM
     result = launch(tmp_path, *JOB, f"budget={budget // 2**20}MiB")
     assert result["loss"] == pytest.approx(ordinary["loss"], rel=1e-4), result["error"]
     assert_within(result, budget)

@@ -1,4 +1,4 @@
-"""On a real GPU, a planned step keeps the host from waiting and takes about what was predicted."""
+"""A planned step keeps the host from waiting and takes about what was predicted."""
 
 import time
 from contextlib import closing
@@ -21,7 +21,7 @@ def mlp():
 
 
 @pytest.mark.parametrize("budget", ["60%", "25%"])
-def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(budget):
+def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(budget, dry):
     batch = torch.randn(8192, WIDTH, device="cuda"), torch.randint(WIDTH, (8192,), device="cuda")
     with closing(Controller(MemoryOptions(budget=parse_budget(budget), device="cuda"))) as controller:
         model = controller.build(mlp)
@@ -31,10 +31,10 @@ def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(bud
             return loss_of(model, batch, "cuda")
 
         controller.plan([forward] * 2, [1, 1])
-        for number in range(5):
+        for number in range(8):
             torch.cuda.synchronize()
             started = time.perf_counter()
-            torch.cuda.set_sync_debug_mode("error" if number > 2 else "default")
+            torch.cuda.set_sync_debug_mode("error" if number > 5 else "default")  # Earlier ones unpin spare RAM.
             try:
                 controller.backward(forward, last=True)
                 controller.step()
@@ -44,7 +44,7 @@ def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(bud
         assert time.perf_counter() - started == pytest.approx(controller.usage().predicted_step_seconds, rel=0.25)
 
 
-def test_pinned_memory_is_unlocked_when_the_job_ends():
+def test_pinned_memory_is_unlocked_when_the_job_ends(dry):
     batch = torch.randn(64, WIDTH), torch.randint(WIDTH, (64,))
     with closing(Controller(MemoryOptions(budget=parse_budget("20%"), device="cuda"))) as controller:
         model = controller.build(mlp)

@@ -1,6 +1,7 @@
 """On CUDA too, a loss in pieces has the bits of the whole one."""
 
 import pytest
+import standin
 import torch
 from harness import assert_identical, train_fitted
 from row_chains import LOSSES, assert_same_bits, run
@@ -10,7 +11,10 @@ from torch.nn import functional as F
 pytestmark = pytest.mark.gpu
 
 # Softmax has a kernel for short rows, one for rows that fit in shared memory, and one for the rest.
-CLASSES = [1003, 8191, 50257, 128256]
+OTHER_KERNELS = pytest.mark.real_gpu("softmax's kernels for long rows")
+CLASSES = [1003, *(pytest.param(classes, marks=OTHER_KERNELS) for classes in (8191, 50257, 128256))]
+# The stand-in computes on the CPU, so its logits are smaller.
+VOCABULARY = 16381 if standin.is_active() else 50257
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
@@ -30,7 +34,7 @@ def test_every_loss_has_the_same_bits_and_holds_one_copy_of_the_logits(classes, 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_with_split_products_the_logits_never_exist(autocast):
-    shape = (3, 701, 8, 50257)
+    shape = (3, 701, 8, VOCABULARY)
     ours, whole = (run(LOSSES["shifted"], split, autocast, shape, "cuda", products=True) for split in (True, False))
     for got, expected in zip(ours.tensors, whole.tensors, strict=True):
         assert (got - expected).norm() <= (1e-2 if autocast else 1e-5) * expected.norm()
@@ -39,7 +43,7 @@ def test_with_split_products_the_logits_never_exist(autocast):
 
 class Head(nn.Linear):
     def __init__(self):
-        super().__init__(32, 50257)
+        super().__init__(32, VOCABULARY)
 
     def forward(self, features, labels):
         return F.cross_entropy(super().forward(features).float().flatten(0, 1), labels.flatten())
@@ -47,7 +51,7 @@ class Head(nn.Linear):
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
-    batches = [{"features": torch.randn(2, 1024, 32), "labels": torch.randint(50257, (2, 1024))} for _ in range(3)]
+    batches = [{"features": torch.randn(2, 1024, 32), "labels": torch.randint(VOCABULARY, (2, 1024))} for _ in range(3)]
     none = train_fitted(Head, batches, "none", device="cuda", autocast=autocast)
     ours = train_fitted(Head, batches, "auto", "45%", device="cuda", autocast=autocast)
     assert_identical(ours, none)

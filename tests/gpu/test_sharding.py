@@ -31,6 +31,7 @@ def test_two_processes_on_one_gpu_train_as_they_do_unsharded(tmp_path):
         assert_close(weights(tmp_path / name), weights(tmp_path / f"{name.partition('-')[0]}-whole"))
 
 
+@pytest.mark.real_gpu("NCCL")
 def test_nccl_takes_a_bucket_of_mixed_types_both_ways():
     sent = [torch.randn(100, device="cuda", dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
     (bucket,) = Schedule([0, 1], [[Span(0, 0, 100)]] * 2, [2, 4], processes=1, lane=1024).buckets

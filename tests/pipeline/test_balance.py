@@ -8,10 +8,8 @@ from torch import nn
 from tightfit.engine.pipeline import balance
 from tightfit.engine.pipeline.balance import balance_by_size, balance_by_time
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
 

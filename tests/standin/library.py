@@ -19,6 +19,7 @@ class Counts(ctypes.Structure):
             "unmaps",
             "uploaded_bytes",
             "downloaded_bytes",
+            "stalled_nanoseconds",  # for which the default stream waited for others
             "allocated_bytes",  # now, without the context
             "peak_bytes",  # with it, since reset_peak
             "pinned_bytes",  # now

@@ -4,6 +4,7 @@ The stand-in has to be loaded when a process starts, and then every `device="aut
 of GPU tests alone, and starts again on the stand-in if it finds no GPU, or it hides all GPUs and skips their tests.
 """
 
+import gc
 import os
 import re
 import subprocess
@@ -97,12 +98,30 @@ def _failing_on_faults():
 pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = _failing_on_faults
 
 
+@pytest.fixture(autouse=True)
+def _fresh_allocator(request):
+    """What an earlier test has left on the GPU, or in its peak, would count against this one's budget."""
+    torch = sys.modules.get("torch")
+    if request.node.get_closest_marker("gpu") and torch and torch.cuda.is_initialized():
+        torch._C._cuda_clearCublasWorkspaces()
+        if torch.cuda.memory_allocated() > 2**20:  # Collecting takes longer than most tests.
+            gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 @pytest.fixture
 def card(monkeypatch):
     """The stand-in, for a test that needs it: `card.set(context_mib=600)` turns KNOBS, and `card.counts()` reads."""
     if not is_active():
         pytest.skip("needs the stand-in's knobs and counters: python tests/standin pytest -m gpu")
     return Card(monkeypatch)
+
+
+@pytest.fixture
+def dry(monkeypatch):
+    """For a test of sizes and times alone. The stand-in then skips large kernels, and a real GPU runs as ever."""
+    monkeypatch.setenv("STANDIN_DRY", "1")
 
 
 class Card:

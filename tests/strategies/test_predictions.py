@@ -1,5 +1,6 @@
-"""Real steps of a small Llama, on the late device's clocks, take what their plan predicts."""
+"""Real steps of a small Llama, on the stand-in GPU's modelled clocks, take what their plan predicts."""
 
+import time
 from contextlib import closing
 from pydoc_data.topics import topics
 from types import SimpleNamespace
@@ -7,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import adamw, assert_identical, loss_of, train_fitted, train_plain
-from late_device import TOY_GPU, KernelClock, LateDevice
 
 from tightfit.engine.control.controller import Controller, StepShape
 from tightfit.engine.spec.budget import parse_budget
-from tightfit.engine.spec.options import MemoryOptions
+from tightfit.engine.spec.options import Hardware, MemoryOptions
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.gpu
 STEPS = 3
+# As slow beside a toy model as a GPU is beside a large one.
+TOY_GPU = Hardware(upload_gbps=0.02, download_gbps=0.02, tflops=0.004, memory_gbps=1.0)
 
 
 def llama():
@@ -33,40 +36,41 @@ def batches():
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-@pytest.fixture(autouse=True)
-def in_sight_of_the_clock(mode_tap):
-    pass
+@pytest.fixture
+def toy_gpu(card):
+    # The stand-in's rate is that of 16-bit products, which it takes to be ten times as fast.
+    card.set(tflops=10 * TOY_GPU.tflops, memory_gbps=TOY_GPU.memory_gbps, link_gbps=TOY_GPU.upload_gbps)
+    return card
 
 
-def last_step(budget, monkeypatch, build=llama, **shape):
+def last_step(budget, toy_gpu, build=llama, **shape):
     """What the last step took, beside the plan's outcome."""
-    device, fused = LateDevice(), torch._fused_adamw_
-    streams = device.streams
-
-    def update(weights, *args, **kwargs):  # The runtime calls it unseen by any mode.
-        streams.kernel(0, 7 * sum(weight.nbytes for weight in weights))
-        with torch._C._DisableTorchDispatch():
-            fused(weights, *args, **kwargs)
-
-    monkeypatch.setattr(torch, "_fused_adamw_", update)
-    with closing(Controller(MemoryOptions(budget=parse_budget(budget), hardware=TOY_GPU), device=device)) as controller:
+    on_gpu = [{name: tensor.cuda() for name, tensor in batch.items()} for batch in batches()]
+    plain = build().cuda()
+    before = toy_gpu.counts()
+    plain(**on_gpu[0])
+    models_own = toy_gpu.counts() - before  # It reads a flag from the GPU, to choose its mask.
+    del plain
+    with closing(Controller(MemoryOptions(budget=parse_budget(budget), device="cuda", hardware=TOY_GPU))) as controller:
         torch.manual_seed(0)
         model = controller.build(build)
         controller.attach(model, adamw([w for w in model.parameters() if w.requires_grad]), StepShape(**shape))
-        forwards = [lambda batch=batch: loss_of(model, batch) for batch in batches()]
+        forwards = [lambda batch=batch: loss_of(model, batch, "cuda") for batch in on_gpu]
         controller.plan(forwards[:1], [1])
         losses = []
         for forward in forwards:
-            started, copied, streams.stalled = streams.end_step(), dict(streams.copied), 0.0
-            with KernelClock(streams):
-                losses.append(controller.backward(forward, last=True).item())
-                controller.step()
+            torch.cuda.current_stream().synchronize()
+            started, before = time.perf_counter(), toy_gpu.counts()
+            losses.append(controller.backward(forward, last=True))
+            controller.step()
+            counts = toy_gpu.counts() - before - models_own
+        torch.cuda.current_stream().synchronize()
         return SimpleNamespace(
-            losses=losses,
-            seconds=streams.end_step() - started,
-            stalled=streams.stalled,
-            copied=[streams.copied[way] - copied[way] for way in ("upload", "download")],
-            host_waits=streams.host_waits,
+            seconds=time.perf_counter() - started,
+            losses=[loss.item() for loss in losses],
+            stalled=counts.stalled_nanoseconds / 1e9,
+            copied=[counts.uploaded_bytes, counts.downloaded_bytes],
+            host_waits=counts.host_waits + counts.device_waits,
             forced=controller.runtime.ledger.forced_bytes,
             peak=controller.usage().tensor_peak_bytes,
             plan=controller._decision.plan,
@@ -76,14 +80,14 @@ def last_step(budget, monkeypatch, build=llama, **shape):
 
 @pytest.fixture(scope="module")
 def plain_losses():
-    return train_plain(llama, batches(), adamw).losses
+    return train_plain(llama, batches(), adamw, device="cuda").losses
 
 
 @pytest.mark.parametrize(
     ("budget", "shape"), [("70%", {}), ("40%", {}), ("20%", {}), ("35%", {"whole_gradients": True})], ids=str
 )
-def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(budget, shape, monkeypatch, plain_losses):
-    step = last_step(budget, monkeypatch, **shape)
+def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(budget, shape, toy_gpu, plain_losses):
+    step = last_step(budget, toy_gpu, **shape)
     predicted = step.predicted
     assert step.losses == plain_losses
     assert step.seconds == pytest.approx(predicted.seconds, rel=0.1)
@@ -93,19 +97,19 @@ def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(bud
     assert predicted.uploaded_bytes > 0
 
 
-def test_frozen_weights_come_back_in_each_step_and_are_not_written_again(monkeypatch):
-    step = last_step("25%", monkeypatch, mostly_frozen)
+def test_frozen_weights_come_back_in_each_step_and_are_not_written_again(toy_gpu):
+    step = last_step("25%", toy_gpu, mostly_frozen)
     assert step.copied == [step.predicted.uploaded_bytes, step.predicted.downloaded_bytes]
     assert step.copied[0] > step.copied[1]
 
 
-def test_a_plan_still_recomputes_in_a_budget_that_the_largest_replays_pass(monkeypatch):
-    step = last_step("20%", monkeypatch, mostly_frozen)
+def test_a_plan_still_recomputes_in_a_budget_that_the_largest_replays_pass(toy_gpu):
+    step = last_step("20%", toy_gpu, mostly_frozen)
     assert step.plan.strategy == "auto" and step.predicted.recompute > 0 == step.forced
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_is_fine_tuned_exactly_when_copies_complete_late():
+def test_a_pretrained_model_is_fine_tuned_exactly(card):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = transformers.AutoTokenizer.from_pretrained(name)(topics["exceptions"], return_tensors="pt").input_ids
     rows = [{"input_ids": tokens[:, :96], "labels": tokens[:, :96]}] * STEPS
@@ -116,7 +120,7 @@ def test_a_pretrained_model_is_fine_tuned_exactly_when_copies_complete_late():
     def optimizer(weights):
         return torch.optim.AdamW(weights, lr=1e-4, fused=True)
 
-    device = LateDevice()
-    run = train_fitted(build, rows, "auto", "30%", optimizer, backend=device)
-    assert_identical(run, train_plain(build, rows, optimizer))
-    assert run.losses[-1] < run.losses[0] and device.streams.copies > 100
+    before = card.counts()
+    run = train_fitted(build, rows, "auto", "30%", optimizer, device="cuda")
+    assert_identical(run, train_plain(build, rows, optimizer, device="cuda"))
+    assert run.losses[-1] < run.losses[0] and (card.counts() - before).uploaded_bytes > 2**30

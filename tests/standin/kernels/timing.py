@@ -21,11 +21,15 @@ def _flops(name, args):
     """In operations at the rate of a 16-bit matrix product."""
     if name in MATRIX_PRODUCTS:
         left, right = args[1:3] if "add" in name else args[:2]
-        return 2 * left.numel() * right.shape[-1] * (1 if left.element_size() == 2 else _FLOAT32_SLOWDOWN)
+        return 2 * left.numel() * right.shape[-1] * _slowdown(left)
     if "attention" in name:  # A causal mask halves the work, which runs at half the rate.
         query, products = (args[1], 5) if "backward" in name else (args[0], 2)
-        return products * 2 * query.numel() * query.shape[-2]
+        return products * 2 * query.numel() * query.shape[-2] * _slowdown(query)
     return 0
+
+
+def _slowdown(operand):
+    return 1 if operand.element_size() == 2 else _FLOAT32_SLOWDOWN
 
 
 def sleep(cycles):

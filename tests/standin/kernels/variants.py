@@ -43,9 +43,16 @@ def softmax_backward(operator, gradient, output, dim, input_dtype):
 
 def product(operator, *args, **kwargs):
     """A GPU sums 16-bit products in float32. Most CPUs are also far faster that way."""
+    if operator is aten.mm.default and all(map(_is_constant, args)):  # Each job times a row of large ones.
+        left, right = args
+        return operator._op(left[:1], right[:, :1]).repeat(len(left), right.shape[1])
     if args[1].element_size() != 2:
         return operator._op(*args, **kwargs)
     return operator._op(*map_tensors(Tensor.float, args), **kwargs).to(args[1].dtype)
+
+
+def _is_constant(matrix):
+    return matrix.numel() > 2**20 and matrix[0, 0] == matrix[-1, -1] and matrix.amin() == matrix.amax()
 
 
 COMPUTE = {

@@ -27,7 +27,7 @@ inline bool is_dry() { return knob("STANDIN_DRY"); }
 // library.py declares the same fields, in the same order.
 struct Counts {
   uint64_t faults, host_waits, device_waits, maps, unmaps, uploaded_bytes, downloaded_bytes;
-  uint64_t allocated_bytes, peak_bytes, pinned_bytes;
+  uint64_t stalled_nanoseconds, allocated_bytes, peak_bytes, pinned_bytes;
 };
 extern "C" Counts standin_counts;
 

@@ -3,6 +3,7 @@
 
 #include <driver_types.h>
 
+#include <algorithm>
 #include <map>
 
 namespace {
@@ -96,7 +97,10 @@ int cudaStreamQuery(void* stream) {
 
 int cudaStreamWaitEvent(void* stream, Clock* event) {
   auto lock = lock_card();
-  clock_of(number_of(stream)).join(*event);
+  Clock& clock = clock_of(number_of(stream));
+  double stall = event->seconds - std::max(clock.seconds, clock_of(HOST).seconds);
+  if (number_of(stream) == 0 && stall > 0) standin_counts.stalled_nanoseconds += stall * 1e9;
+  clock.join(*event);
   return cudaSuccess;
 }
 
