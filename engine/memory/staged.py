@@ -144,6 +144,9 @@ class _PinnedSlot(Slot):
     def wait(self, storage: UntypedStorage) -> None:
         self.finish_copies()
 
+    def expect_write(self) -> None:
+        self.finish_copies()  # A download may still be reading what the kernel is about to change.
+
     def finish_copies(self) -> None:
         self._watch = None
         while self._unawaited:

@@ -187,7 +187,7 @@ class Executor:
             self.ledger.prepare_write(value, keep_copy)
             if info.resizes:
                 self.storages.reclaim(value)
-            elif value.saved and value.payload.slot.addressable:
+            elif value.saved and (value.payload.slot.addressable or value.payload.slot.is_copying):
                 value.payload.slot.expect_write()
 
     def _values(self, tensors: Sequence[Any]) -> list[Value]:
