@@ -75,7 +75,7 @@ def show_config(request: Request, part: str, package: str | None) -> str:
     """The checked config of each job, as YAML documents."""
     configs: list[Any] = [
         ({} if part == "job" else {"hydra": _shown_node(spec.hydra, request)})
-        | ({} if part == "hydra" else spec.config)
+        | ({} if part == "hydra" else spec.public_config)
         for spec in request.specs[: 1 if part == "hydra" else None]
     ]
     if package:

@@ -44,7 +44,9 @@ class Space:
         overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
         hydra = resolved_node(job.hydra_node, job.config, job.hydra)
         name, weights = job.choices["model"], self.arguments.weights
-        return JobSpec(self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights)
+        return JobSpec(
+            self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights, job.templates
+        )
 
     def trial(self, chosen: list[str], number: int) -> JobSpec:
         """The job with the values that a sweeper plugin chose."""

@@ -10,16 +10,18 @@ import itertools
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from multiprocessing.sharedctypes import RawArray
 from typing import Any, cast
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
 from ..compat.tensors import version_of
 from ..data.checks import naming_files
 from ..data.info import row_lengths
+from ..memory.process import peak_resident_bytes
 from ..runtime.randomness import derive_seed, private_stream
 from ..spec.budget import MIB
 from ..spec.errors import ConfigError, TightfitError, as_fault
@@ -58,6 +60,12 @@ class Reader(Dataset[Batch | TightfitError]):
     batch_size: int
     seed: int
     shuffle: bool
+    _peaks: dict[int, Any] = field(default_factory=dict, compare=False)  # by count of workers, shared with them
+
+    @property
+    def worker_peak_bytes(self) -> int:
+        """The most resident memory that any worker has taken."""
+        return max((peak for peaks in self._peaks.values() for peak in peaks), default=0)
 
     def collate(self, items: list[Any], epoch: int, index: int) -> Batch:
         with private_stream(derive_seed(self.seed, "collate", epoch, index)), _reading():
@@ -85,6 +93,9 @@ class Reader(Dataset[Batch | TightfitError]):
                 return Batch(self._collate(items), len(rows), key)
         except TightfitError as error:
             return error  # raised in a worker, it would come back with a traceback in its message
+        finally:
+            if (worker := get_worker_info()) and (peaks := self._peaks.get(worker.num_workers)):
+                peaks[worker.id] = max(peaks[worker.id], peak_resident_bytes())
 
     def read(self, places: Iterable[tuple[int, int]], workers: int) -> Iterator[Batch]:
         """The batches at the given (epoch, index) places of a dataset with a length."""
@@ -151,6 +162,7 @@ class Reader(Dataset[Batch | TightfitError]):
         return torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)
 
     def _in_workers(self, keys: Iterable[Any], workers: int) -> Iterator[Batch | TightfitError]:
+        self._peaks.setdefault(workers, RawArray("q", workers))
         loader = DataLoader(
             self,
             batch_size=None,

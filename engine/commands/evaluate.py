@@ -6,6 +6,7 @@ from ..spec.errors import BudgetTooSmall, ConfigError
 from ..spec.result import Result
 from ..training.session import Session
 from ..training.validation import report_figures, validate, with_whole_minimum
+from ..training.workers import check_workers
 
 
 def evaluate(session: Session, result: Result) -> None:
@@ -21,6 +22,7 @@ def evaluate(session: Session, result: Result) -> None:
     except BudgetTooSmall as refusal:
         session.ranks.raise_together(with_whole_minimum(session, refusal))
     session.stop_if_signalled()
+    check_workers(session)
     if figures is None or figures["val_loss"] is None:
         session.ranks.raise_together(ConfigError("data has no label that counts, so there is nothing to score."))
     report_figures(figures, session, result)

@@ -20,6 +20,7 @@ from ..training.session import Session, for_this_process
 from ..training.sharded import ShardedRunner
 from ..training.signals import Signals
 from ..training.whole_model import WholeModelRunner
+from ..training.workers import worker_peak
 from .bench import bench
 from .evaluate import evaluate
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
@@ -88,7 +89,10 @@ class _Run:
             cleanup.callback(self._controller.close)
         self.result.hardware = hardware(self._controller.device, ranks.size)
         session = Session(job, self._controller, ranks, self._console, self.signals, cleanup, _runner_for(job))
-        COMMANDS[job.command](session, self.result)
+        try:
+            COMMANDS[job.command](session, self.result)
+        finally:
+            self.result.worker_peak_bytes = worker_peak(session) or None
         self.signals.deferred = True
 
     def fail(self, error: BaseException) -> None:
@@ -132,6 +136,10 @@ class _Run:
         usages = [
             {"peak_bytes": peak_resident_bytes()} if self._controller is None else asdict(self._controller.usage())
         ]
+        if workers := self.result.worker_peak_bytes:
+            usages[0]["worker_peak_bytes"] = workers
+            if self.result.hardware["device"] == "cpu":
+                usages[0]["peak_bytes"] = max(usages[0]["peak_bytes"], workers)
         if self._in_step:
             with contextlib.suppress(RuntimeError):
                 usages = self._ranks.gather(usages[0])

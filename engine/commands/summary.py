@@ -25,7 +25,7 @@ def training_summary(result: Result, job: Job, share: float | None) -> str:
         _figure("{:.3f} sec/epoch (average)", result.seconds_per_epoch),
     ]
     lines = [
-        _join(" | ", f"Trained {result.steps} steps with strategy={result.strategy}", *quality),
+        _join(" | ", f"{_trained(result)} with strategy={result.strategy}", *quality),
         _join(" | ", _figure("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
         describe_figures(result.metrics),
         _best(result, job),
@@ -38,6 +38,14 @@ def training_summary(result: Result, job: Job, share: float | None) -> str:
 def evaluation_summary(result: Result, job: Job, share: float | None) -> str:
     figures = describe_figures({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
     return _join("\n", f"Scored {job.weights} | {figures}", memory_summary(result, share), f"folder: {job.folder}")
+
+
+def _trained(result: Result) -> str:
+    if result.resumed_step is None:
+        return f"Trained {result.steps} steps"
+    if result.resumed_step == result.steps:
+        return f"Trained nothing more; the run stays at step {result.steps}"
+    return f"Trained {result.steps - result.resumed_step} more steps, to step {result.steps},"
 
 
 def _best(result: Result, job: Job) -> str:

@@ -3,13 +3,14 @@
 A checkpoint is a folder ``checkpoints/step-N`` of safetensors files and ``checkpoint.json``, which holds everything
 else and each file's checksum. Nothing in it is pickled.
 
-Invariant: an older checkpoint is deleted only after two newer ones are whole on the disk, and nothing is deleted that a
+Invariant: an older checkpoint is deleted only after a newer one is whole on the disk, and nothing is deleted that a
 checkpoint did not write.
 """
 
 import contextlib
 import json
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,9 +20,11 @@ from typing import Any
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
+from ..memory.slicing import byte_size
+from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError
 from ..spec.paths import MANIFEST, checkpoint_path, checkpoint_step, checkpoints_of, checkpoints_to_resume
-from .staging import staged, writing
+from .staging import DiskFull, staged, writing
 from .tensor_file import Managed, Stored, file_checksum, stored_tensors, write_tensors
 
 FORMAT = 2
@@ -64,21 +67,36 @@ def write_checkpoint(
                 manifest = {"format": FORMAT, "crc32": _checksum(content), "content": content}
                 (partial / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
     if ranks.first:
-        _prune([path for path in checkpoints_of(folder) if checkpoint_step(path) <= step])
+        prune(folder, step, KEPT)
     return target
+
+
+def check_room(folder: Path, tensors: list[Tensor], ranks: Ranks) -> None:
+    """Writing until the disk is full would also stop the disk tier and metrics.jsonl."""
+    needed = ranks.sum([sum(map(byte_size, tensors))])[0]
+    with ranks.together(), writing(folder):
+        checkpoints = folder / "checkpoints"  # which may be a link to another disk
+        if ranks.first and (free := shutil.disk_usage(checkpoints if checkpoints.exists() else folder).free) < needed:
+            raise DiskFull(
+                f"The disk of {folder} has {format_bytes(free)} free, and a checkpoint and the final weights take "
+                f"{format_bytes(needed)}. Free some disk space, or move the run with hydra.run.dir=DIR."
+            )
 
 
 def _is_ours(path: Path) -> bool:
     return path.name == MANIFEST or bool(_STATE_FILE.fullmatch(path.name))
 
 
-def _prune(newest_first: list[Path]) -> None:
-    """A folder without our manifest, or behind a link, is someone else's; so is any other file in one of ours."""
+def prune(run: Path, step: int, keep: int) -> None:
+    """Keep so many of the checkpoints up to ``step``.
+
+    A folder without our manifest, or behind a link, is someone else's; so is any other file in one of ours.
+    """
     kept = 0
-    for folder in newest_first:
+    for folder in (path for path in checkpoints_of(run) if checkpoint_step(path) <= step):
         with contextlib.suppress(OSError, Unreadable):
             files = _read_manifest(folder)["files"]
-            if (kept := kept + 1) > KEPT and not folder.is_symlink():
+            if (kept := kept + 1) > keep and not folder.is_symlink():
                 for name in (*filter(_STATE_FILE.fullmatch, files), MANIFEST):
                     (folder / name).unlink(missing_ok=True)
                 folder.rmdir()

@@ -18,9 +18,10 @@ from ..compat.saved_state import is_in_state_dict, slot_names
 from ..control.controller import Controller
 from ..spec.errors import ConfigError
 from .checkpoints import Checkpoint
-from .learnt import Settings, load_learnt, save_learnt
 from .model_part import ModelPart
+from .optimizer_extras import Settings, load_extras, save_extras
 from .optimizer_state import load_states, save_states
+from .plain_state import Marks, load_state, mark_state, save_state
 from .tensor_file import Stored, tensor_checksum
 from .values import pack, plain_parts, unpack
 
@@ -32,6 +33,7 @@ class Origin:
     """The job as it was built, which a resume builds again and so a checkpoint need not hold."""
 
     settings: Settings
+    plain: Marks
     frozen: dict[str, int] = field(default_factory=dict)  # the checksums of the weights that may be left out
 
 
@@ -44,7 +46,7 @@ def origin_of(part: ModelPart, has_adapter: bool) -> Origin:
         if is_adapted and part.shard.replica == 0 and part.owns(name) and not weight.requires_grad
         for key, tensor in plain_parts(name, weight).items()
     }
-    return Origin(Settings.of(part.optimizer), frozen)
+    return Origin(Settings.of(part.optimizer), mark_state(part.model), frozen)
 
 
 def take_snapshot(
@@ -53,9 +55,10 @@ def take_snapshot(
     """This process's share. Call inside ``managed()``; the tensors are the live ones."""
     values: dict[str, Any] = {"optimizer": {}, "extra": {}, "frozen": {}}
     tensors: dict[str, Tensor] = {}
+    values["plain"] = save_state(part.model, origin.plain, f"plain/{rank}", tensors)
     if part.shard.replica == 0 or sharded:
         values["optimizer"] = save_states(part, tensors)
-        values["learnt"] = save_learnt(part.optimizer, origin.settings, f"learnt/{rank}", tensors)
+        values["learnt"] = save_extras(part.optimizer, origin.settings, f"learnt/{rank}", tensors)
     if part.shard.replica != 0:
         return values, tensors
     for name, whole in _named_tensors(part.model):
@@ -111,20 +114,34 @@ def _wrapper_of(key: str, known: set[str]) -> str | None:
 
 def restore_snapshot(
     checkpoint: Checkpoint, part: ModelPart, origin: Origin, rank: int, controller: Controller
-) -> None:
+) -> list[str]:
+    """Returns the names of the model's plain attributes that could not be brought back."""
     with controller.managed():
         _check_frozen(checkpoint, part, origin)
     _restore_model(_stored_model(checkpoint), part, controller)
     load_states(_saved(checkpoint, "optimizer"), checkpoint.tensors, part, controller.managed)
-    learnt = [process["learnt"] for process in checkpoint.processes if "learnt" in process]
+    optimizer_extras = [process["learnt"] for process in checkpoint.processes if "learnt" in process]
     extras = _saved(checkpoint, "extra")
     with controller.managed():
         # This rank's own values win. The others' fill in for a parameter group of which it had no weight.
-        for saved in (*reversed(learnt), *learnt[rank : rank + 1]):
-            load_learnt(saved, checkpoint.tensors, part.optimizer, controller.device)
+        for saved in (*reversed(optimizer_extras), *optimizer_extras[rank : rank + 1]):
+            load_extras(saved, checkpoint.tensors, part.optimizer, controller.device)
+        plain = _plain_state(checkpoint, rank)
+        lost = load_state(part.model, plain["values"], checkpoint.tensors, controller.device)
         for name, module in _with_extra_state(part.model):
             if name in extras:
                 module.set_extra_state(unpack(extras[name], checkpoint.tensors, None))
+    return list(dict.fromkeys(plain["lost"] + lost))
+
+
+def _plain_state(checkpoint: Checkpoint, rank: int) -> dict[str, list[Any]]:
+    """A replica has its own. Each stage of a pipeline saved a part, and this process's own values win."""
+    saved = [process["plain"] for process in checkpoint.processes if "plain" in process]
+    own = saved[rank : rank + 1] or saved[:1]
+    has_replicas = len(saved) == checkpoint.run.get("replicas")
+    sources = own if has_replicas else [*reversed(saved), *own]
+    values = {(entry["path"], entry["key"]): entry for source in sources for entry in source["values"]}
+    return {"values": list(values.values()), "lost": [name for source in saved for name in source["lost"]]}
 
 
 def _check_frozen(checkpoint: Checkpoint, part: ModelPart, origin: Origin) -> None:

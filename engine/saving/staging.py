@@ -11,6 +11,10 @@ from ..spec.errors import TightfitError
 from ..spec.paths import flush, rename_flushed
 
 
+class DiskFull(TightfitError):
+    """There is no room for a file."""
+
+
 @contextlib.contextmanager
 def writing(what: Path) -> Iterator[None]:
     """Turn the system's refusal into a message."""
@@ -19,7 +23,7 @@ def writing(what: Path) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = "Free some disk space, or move" if full else "Move"
-        raise TightfitError(
+        raise (DiskFull if full else TightfitError)(
             f"Could not write {what}: {error.strerror or error}. {advice} the run with hydra.run.dir=DIR."
         ) from error
 

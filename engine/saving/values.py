@@ -4,7 +4,11 @@ A tensor subclass is saved as its parts and the name of its class. Loading looks
 job has imported already, so a checkpoint cannot make it import or call anything else.
 """
 
+import ast
+import itertools
+import random
 import sys
+from collections import deque
 from collections.abc import Mapping
 from functools import partial, reduce
 from typing import Any
@@ -18,6 +22,10 @@ from ..compat.tensors import is_wrapper
 from ..distributed.tagged_json import from_json, to_json
 from ..spec.errors import ConfigError, TightfitError
 from .tensor_file import Stored
+
+# A checkpoint names a generator's kind by its place here.
+GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_NUMPY_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
@@ -38,6 +46,27 @@ def plain_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     return {key: part for parts in inner for key, part in parts.items()}
 
 
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, numpy.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8).clone())
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, numpy.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
 def _pack_other(tensors: dict[str, Tensor], value: Any, name: str) -> dict[str, Any]:
     if isinstance(value, Tensor) and is_wrapper(value):
         made_of = [*_taken_apart(value, name), list(value.shape), list(value.stride())]
@@ -49,8 +78,22 @@ def _pack_other(tensors: dict[str, Tensor], value: Any, name: str) -> dict[str, 
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):
         return {"device": value.type}
-    if isinstance(value, numpy.number):
-        return {"numpy": value.dtype.name, "value": value.item()}
+    if isinstance(value, numpy.number | numpy.bool_):
+        return {"numpy": value.dtype.name, "value": pack(value.item(), name, tensors)}
+    if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcSU":
+        tensors[name] = torch.from_numpy(numpy.require(value, requirements="CW").reshape(-1).view("u1"))
+        return {"array": name, "type": value.dtype.str, "shape": list(value.shape)}
+    if isinstance(value, GENERATORS):
+        kind = next(index for index, each in enumerate(GENERATORS) if isinstance(value, each))
+        device = value.device.type if isinstance(value, torch.Generator) else None
+        return {"generator": kind, "on": device, "state": pack(generator_state(value), name, tensors)}
+    if isinstance(value, set | frozenset | deque):
+        kind_name = next(each.__name__ for each in (set, frozenset, deque) if isinstance(value, each))
+        return {"items": pack(list(value), name, tensors), "in": kind_name, "most": getattr(value, "maxlen", None)}
+    if isinstance(value, bytes | complex):
+        return {"bytes": value.hex()} if isinstance(value, bytes) else {"complex": [value.real, value.imag]}
+    if isinstance(value, itertools.count):
+        return {"count": repr(value).removeprefix("count(").removesuffix(")")}  # its next value, and its step
     raise TightfitError(
         f"A checkpoint cannot hold {name}, a {type(value).__name__}. Use tensors, numbers, text, lists or dicts."
     )
@@ -64,7 +107,19 @@ def _unpack_other(stored: Mapping[str, Stored], like: Tensor | None, value: dict
     if "device" in value:
         return like.device if like is not None and value["device"] != "cpu" else torch.device("cpu")
     if "numpy" in value:
-        return numpy.dtype(value["numpy"]).type(value["value"])
+        return numpy.dtype(value["numpy"]).type(unpack(value["value"], stored, like))
+    if "array" in value:
+        entry, kind = stored[value["array"]], numpy.dtype(value["type"])
+        return numpy.fromfile(entry.path, "u1", entry.elements, offset=entry.offset).view(kind).reshape(value["shape"])
+    if "generator" in value:
+        return _generator(GENERATORS[value["generator"]], value["on"], unpack(value["state"], stored, None))
+    if "items" in value:
+        items = unpack(value["items"], stored, like)
+        return {"set": set, "frozenset": frozenset, "deque": partial(deque, maxlen=value["most"])}[value["in"]](items)
+    if "bytes" in value or "complex" in value:
+        return bytes.fromhex(value["bytes"]) if "bytes" in value else complex(*value["complex"])
+    if "count" in value:
+        return itertools.count(*ast.literal_eval(f"[{value['count']}]"))
     entry = stored[value["tensor"]]
     if like is not None and tuple(like.shape) == entry.shape and not is_wrapper(like):
         tensor = torch.empty_like(like, dtype=entry.dtype)
@@ -72,6 +127,16 @@ def _unpack_other(stored: Mapping[str, Stored], like: Tensor | None, value: dict
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu" if like is None else like.device)
     entry.read_into(tensor)
     return tensor.as_subclass(_find_class(value["class"])) if "class" in value else tensor
+
+
+def _generator(kind: Any, device: str | None, state: Any) -> Any:
+    if isinstance(state, dict):
+        bits = {name: getattr(numpy.random, name) for name in _NUMPY_GENERATORS}[state["bit_generator"]]
+        generator = kind(bits())
+    else:
+        generator = kind(device) if device else kind()
+    set_generator_state(generator, state)
+    return generator
 
 
 def _taken_apart(wrapper: Tensor, name: str) -> tuple[dict[str, Tensor], Any]:

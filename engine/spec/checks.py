@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .budget import parse_budget, parse_size
+from .environment import conceal
 from .errors import ConfigError
 from .metric_names import BUILT_IN
 from .paths import AUTO, RUN_FOLDER, SWEEP_FOLDER, user_path
@@ -15,13 +16,17 @@ Check = Callable[[str, Any], Any]
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
+def _shown(value: Any) -> str:
+    return conceal(show(value))[:200]
+
+
 def _wrong(key: str, value: Any, wanted: str) -> ConfigError:
     hint = ""
     if isinstance(value, list):
         hint = f" To sweep, run launch -m {key}={','.join(map(show, value[:3]))}."
     elif re.search(r"\d[, ']\d", str(value)):
         hint = " Write decimals with a point, and no commas or other separators."
-    return ConfigError(f"{key}={show(value)[:200]} must be {wanted}.{hint}")
+    return ConfigError(f"{key}={_shown(value)} must be {wanted}.{hint}")
 
 
 def _as_number(value: Any) -> float | None:
@@ -161,7 +166,7 @@ def param_groups(key: str, value: Any) -> list[dict[str, Any]]:
     groups = items(value)
     if not all(isinstance(group, dict) and isinstance(group.get("match"), str) and len(group) > 1 for group in groups):
         raise ConfigError(
-            f"{key}={show(value)[:200]} must be a list of groups, each with a glob under `match` and some optimizer "
+            f"{key}={_shown(value)} must be a list of groups, each with a glob under `match` and some optimizer "
             "options, as in [{match:'*norm*',weight_decay:0}]."
         )
     for index, group in enumerate(groups):
@@ -191,14 +196,14 @@ def _metric(key: str, item: Any) -> str | dict[str, Any]:
         own_name = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", item["_target_"].rpartition(".")[2])
         return item | {"name": val_metric(f"{key}.name", item.get("name", own_name)).removeprefix("val_")}
     if not isinstance(item, str):
-        raise ConfigError(f"{key} holds {show(item)[:200]}. Give names, as in [accuracy,f1], or each a _target_.")
+        raise ConfigError(f"{key} holds {_shown(item)}. Give names, as in [accuracy,f1], or each a _target_.")
     return one_of(*BUILT_IN)(key, val_metric(key, item).removeprefix("val_"))
 
 
 def val_metric(key: str, value: Any) -> str:
     """A validation metric's name, given with or without its ``val_``."""
     if not isinstance(value, str) or not re.fullmatch(r"\w+", fold(value), re.ASCII):
-        raise ConfigError(f"{key}={show(value)[:200]} must be a metric's name, such as val_loss or val_f1.")
+        raise ConfigError(f"{key}={_shown(value)} must be a metric's name, such as val_loss or val_f1.")
     return "val_" + fold(value).removeprefix("val_")
 
 

@@ -45,8 +45,10 @@ class Job:
     adascale: AdaScaleOptions | None = None
     bench: BenchOptions = field(default_factory=BenchOptions)
     weights: Path | None = None  # eval: the folder of weights to score
+    # In these two, a key whose value comes from the environment has its ${oc.env:...} in the place of the value.
     arguments: dict[str, Any] = field(default_factory=dict)  # of the factories, by key, for a resume to compare
     config: dict[str, Any] = field(default_factory=dict)  # every key with its value, for the logger
+    from_environment: dict[str, str] = field(default_factory=dict)  # for each such key, a few bits of a hash
 
     batch_size: int = key(8, whole(1))  # samples per batch on each data-parallel process
     microbatches: int = key(1, whole(1))  # pieces that a batch is split into
@@ -71,6 +73,6 @@ class Job:
     nproc: int = key(1, whole(1, 1024))  # data-parallel processes
     shard: bool = key(False, flag)  # divide gradients and optimizer state among them
 
-    save_every: int | timedelta | None = key(None, optional(whole(1)), _steps_or_time)
+    save_every: int | timedelta | None = key("15m", optional(checks.interval), _steps_or_time)
     resume: Path | None = key(None, optional(checks.resume), Path)
     logger: str = key("none", checks.logger)

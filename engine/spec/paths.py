@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from pathlib import Path
+from types import ModuleType
 
 from .errors import ConfigError
 
@@ -11,6 +12,7 @@ MANIFEST = "checkpoint.json"
 AUTO = "auto"  # as `resume`: the run's own folder
 # These stay in a checked config until the job starts, so that it is the same job in whichever folder it runs.
 RUN_FOLDER, SWEEP_FOLDER = "${hydra:runtime.output_dir}", "${hydra:sweep.dir}"
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -21,6 +23,18 @@ def user_path(text: object) -> Path:
 
 def cache_folder() -> Path:
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tightfit"
+
+
+def is_library_file(path: str) -> bool:
+    """Whether the file came with Python or with an installed package."""
+    return path.startswith(_STANDARD_LIBRARY) or re.search(r"[/\\](site|dist)-packages[/\\]", path) is not None
+
+
+def is_users_module(module: ModuleType | None) -> bool:
+    # Not getattr, which would make a lazy module import what it stands for.
+    own = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    file, package = own.get("__file__"), str(own.get("__package__"))
+    return isinstance(file, str) and not is_library_file(file) and not package.startswith("tightfit.")
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from .environment import conceal
 from .paths import replace_text
 
 FORMAT = 1
@@ -19,6 +20,8 @@ class Result:
     exit_code: int = 1
     strategy: str | None = None
     steps: int = 0
+    resumed_step: int | None = None  # of the checkpoint that the run began from
+    saved_step: int | None = None  # of the last checkpoint
     loss: float | None = None
     val_loss: float | None = None
     val_accuracy: float | None = None
@@ -34,6 +37,7 @@ class Result:
     minimum_budget_bytes: int | None = None
     floor_bytes: int | None = None
     peak_bytes: int | None = None
+    worker_peak_bytes: int | None = None  # the largest of the data loader's processes
     tensor_peak_bytes: int | None = None
     predicted_peak_bytes: int | None = None
     predicted_step_seconds: float | None = None
@@ -46,13 +50,19 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         """Each metric stands beside ``val_loss`` too."""
-        return _finite(asdict(self) | self.metrics)
+        return _finite(asdict(self) | self.metrics | {"error": self.error and conceal(self.error)})
 
     def metric(self, name: str) -> float | None:
         return self.to_json().get(name)
 
     def write(self, folder: Path) -> None:
         replace_text(folder / "result.json", json.dumps(self.to_json(), indent=2) + "\n")
+
+
+def with_resume_advice(message: str, step: int, folder: object) -> str:
+    message = message.rstrip()
+    stop = "" if message.endswith((".", "?", "!")) else "."
+    return f"{message}{stop} Step {step} is saved: continue with resume={folder}"
 
 
 def _finite(value: Any) -> Any:

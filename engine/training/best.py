@@ -1,4 +1,4 @@
-"""Follow the figure that ``keep_best`` names: keep its best weights in best/, and say when patience has run out.
+"""Follow the metric that ``keep_best`` names: keep its best weights in best/, and say when patience has run out.
 
 Patience is counted in the run's state, so a resumed run stops where the whole one would. best.json describes best/,
 which may be newer than the checkpoint that a run resumes from; only better weights ever replace it.
@@ -27,7 +27,7 @@ class Best:
         job, directions = session.job, session.metrics.lower_is_better
         self._session, self._job, self._state = session, job, session.state
         self.figure = job.keep_best or ("val_loss" if job.patience else None)
-        self._kept: dict[str, Any] | None = None  # the figure, step and value of best/
+        self._kept: dict[str, Any] | None = None  # the metric, step and value of best/
         metric = session.metrics.metric_of(self.figure or "val_loss")
         if metric is None:
             raise ConfigError(f"keep_best={self.figure} is not one of {', '.join(directions)}. Add it to metrics.")
@@ -40,7 +40,7 @@ class Best:
 
     @property
     def record(self) -> dict[str, Any] | None:
-        """The best figure's ``step`` and ``value``."""
+        """The best metric's ``step`` and ``value``."""
         return self._kept if self._job.keep_best else self._best_so_far()
 
     @property
@@ -72,7 +72,7 @@ class Best:
             raise ConfigError(f"Validation gives no {self.figure}, which keep_best and patience follow. {advice}.")
 
     def observe(self, figures: Mapping[str, Any]) -> bool:
-        """Take this step's figures. Returns whether they are the best so far."""
+        """Take this step's metrics. Returns whether they are the best so far."""
         if self.figure is None:
             return False
         session, state = self._session, self._state

@@ -35,11 +35,11 @@ class History:
         if step and not self._line:  # The run was killed while the line waited for its validation.
             self.add(step, {"loss": loss})
 
-    def add(self, step: int, figures: Mapping[str, Any]) -> None:
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         """To the step's line, until ``flush``. What does not apply is left out, and what is not finite is null."""
         if self._line.get("step") != step:
             self.flush()
-        own = {name: value if math.isfinite(value) else None for name, value in figures.items() if value is not None}
+        own = {name: value if math.isfinite(value) else None for name, value in metrics.items() if value is not None}
         self._line |= {"step": step, **own}
 
     def flush(self) -> None:

@@ -10,17 +10,18 @@ from ..batches.iterator import BatchIterator, Position, Window
 from ..saving.checkpoints import find_checkpoint
 from ..saving.snapshot import check_same_model
 from ..saving.weights import save_weights
-from ..spec.errors import ConfigError, TightfitError, as_fault
-from ..spec.result import Result
+from ..spec.errors import BudgetTooSmall, ConfigError, TightfitError, as_fault
+from ..spec.result import Result, with_resume_advice
 from .history import History
 from .length import Length
 from .recovery import Recovery
-from .resuming import note_start, restore_session, saved_metrics, saved_position
+from .resuming import note_data, note_start, restore_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
 from .speed import Speed
 from .step import StepOutcome, Stepper
 from .validator import Validator
+from .workers import check_workers
 
 BAD_LOSSES_ALLOWED = 10
 
@@ -38,9 +39,7 @@ def train(session: Session, result: Result) -> None:
     except TightfitError as error:
         saved, step = loop.recovery.saved, loop.recovery.saved_step
         if saved is not None and not isinstance(error, Diverged):
-            cause = str(error).rstrip()
-            stop = "" if cause.endswith((".", "?", "!")) else "."
-            error.args = (f"{cause}{stop} Step {step} is saved: continue with resume={saved}",)
+            error.args = (with_resume_advice(str(error), step, saved),)
         raise
     finally:
         loop.report()
@@ -77,11 +76,17 @@ class Loop:
         batches = session.first_batches(iterator)
         if checkpoint is not None:  # a share of the budget is of the job's first steps, wherever it resumes
             batches = session.first_batches(session.iterator(Position()))
+        note_data(session, batches)
         with self._ranks.together():
             logger_run = session.tracker.start(checkpoint.run["state"].get("logger_run") if checkpoint else None)
-        session.build(batches[0])
-        self._length = Length(session)
-        session.plan_run(batches, self._length.steps)  # which also gives lazy modules their shapes
+        try:
+            session.build(batches[0])
+            self._length = Length(session)
+            session.plan_run(batches, self._length.steps)  # which also gives lazy modules their shapes
+        except BudgetTooSmall as refusal:
+            if self._ranks.size == 1 or refusal is self._ranks.agreed:
+                check_workers(session, refusal.minimum_bytes or 0)  # which may need more still
+            raise
         session.write_plan()
         note_start(session)
         earlier = None if checkpoint is None else saved_metrics(checkpoint)
@@ -89,8 +94,9 @@ class Loop:
             with self._ranks.together():
                 check_same_model(checkpoint, session.runner)
             restore_session(session, checkpoint)
-            self.recovery.saved, self.recovery.saved_step = job.resume, self._state.step
-        self._state.logger_run = logger_run
+            self.recovery.resumed(job.resume)
+            self._result.resumed_step = self._state.step
+        self._state.logger_run = logger_run or self._state.logger_run
         self._validator.prepare(earlier and earlier.parent)
         self._history.start(earlier, self._state.step, self._state.loss)
         session.tracker.follow(self._history.path)
@@ -102,6 +108,11 @@ class Loop:
         session.signals.deferred = True
         if not length.reached(state):  # The checkpoint may be from just before a validation.
             validator.run_if_due(length)
+        if length.reached(state):
+            session.console.warn(
+                f"No step is left to train: the checkpoint is of step {state.step}, which reaches the job's length. "
+                "To train on, raise steps, epochs or invariant_steps."
+            )
         while not (length.reached(state) or validator.best.is_out_of_patience):
             session.stop_if_signalled(first=recovery.save)
             started = time.perf_counter()
@@ -109,6 +120,7 @@ class Loop:
                 with self._ranks.together(), as_fault():
                     window = self._next_window(iterator)
                     rate_factor = schedule(int(state.schedule_step), length.schedule_steps)
+                check_workers(session)
                 session.plan(window.read_ahead())
             with recovery.during_a_step(reads_data=len(window.ready) < window.own):
                 outcome = stepper.run(window, rate_factor)
@@ -121,9 +133,7 @@ class Loop:
             if length.reached(state):
                 break
             validator.run_if_due(length)
-            # A checkpoint of weights that are no longer numbers would push out the last good one.
-            if self._job.save_every and state.step % self._job.save_every == 0 and not state.bad_losses:
-                recovery.save()
+            recovery.save_if_due()
         if not length.reached(state):
             self._result.stopped_early = True
             session.console.say(
@@ -143,13 +153,13 @@ class Loop:
             )
         if state.bad_losses > 1 or (state.bad_losses and not self._weights_are_finite()):
             self._diverge()
-        if self._job.save_every:
-            self.recovery.save()
+        self.recovery.save_last()
         with self.recovery.between_steps(), as_fault():
             save_weights(session.folder / "weights", session.runner, session.controller, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
         self._validator.run_last()
         self._history.flush()
+        check_workers(session)
 
     def report(self) -> None:
         result, dataset = self._result, self._session.train.dataset
@@ -157,6 +167,7 @@ class Loop:
         result.step_seconds, result.samples_per_second = self._speed.step_seconds, self._speed.samples_per_second
         if result.samples_per_second and hasattr(dataset, "__len__"):
             result.seconds_per_epoch = len(dataset) / result.samples_per_second
+        result.saved_step = None if self.recovery.saved is None else self.recovery.saved_step
         self._validator.report(result)
 
     def _next_window(self, iterator: BatchIterator) -> Window:

@@ -1,19 +1,25 @@
-"""Save the finished steps before an error ends the run.
+"""Decide when a checkpoint is saved: as ``save_every`` says, at the end, and before an error ends the run.
 
 Invariant: a checkpoint holds the state between two steps, never a part of an update.
 """
 
 import contextlib
+import time
 import traceback
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn
 
 from torch import Tensor
 
 from ..runtime.randomness import generator_state, restore_generators
-from ..spec.errors import TightfitError, causes_of
-from .resuming import save_session
+from ..saving.checkpoints import prune
+from ..saving.plain_state import has_changed
+from ..saving.staging import DiskFull
+from ..spec.errors import BudgetTooSmall, TightfitError, causes_of
+from ..spec.paths import checkpoint_path
+from .resuming import describe_lost, save_session
 from .session import Session
 
 _SMALL_BUFFER = 64 * 1024  # Running statistics are smaller; a larger buffer is mostly a constant table.
@@ -24,11 +30,53 @@ class Recovery:
         self._session, self._state, self._ranks = session, session.state, session.ranks
         self.saved: Path | None = None  # what to resume from
         self.saved_step = 0
+        self._every, self._tried_at = session.job.save_every, time.monotonic()
+        self._has_named_lost = False
+
+    def resumed(self, folder: Path | None) -> None:
+        self.saved, self.saved_step, self._has_named_lost = folder, self._state.step, True
 
     def save(self) -> None:
         if self.saved is None or self.saved_step != self._state.step:
-            save_session(self._session)
-            self.saved, self.saved_step = self._session.folder, self._state.step
+            self._save(spare_the_disk=False)
+
+    def save_if_due(self) -> None:
+        if isinstance(self._every, timedelta):
+            is_due = self._ranks.max([time.monotonic() - self._tried_at >= self._every.total_seconds()])[0]
+        else:
+            is_due = self._every and self._state.step % self._every == 0
+        # A checkpoint of weights that are no longer numbers would push out the last good one.
+        if is_due and not self._state.bad_losses:
+            self._save_or_warn()
+
+    def save_last(self) -> None:
+        """So that the run can be extended. Checkpoints by time were insurance, and are not needed beside this one."""
+        folder, step = self._session.folder, self._state.step
+        is_saved = self.saved_step == step and self._ranks.max([checkpoint_path(folder, step).exists()])[0]
+        is_saved = is_saved or (self._every and self._save_or_warn())
+        if is_saved and isinstance(self._every, timedelta) and self._ranks.first:
+            prune(folder, step, keep=1)
+
+    def _save_or_warn(self) -> bool:
+        """Training matters more than its insurance. Only a user who asked for steps is stopped by unsavable state."""
+        try:
+            self._save(spare_the_disk=True)
+        except TightfitError as error:
+            may_go_on = isinstance(error, DiskFull) or isinstance(self._every, timedelta)
+            if not (may_go_on and self._is_shared(error)) or isinstance(error, BudgetTooSmall):
+                raise
+            self._session.console.warn(f"Step {self._state.step} has no checkpoint, and the run goes on. {error}")
+            return False
+        finally:
+            self._tried_at = time.monotonic()
+        return True
+
+    def _save(self, spare_the_disk: bool) -> None:
+        lost = save_session(self._session, spare_the_disk)
+        self.saved, self.saved_step = self._session.folder, self._state.step
+        if lost and not self._has_named_lost:
+            self._has_named_lost = True
+            self._session.console.warn(describe_lost(lost))
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -60,8 +108,11 @@ class Recovery:
             self._save_before(error)
 
     def _can_save(self, error: TightfitError) -> bool:
-        """Saving takes every process, and there must be a step that is not saved yet."""
-        return (self._ranks.size == 1 or error is self._ranks.agreed) and self._state.step > self.saved_step
+        return self._is_shared(error) and self._state.step > self.saved_step
+
+    def _is_shared(self, error: TightfitError) -> bool:
+        """Whether every process has raised it, so that they can still act together."""
+        return self._ranks.size == 1 or error is self._ranks.agreed
 
     def _save_before(self, error: TightfitError) -> NoReturn:
         for cause in causes_of(error):
@@ -84,12 +135,13 @@ class Recovery:
             return {name: b.clone() for name, b in held if b.numel() * b.element_size() <= _SMALL_BUFFER}
 
     def _put_back(self, copies: dict[str, Tensor]) -> None:
-        is_exact = True
+        assert self._state.origin
         with self._session.controller.managed():
+            is_exact = not has_changed(self._session.runner.model, self._state.origin.plain)
             for name, buffer in self._held_buffers().items():
                 if name in copies and copies[name].shape == buffer.shape:
                     buffer.detach().copy_(copies[name])
                 else:
                     is_exact = False
         if not is_exact:
-            self._session.console.warn("The step was cut short, so the saved buffers may have seen a part of it.")
+            self._session.console.warn("The step was cut short: saved buffers or attributes may hold a part of it.")

@@ -1,16 +1,30 @@
 """Save a session to a checkpoint, and put one back into a session."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..batches.batch import Batch
+from ..batches.containers import tensors_in
 from ..batches.iterator import Position
 from ..runtime.randomness import generator_state, restore_generators
-from ..saving.checkpoints import Checkpoint, write_checkpoint
-from ..saving.snapshot import origin_of, restore_snapshot, take_snapshot
+from ..saving.checkpoints import Checkpoint, check_room, write_checkpoint
+from ..saving.snapshot import MODEL, origin_of, restore_snapshot, take_snapshot
+from ..saving.tensor_file import tensor_checksum
+from ..spec.errors import as_fault
 from .history import FILE
 from .session import Session
+
+_BATCHING = {"seed", "shuffle", "batch_size", "accumulate x nproc"}  # they choose the first batches
+
+
+def note_data(session: Session, first_batches: list[Batch]) -> None:
+    """Call before the model has seen them, since it may write into its input."""
+    tensors = (tensor for batch in first_batches for tensor in tensors_in(batch.data))
+    checksums = [tensor_checksum(t) for t in tensors if t.layout == torch.strided and not t.is_nested]
+    session.state.data_checksum = zlib.crc32(str(checksums).encode())
 
 
 def note_start(session: Session) -> None:
@@ -19,35 +33,66 @@ def note_start(session: Session) -> None:
         session.state.origin = origin_of(session.runner, has_adapter=session.job.adapter is not None)
 
 
-def save_session(session: Session) -> Path:
+def save_session(session: Session, spare_the_disk: bool) -> list[str]:
+    """Returns the names of the plain attributes that it could not save.
+
+    To ``spare_the_disk``, it is not begun unless there is room for it and for the final weights.
+    """
     run = {
         "model": session.job.name,
         "optimizer": type(session.runner.optimizer).__name__,
         "settings": _settings(session),
+        "environment": session.job.from_environment,
+        "replicas": session.runner.shard.replicas,
+        "data": session.state.data_checksum,
         "state": session.state.to_json(),
     }
     assert session.state.origin, "note_start comes first"
-    with session.ranks.together(), session.controller.managed():
+    with session.ranks.together(), as_fault(), session.controller.managed():
         own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
     own["generators"] = generator_state(session.controller.device)
-    return write_checkpoint(
-        session.folder, session.state.step, run, own, tensors, session.controller.managed, session.ranks
-    )
+    if spare_the_disk:
+        weights = [tensor for name, tensor in tensors.items() if name.startswith(MODEL)]
+        check_room(session.folder, [*tensors.values(), *weights], session.ranks)
+    write_checkpoint(session.folder, session.state.step, run, own, tensors, session.controller.managed, session.ranks)
+    return own["plain"]["lost"]
 
 
 def restore_session(session: Session, checkpoint: Checkpoint) -> None:
-    assert session.state.origin, "note_start comes first"
+    origin, rank = session.state.origin, session.ranks.rank
+    assert origin, "note_start comes first"
     with session.ranks.together():
-        restore_snapshot(checkpoint, session.runner, session.state.origin, session.ranks.rank, session.controller)
+        lost = restore_snapshot(checkpoint, session.runner, origin, rank, session.controller)
     session.state.load(checkpoint.run["state"])
     session.state.position = saved_position(checkpoint, session.job.batch_size)
-    if session.ranks.rank < len(checkpoint.processes):
-        restore_generators(checkpoint.processes[session.ranks.rank]["generators"], session.controller.device)
-    before = checkpoint.run["settings"]
-    changes = [f"{key} was {before[key]}" for key, now in _settings(session).items() if before.get(key, now) != now]
-    if changes:
+    if rank < len(checkpoint.processes):
+        restore_generators(checkpoint.processes[rank]["generators"], session.controller.device)
+    if changes := _changes(session, checkpoint.run):
         session.console.warn(f"In the run that is resumed, {', '.join(changes)}. This one will differ from it.")
+    if lost:
+        session.console.warn(describe_lost(lost))
     session.console.say(f"Resuming after step {session.state.step}, from {checkpoint.folder}")
+
+
+def describe_lost(names: list[str]) -> str:
+    shown = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+    return (
+        f"A checkpoint cannot hold {shown}. A resume starts from what the model is built with, and so may give another "
+        "result. Keep such state in numbers, lists or tensors, or save it with the module's get_extra_state()."
+    )
+
+
+def _changes(session: Session, run: dict[str, Any]) -> list[str]:
+    before, settings = run["settings"], _settings(session)
+    changed = [key for key, now in settings.items() if before.get(key, now) != now]
+    changes = [f"{key} was {before[key]}" for key in changed]
+    digests = session.job.from_environment.items()
+    changed_in_environment = [key for key, now in digests if run.get("environment", {}).get(key, now) != now]
+    changes += [f"the environment gave {key} another value" for key in changed_in_environment]
+    is_read_alike = run.get("replicas") == session.runner.shard.replicas and _BATCHING.isdisjoint(changed)
+    if is_read_alike and run["data"] != session.state.data_checksum:
+        changes.append("the data gave other samples")
+    return changes
 
 
 def saved_position(checkpoint: Checkpoint, batch_size: int) -> Position:
@@ -64,7 +109,7 @@ def _settings(session: Session) -> dict[str, Any]:
     """Keys that change the result and are easily left out of the resuming command."""
     job, dataset = session.job, session.train.dataset
     keys = ("seed", "shuffle", "batch_size", "microbatches", "precision", "clip_norm")
-    return {
+    settings = {
         **job.arguments,
         **{key: getattr(job, key) for key in keys},
         "the thread count": torch.get_num_threads(),
@@ -73,3 +118,5 @@ def _settings(session: Session) -> dict[str, Any]:
         "AdaScale": job.adascale is not None,
         "the sample count": len(dataset) if hasattr(dataset, "__len__") else None,
     }
+    # The position in the data is counted in batches, so it means nothing without their size.
+    return {key: value for key, value in settings.items() if key not in job.from_environment or key == "batch_size"}

@@ -19,9 +19,11 @@ class RunState:
     bad_losses: int = 0  # steps in a row whose loss was not finite
     loss_scale: LossScale | None = None
     estimator: GainEstimator | None = None
-    validation: dict[str, Any] = field(default_factory=dict)  # plain JSON, such as the best figure so far
+    validation: dict[str, Any] = field(default_factory=dict)  # plain JSON, such as the best metric so far
     logger_run: str | None = None  # the logger's name for this run, so that a resume continues it
-    origin: Origin | None = None  # not saved: a resume builds the job again
+    # Not loaded: a resume builds the job again.
+    origin: Origin | None = None
+    data_checksum: int | None = None  # of the run's first batches
 
     @property
     def loss_factor(self) -> float:

@@ -6,20 +6,22 @@ from tightfit.engine.spec.words import suggest
 
 from . import schema
 from .hydra_settings import with_pending_folder
-from .interpolation import Unresolved, resolve
+from .interpolation import Unresolved, resolve, templates_of
 from .settings import GROUPS, Config, Setting, flatten
 
 _NO_ADAPTER = {"_target_": None}
 
 
-def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> Config:
+def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> tuple[Config, Config]:
+    """The config, and those of its keys that read the environment, unresolved."""
     flat = flatten(config)
     if missing := next((key for key, value in flat.items() if value == "???"), None):
         raise _last(applied, missing).error(f"{missing} has no default. Set {missing}=...")
-    if not any(mark in str(config) for mark in ("${", "???")):
-        return config
+    if not any(mark in str((config, hydra_node["job"]["env_set"])) for mark in ("${", "???")):
+        return config, {}
+    tree = {**config, "hydra": with_pending_folder(hydra_node)}
     try:
-        return resolve({**config, "hydra": with_pending_folder(hydra_node)}, *config)
+        return resolve(tree, *config), templates_of(tree, *tree) if "oc.env" in str(tree) else {}
     except Unresolved as error:
         raise _last(applied, error.key).error(str(error)) from None
 

@@ -22,7 +22,7 @@ GATES = {
     "eval": ("peak", "val_"),
 }
 # What a training job sets, and a command that only looks at the job does without.
-_OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none"}
+_OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none", "save_every": None}
 _NOT_OF_EVAL = (
     *("steps", "epochs", "invariant_steps", "accumulate", "clip_norm", "param_groups", "optimizer", "scheduler"),
     *("save_every", "eval_every", "keep_best", "patience"),
@@ -36,9 +36,10 @@ def under_torchrun() -> bool:
 
 def settle(job: Composed, command: str) -> None:
     """Fit the config to the command and to torchrun's processes, and refuse what clashes."""
+    config, before = job.config, dict(job.config)
     _fit_to_command(job, command)
-    config = job.config
     _settle_processes(config)
+    job.templates = {key: written for key, written in job.templates.items() if config.get(key) == before.get(key)}
     if command != "eval":
         _check_adascale(config, job.choices["optimizer"])
     if config["microbatches"] > config["batch_size"]:
@@ -72,7 +73,7 @@ def _fit_to_command(job: Composed, command: str) -> None:
     if command in ("verify", "eval"):
         config.update({key: value for key, value in _OF_EXPERIMENT.items() if key not in typed})
     if command == "eval":
-        _fit_to_eval(config, typed)
+        _fit_to_eval(job, typed)
     if command == "verify" and not typed & {"steps", "epochs", "invariant_steps"}:
         config.update(steps=min(config["steps"] or VERIFY_STEPS, VERIFY_STEPS), epochs=None, invariant_steps=None)
     elif "epochs" in typed and "steps" not in typed:
@@ -81,7 +82,8 @@ def _fit_to_command(job: Composed, command: str) -> None:
         raise ConfigError("verify and expect.slowdown start a second run, so not under torchrun. Use nproc or stages.")
 
 
-def _fit_to_eval(config: Config, typed: set[str]) -> None:
+def _fit_to_eval(job: Composed, typed: set[str]) -> None:
+    config = job.config
     if ignored := next((key for key in sorted(typed) if is_under(key, _NOT_OF_EVAL)), None):
         raise ConfigError(f"launch eval trains nothing, and ignores {ignored}. Remove it.")
     if "objective" not in typed:
@@ -89,6 +91,10 @@ def _fit_to_eval(config: Config, typed: set[str]) -> None:
     data = config["data"]
     if "data.path" in typed and "val_path" in data and not typed & {"data.val_path", "data.val_fraction"}:
         data.update(val_path=data["path"], val_fraction=None)  # all of the file that was named is scored
+        if "path" in job.templates.get("data", {}):
+            job.templates["data"]["val_path"] = job.templates["data"]["path"]
+        else:
+            job.templates.get("data", {}).pop("val_path", None)
 
 
 def _check_metrics(config: Config) -> None:

@@ -27,6 +27,7 @@ class Composed:
     hydra: DictConfig  # what Hydra composed, with its own `hydra` node
     applied: list[Setting] = field(default_factory=list)
     hydra_node: Config = field(default_factory=dict)  # that node for this job, not yet resolved
+    templates: Config = field(default_factory=dict)  # the keys that read the environment, unresolved
     unused: list[tuple[Setting, ConfigError]] = field(default_factory=list)  # keys of options that were not chosen
 
 
@@ -43,7 +44,8 @@ def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting], pl
             if not (setting.origin and _is_of_replaced_option(setting, replaced, catalog)):
                 job.unused.append((setting, setting.error(str(unused))))
     record_overrides(job.hydra_node, [setting for setting in job.applied if not setting.origin], job.choices)
-    job.config = checked(resolved(job.config, job.hydra_node, job.applied), job.applied)
+    config, job.templates = resolved(job.config, job.hydra_node, job.applied)
+    job.config = checked(config, job.applied)
     return job
 
 

@@ -61,6 +61,7 @@ def unresolved_node(composed: DictConfig, settings: list[Setting], place: Place,
     stock: Any = OmegaConf.to_container(catalog.compose([], root=None).hydra, enum_to_str=True)
     _refuse_unused(node, stock, settings)
     job = node["job"]
+    job["env_set"] |= {name: f"${{oc.env:{name}}}" for name in job["env_copy"]}  # Hydra has put their values there
     for name in ("hydra_logging", "job_logging"):
         if node[name] == stock[name] and not node["verbose"]:
             del node[name]

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
+from tightfit.engine.spec import environment
 from tightfit.engine.spec.errors import ConfigError
 
 from .settings import Config, map_text
@@ -18,6 +19,7 @@ from .settings import Config, map_text
 MAX_LOOKUPS = 5000
 MAX_CHARACTERS = 2**20
 _ABSENT = object()
+_variables_read: set[str] = set()
 
 
 class Unresolved(ConfigError):
@@ -28,18 +30,43 @@ class Unresolved(ConfigError):
 
 def resolve(tree: Config, *keys: str) -> Config:
     """The values of these keys of the tree, with their interpolations resolved."""
-    OmegaConf.register_new_resolver("hydra", _of_hydra, replace=True)
-    OmegaConf.register_new_resolver("oc.create", _create, replace=True)
+    with _resolving(tree) as root:
+        return {key: _plain(OmegaConf.select(root, key, throw_on_missing=True)) for key in keys}
+
+
+def templates_of(tree: Config, *keys: str) -> Config:
+    """The part of the tree under these keys whose values come from the environment, as it is written."""
+
+    def part(node: DictConfig, written: Config, names: Iterable[str]) -> Config:
+        found = {}
+        for name in names:
+            if isinstance(written[name], dict):
+                if inner := part(node[name], written[name], written[name]):
+                    found[name] = inner
+            elif "${" in str(written[name]):
+                _variables_read.clear()
+                _plain(node[name])
+                if _variables_read:
+                    found[name] = written[name]
+        return found
+
+    with _resolving(tree) as root:
+        return part(root, tree, keys)
+
+
+@contextlib.contextmanager
+def _resolving(tree: Config) -> Iterator[DictConfig]:
+    for name, resolver in (("hydra", _of_hydra), ("oc.create", _create), ("oc.env", _env)):
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
     try:
         with limited():
-            root = OmegaConf.create(tree)
-            return {key: _plain(OmegaConf.select(root, key, throw_on_missing=True)) for key in keys}
+            yield OmegaConf.create(tree)
     except (OmegaConfBaseException, RecursionError) as error:
         key = str(getattr(error, "full_key", None) or "A key")
         reason = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error).splitlines()[0])
         if "recursion" in reason:
             reason = "its interpolations are nested too deeply. Write values out"
-        raise Unresolved(key, f"{key}: {reason[:300]}.") from None
+        raise Unresolved(key, f"{key}: {environment.conceal(reason)[:300]}.") from None
 
 
 def escaped(value: Any) -> Any:
@@ -85,6 +112,12 @@ def _of_hydra(path: str, *, _root_: DictConfig) -> Any:
             "folder is ${hydra:runtime.output_dir}"
         )
     return value
+
+
+def _env(name: str, *default: Any) -> Any:
+    environment.note(name)
+    _variables_read.add(name)
+    return oc.env(name, *default)
 
 
 def _create(value: Any, *, _parent_: BaseContainer) -> Any:

@@ -46,6 +46,12 @@ def flatten(config: Config, parent: str = "") -> Config:
     return flat
 
 
+def overlaid(config: Config, top: Config) -> Config:
+    """A copy with the values of ``top`` for the keys that both have."""
+    shared = {key: new for key, new in top.items() if key in config}
+    return config | {key: overlaid(config[key], new) if isinstance(new, dict) else new for key, new in shared.items()}
+
+
 def is_under(key: str, parents: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
 

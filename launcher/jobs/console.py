@@ -12,6 +12,8 @@ import tty
 from pathlib import Path
 from typing import TextIO
 
+from tightfit.engine.spec.environment import conceal
+
 LOG = "launch.log"
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE = 2**16
@@ -19,6 +21,7 @@ _LONGEST_LINE = 2**16
 
 def say(text: str, folder: Path | None = None, *, error: bool = False) -> None:
     """Print one of the launcher's own messages, and add it to the folder's log."""
+    text = conceal(text)
     _show(sys.stderr if error else sys.stdout, f"{text}\n".encode(errors="replace"))
     if folder is not None:
         _log(folder, f"{text}\n".encode(errors="replace"))
@@ -78,17 +81,21 @@ class Channel:
 
     def _pass_on(self, data: bytes) -> None:
         if self._console is not None:
-            _show(self._console, data)
+            _show(self._console, _concealed(data))
         *lines, rest = (self._unfinished + data).split(b"\n")
         self._unfinished = rest[-_LONGEST_LINE:]
         self._record(lines)
 
     def _record(self, lines: list[bytes]) -> None:
         # A progress bar redraws its line after a carriage return; the log keeps what was drawn last.
-        lines = [_ESCAPES.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
+        lines = [_concealed(_ESCAPES.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2])) for line in lines]
         self.last_line = next((line.decode(errors="replace") for line in lines[::-1] if line.strip()), self.last_line)
         if lines and self._folder is not None:
             _log(self._folder, b"\n".join(lines) + b"\n")
+
+
+def _concealed(data: bytes) -> bytes:
+    return os.fsencode(conceal(os.fsdecode(data)))
 
 
 def _show(console: TextIO, data: bytes) -> None:

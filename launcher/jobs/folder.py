@@ -21,7 +21,7 @@ from tightfit.engine.spec.paths import AUTO, MANIFEST, RUN_FOLDER, SWEEP_FOLDER,
 from tightfit.engine.spec.result import FORMAT, Result
 
 from ..config.interpolation import escaped
-from ..config.settings import map_text
+from ..config.settings import map_text, overlaid
 from ..config.upgrade import upgraded_config
 from ..config.yaml_file import read_yaml
 from .console import LOG, say
@@ -93,7 +93,7 @@ def begin(spec: JobSpec) -> None:
             if not is_recorded(spec):
                 _keep_record(spec.folder, spec.folder)
         elif resume in (None, AUTO) or not Path(resume).resolve().is_relative_to(spec.folder.resolve()):
-            _set_aside(spec.folder)
+            set_aside(spec.folder)
         else:
             _keep_record(spec.folder, Path(resume).resolve())
         spec.folder.mkdir(parents=True, exist_ok=True)
@@ -123,9 +123,11 @@ def record(spec: JobSpec) -> None:
     hydra.mkdir(parents=True, exist_ok=True)
     overrides = [f"{key}={value}" for key, value in spec.overrides.items()]
     job: dict[str, object] = {"command": spec.command, "identity": spec.identity(), "workload": spec.workload()}
-    replace_text(hydra / "config.yaml", to_yaml(map_text(spec.config, written)))
+    of_hydra = {key: value for key in ("env_set", "chdir") if (value := spec.hydra.get("job", {}).get(key))}
+    config = spec.config | ({"hydra": {"job": of_hydra}} if of_hydra else {})
+    replace_text(hydra / "config.yaml", to_yaml(overlaid(map_text(config, written), spec.templates)))
     replace_text(hydra / "overrides.yaml", to_yaml(overrides))
-    job |= {"strategy": spec.strategy, "budget": spec.config["budget"], "sharded": spec.is_sharded}
+    job |= {"strategy": spec.strategy, "budget": spec.public_config["budget"], "sharded": spec.is_sharded}
     write_json(hydra / "job.json", job | {"overrides": spec.overrides, "resumes_itself": spec.config["resume"] == AUTO})
 
 
@@ -176,7 +178,7 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def _set_aside(folder: Path) -> None:
+def set_aside(folder: Path) -> None:
     """Files that a user has put beside a run's own stay where they are."""
     files = _run_files(folder)
     names = {path.name for path in files}

@@ -19,6 +19,7 @@ from typing import Any
 
 from tightfit.engine.memory.available import usable_cores
 from tightfit.engine.memory.process import job_environment
+from tightfit.engine.spec import environment
 from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
@@ -78,7 +79,7 @@ def started(spec: JobSpec, stdout: int, stderr: int) -> Iterator[list[Rank]]:
                 watchdog.stdin.write(b"%d\n" % rank.process.pid)
                 # Sent last: a process whose launcher died before the watchdog knew of it gets no spec, and exits.
                 with contextlib.suppress(BrokenPipeError), open(spec_pipe, "w", encoding="utf-8") as pipe:
-                    json.dump(asdict(spec), pipe, default=str)
+                    json.dump(asdict(spec) | {"concealed": environment.noted()}, pipe, default=str)
             with _suspending_together(ranks):
                 yield ranks
         finally:

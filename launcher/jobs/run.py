@@ -1,8 +1,10 @@
 """Carry out one spec from start to end: run it, compare it and hold it to its gates."""
 
 from dataclasses import replace
+from pathlib import Path
 
-from tightfit.engine.spec.paths import AUTO, checkpoints_of
+from tightfit.engine.spec.environment import reveal
+from tightfit.engine.spec.paths import AUTO, checkpoints_of, checkpoints_to_resume
 from tightfit.engine.spec.result import Result
 
 from ..config.clashes import under_torchrun
@@ -11,6 +13,7 @@ from .callbacks import Hooks
 from .console import say
 from .folder import begin, is_recorded, result_of, save_result
 from .gates import CHECK_FAILED, Check, check_gates, slowdown
+from .inputs import changed_inputs, listed
 from .signals import Stop
 from .spec import JobSpec
 from .supervisor import supervise
@@ -26,12 +29,23 @@ def run_spec(spec: JobSpec, stop: Stop, hooks: Hooks | None) -> Result:
         earlier = result_of(spec) if is_recorded(spec) else None
         if earlier is not None and earlier.exit_code in (0, CHECK_FAILED):
             say(f"The job in {spec.folder} is finished: {earlier.error or earlier.status}")
+            _warn_of_changed_inputs(spec, spec.folder, "Its result is the old one: name another folder to train anew.")
             return earlier
         spec = replace(spec, continues=bool(checkpoints_of(spec.folder)))
     if hooks is None:
         return supervise(spec, stop)
+    if spec.continues or spec.config["resume"] not in (None, AUTO):
+        resumed = spec.folder if spec.continues else checkpoints_to_resume(Path(spec.config["resume"]))[0].parents[1]
+        _warn_of_changed_inputs(spec, resumed, "This run continues it, and may differ from an uninterrupted one.")
     begin(spec)
     return hooks.around_job(spec, lambda: _run(spec, stop))
+
+
+def _warn_of_changed_inputs(spec: JobSpec, run: Path, consequence: str) -> None:
+    # Where one is gone, the job was moved or now names another, which its keys show.
+    changed = [name for name in changed_inputs(run, Path(spec.cwd), {}) or () if Path(spec.cwd, reveal(name)).exists()]
+    if changed:
+        say(f"warning: {listed(changed)} changed after the run in {run} began. {consequence}", error=True)
 
 
 def _run(spec: JobSpec, stop: Stop) -> Result:

@@ -13,7 +13,7 @@ from tightfit.engine.spec.options import MemoryOptions
 from tightfit.engine.spec.paths import AUTO, RUN_FOLDER, SWEEP_FOLDER
 
 from ..config.schema import CUT_KEYS, DECLARED, STEERING_KEYS
-from ..config.settings import flatten, map_text
+from ..config.settings import flatten, map_text, overlaid
 
 MEMORY_KEYS = ("strategy", "shard", "hardware", *CUT_KEYS, *(key for key in keys_of(MemoryOptions) if key != "device"))
 
@@ -27,6 +27,7 @@ class JobSpec:
     hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own settings, resolved
     has_default_data: bool = False  # for a user's own model, where it may have been forgotten
     weights: str | None = None  # eval: the folder of weights to score
+    templates: dict[str, Any] = field(default_factory=dict)  # the keys that read the environment, unresolved
     folder: Path = Path()
     sweep_folder: Path | None = None
     continues: bool = False  # from the checkpoint in its own folder
@@ -35,6 +36,11 @@ class JobSpec:
     @property
     def strategy(self) -> str:
         return self.config["strategy"]["name"]
+
+    @property
+    def public_config(self) -> dict[str, Any]:
+        """The config that may be stored and shown: it has ``${oc.env:...}`` where the job has the variable's value."""
+        return overlaid(self.config, self.templates)
 
     @property
     def is_sharded(self) -> bool:
@@ -73,7 +79,8 @@ class JobSpec:
         return self._digest(*MEMORY_KEYS, "expect", "resume", "logger")
 
     def changed(self, **keys: Any) -> "JobSpec":
-        return replace(self, config=copy.deepcopy(self.config) | keys)
+        templates = {key: written for key, written in self.templates.items() if key not in keys}
+        return replace(self, config=copy.deepcopy(self.config) | keys, templates=templates)
 
     def plain(self, folder: Path) -> "JobSpec":
         """The same training under ``strategy=none``, with no budget, gates or checkpoints."""

@@ -9,7 +9,8 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tightfit.engine.spec.result import Result
+from tightfit.engine.spec.paths import checkpoints_of
+from tightfit.engine.spec.result import Result, with_resume_advice
 
 from .console import Channel, say
 from .folder import count_steps, is_first_rank, save_result
@@ -50,8 +51,9 @@ def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
     result = reported or Result(strategy=spec.strategy, steps=count_steps(spec.folder))
     if ending.timed_out and result.status != "ok":
         message = f"The job was stopped at timeout={spec.config['timeout']:g}s. Raise timeout, or lower steps."
-        if saved := re.search(r" Step \d+ is saved.*", result.error or ""):
-            message += saved[0]
+        if result.saved_step is not None:
+            holder = spec.folder if checkpoints_of(spec.folder) else spec.config["resume"]
+            message = with_resume_advice(message, result.saved_step, holder)
         result = replace(result, status="failed", exit_code=1, error=message)
     elif stop.signal and reported is None:
         message = "Interrupted before a checkpoint of the current step could be saved."
@@ -60,7 +62,7 @@ def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
         result = _death(result, ending.died, len(ranks), _oom_kills() > oom_kills, err.last_line)
     elif reported is None:
         result = next((report for report in ending.reports if report and report.exit_code), result)
-    if stop.signal and result is reported and _failed_with_all_saved(result):
+    if stop.signal and result is reported and (result.status, result.saved_step) == ("failed", result.steps):
         # A scheduler signals every process, and the job may need one that dies of it, such as a video decoder.
         result = replace(result, status="interrupted", exit_code=128 + stop.signal)
     elif result is not reported:
@@ -70,10 +72,6 @@ def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
         result = replace(result, error=f"{result.error} {_DEFAULT_DATA}")
     save_result(spec.folder, result)
     return result
-
-
-def _failed_with_all_saved(result: Result) -> bool:
-    return result.status == "failed" and f" Step {result.steps} is saved:" in (result.error or "")
 
 
 def _wait(ranks: list[Rank], out: Channel, err: Channel, timeout: float | None, stop: Stop) -> _Ending:

@@ -5,6 +5,7 @@ Only this process imports torch. It reports its result on a pipe too, since only
 
 import atexit
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tightfit.engine.memory.process import import_torch_lean
+from tightfit.engine.spec import environment
 from tightfit.engine.spec.checks import metric_name
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
@@ -24,14 +26,16 @@ from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 from tightfit.engine.spec.paths import AUTO
 from tightfit.engine.spec.result import Result
 
-from ..config.settings import flatten, uses_adascale
+from ..config.settings import flatten, overlaid, uses_adascale
 from .console import LOG
+from .inputs import Inputs
 from .targets import factory
 
 _TRAINED_WITH = ("model", "data", "optimizer", "scheduler", "loss", "adapter", "param_groups")
+_CHANGE_RESULT = (*_TRAINED_WITH, "seed", "shuffle", "microbatches", "precision", "clip_norm")
 
 
-def build_job(spec: dict[str, Any]) -> Job:
+def build_job(spec: dict[str, Any], inputs: Inputs) -> Job:
     config = spec["config"]
     optimizer = dict(config["optimizer"])
     adascale = None
@@ -40,21 +44,24 @@ def build_job(spec: dict[str, Any]) -> Job:
     if "betas" in optimizer:
         optimizer["betas"] = tuple(optimizer["betas"])
     resume = spec["folder"] if spec["continues"] else config["resume"] if config["resume"] != AUTO else None
-    arguments = flatten({key: config[key] for key in _TRAINED_WITH})
+    public, values = overlaid(config, spec["templates"]), flatten(config)
+    arguments = flatten({key: public[key] for key in _TRAINED_WITH})
+    templates = flatten({key: written for key, written in spec["templates"].items() if key in _CHANGE_RESULT})
     return from_config(
         Job,
         config,
         command="train" if spec["command"] == "verify" else spec["command"],
         folder=Path(spec["folder"]),
         name=spec["name"],
-        model=factory("model", config["model"]),
-        data=factory("data", config["data"]),
+        model=inputs.watching(factory("model", config["model"]), config["model"]),
+        data=inputs.watching(factory("data", config["data"]), config["data"]),
         optimizer=factory("optimizer", optimizer),
         scheduler=factory("scheduler", config["scheduler"]),
         loss=factory("loss", config["loss"]),
         adapter=config["adapter"]["_target_"] and factory("adapter", config["adapter"]),
         metrics={metric_name(metric): _metric_factory(metric) for metric in config["metrics"]},
-        config=config,
+        config=public,
+        from_environment={key: _digest(values[key]) for key, text in templates.items() if not isinstance(text, dict)},
         weights=spec["weights"] and Path(spec["weights"]),
         memory=_memory_options(config),
         adascale=adascale,
@@ -62,6 +69,11 @@ def build_job(spec: dict[str, Any]) -> Job:
         bench=from_config(BenchOptions, config),
         arguments={key: value for key, value in arguments.items() if not isinstance(value, dict)},
     )
+
+
+def _digest(value: Any) -> str:
+    """Enough bits to notice a change, and too few to guess the value from."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:3]
 
 
 def _metric_factory(metric: str | dict[str, Any]) -> Callable[[], Any] | None:
@@ -106,6 +118,7 @@ def main(spec_descriptor: int, report_descriptor: int) -> int:
     os.set_inheritable(report_descriptor, False)
     with open(spec_descriptor, encoding="utf-8") as pipe:
         spec = json.load(pipe)
+    environment.note(*spec["concealed"])
     import_torch_lean()
     from tightfit.engine.commands.run import run_job
 
@@ -117,7 +130,9 @@ def main(spec_descriptor: int, report_descriptor: int) -> int:
         print(f"error: {error}", file=sys.stderr)
         result = Result(error=str(error), exit_code=error.exit_code)
     else:
-        result = run_job(build_job(spec))
+        inputs = Inputs(Path(spec["folder"]), Path(spec["cwd"]))
+        result = run_job(build_job(spec, inputs))
+        inputs.finish()
     with open(report_descriptor, "w", encoding="utf-8") as pipe:
         json.dump(asdict(result), pipe)
     return result.exit_code

@@ -108,8 +108,10 @@ def _plugin_config(spec: JobSpec) -> DictConfig:
     """The plugin composes a config again for each job. It is to leave the run folders alone, which are ours."""
     own = [f"hydra.sweep.dir={quote(str(spec.sweep_folder))}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"]
     overrides = {"hydra": [*own, "hydra/job_logging=none"], "task": []}
-    job = spec.hydra["job"] | {"config_name": None}
-    return hydra_config(replace(spec, hydra=spec.hydra | {"overrides": overrides, "job": job}))
+    # It stores this config, so whatever may hold a value from the environment is left out, but for its own settings.
+    hydra = {key: spec.hydra[key] for key in ("launcher", "sweep", "mode", "runtime")}
+    job = {"name": spec.hydra["job"]["name"], "config_name": None, "chdir": False}
+    return hydra_config(replace(spec, config=spec.public_config, hydra=hydra | {"overrides": overrides, "job": job}))
 
 
 def _reason(errors: list[Exception]) -> str:

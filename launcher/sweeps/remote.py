@@ -1,17 +1,23 @@
 """A sweep's tasks where one of Hydra's launcher plugins runs them, such as on a node of a Slurm cluster."""
 
 import contextlib
+import io
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
+from tightfit.engine.spec import environment
+from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.result import Result
 
+from ..jobs.callbacks import importing_from_cwd
 from ..jobs.folder import save_result
 from ..jobs.signals import Stop, catching_signals
 from .task import Task, is_finished, trips_fail_fast
@@ -26,6 +32,12 @@ class RemoteTasks:
     tasks: dict[int, Task]
     mailbox: Path  # holds `stop`, and a file per task while it runs and when it has ended
     launcher_pid: int | None  # set where jobs run on the launcher's machine, and so must not outlive it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The plugin keeps the pickle in the sweep's folder. So it names variables, and the job reads them again."""
+        pickled = io.BytesIO()
+        _Concealing(pickled).dump((self.tasks, self.mailbox, self.launcher_pid))
+        return _revealed, (pickled.getvalue(), environment.noted())
 
     def __call__(self, config: DictConfig) -> None:
         index, task = config.task, self.tasks[config.task]
@@ -91,6 +103,25 @@ class RemoteTasks:
         finally:
             ended.set()
             watcher.join()
+
+
+class _Concealing(pickle.Pickler):
+    def persistent_id(self, value: Any) -> bytes | None:
+        concealed = environment.conceal(value, by_line=False) if type(value) is str else None
+        return None if concealed is None or concealed == value else os.fsencode(concealed)
+
+
+class _Revealing(pickle.Unpickler):
+    def persistent_load(self, concealed: bytes) -> str:
+        return environment.reveal(os.fsdecode(concealed))
+
+
+def _revealed(pickled: bytes, names: list[str]) -> RemoteTasks:
+    if missing := [name for name in names if name not in os.environ]:
+        raise ConfigError(f"The job reads {missing[0]}, which is not set where it runs. Have the scheduler export it.")
+    environment.note(*names)
+    with importing_from_cwd():  # a user's callbacks
+        return RemoteTasks(*_Revealing(io.BytesIO(pickled)).load())
 
 
 def _has_handler(number: int) -> bool:

@@ -44,6 +44,8 @@ def fastest(rows: list[Row], budget: str) -> Row | None:
 
 
 def _within(row: Row, text: str) -> bool:
+    if "${" in text:  # It came from the environment, and was not stored.
+        return False
     budget, result = parse_budget(text), row.result
     if budget.share is None:
         return budget.size is None or (result.peak_bytes or 0) <= budget.size

@@ -11,8 +11,9 @@ from ..config.hydra_settings import is_plugin
 from ..jobs.baseline import baseline_path
 from ..jobs.callbacks import Hooks
 from ..jobs.console import printable, say
-from ..jobs.folder import claimed, read_result, result_of
+from ..jobs.folder import claimed, read_result, record, result_of, set_aside
 from ..jobs.gates import CHECK_FAILED
+from ..jobs.inputs import changed_inputs, listed
 from ..jobs.signals import Stop, catching_signals
 from ..jobs.spec import MEMORY_KEYS, JobSpec
 from ..request import Request
@@ -36,6 +37,7 @@ def run_sweep(request: Request, catalog: Catalog, argv: list[str]) -> int:
                 sweep.run(request.specs)
             sweep.measure_baselines()
             _report(folder)
+            sweep.warn_of_stale_rows(first.cwd)
         results = [result_of(spec) for spec in sweep.specs.values()]
         if not all(map(is_finished, results)):
             say(f"To run the jobs that are not finished: launch resume='{folder}'")
@@ -52,6 +54,7 @@ class Sweep:
     stop: Stop
     specs: dict[Path, JobSpec] = field(default_factory=dict)  # those placed so far, by folder
     _failed_fast: bool = False
+    _digests: dict[Path, str] = field(default_factory=dict)  # of the user's code and data, as they are now
 
     @property
     def halted(self) -> bool:
@@ -62,6 +65,8 @@ class Sweep:
         placed = place(specs, self.folder)
         distinct = {spec.folder: spec for spec in placed}
         self.specs |= distinct
+        for spec in distinct.values():
+            self._set_aside_if_stale(spec)
         tasks = [Task(spec, self.hooks) for spec in distinct.values() if not is_finished(result_of(spec))]
         done = len(distinct) - len(tasks)
         jobs = f"{len(distinct)} {'job' if len(distinct) == 1 else 'jobs'}"
@@ -78,6 +83,24 @@ class Sweep:
         for spec in _lacking_baselines(here, started=True):
             if not self.halted:
                 Task(spec, None).run(self.stop)
+
+    def warn_of_stale_rows(self, cwd: str) -> None:
+        """The table also has the jobs of earlier commands in this folder."""
+        for row in read_rows(self.folder):
+            if row.folder not in self.specs and (changed := changed_inputs(row.folder, Path(cwd), self._digests)):
+                say(f"warning: The result of job {row.number} is from before {listed(changed)} changed.", error=True)
+
+    def _set_aside_if_stale(self, spec: JobSpec) -> None:
+        if not is_finished(result_of(spec)):
+            return
+        changed = changed_inputs(spec.folder, Path(spec.cwd), self._digests)
+        if changed is None and (spec.folder / "metrics.jsonl").exists():
+            say(f"warning: Job {spec.folder.name} is kept, but has no record of its code and data.", error=True)
+        elif changed:
+            say(f"Job {spec.folder.name} runs again, since {listed(changed)} changed.")
+            set_aside(spec.folder)
+            record(spec)
+            baseline_path(self.folder, spec.workload()).unlink(missing_ok=True)
 
     def _run_on_plugin(self, tasks: list[Task], at_once: int) -> None:
         for start in range(0, len(tasks), at_once):

@@ -70,11 +70,11 @@ def test_a_killed_job_takes_its_workers_with_it(tmp_path):
     os.close(pipe)
 
 
-def test_a_full_disk_is_named_and_costs_no_checkpoint(tmp_path, whole, capfd):
+def test_a_full_disk_costs_neither_the_run_nor_a_checkpoint(tmp_path, whole):
     full = tmp_path / "full"
-    assert run_apart(noisy(full, save_every=2), prepare=partial(after_steps, 5, limit_file_size)) == [1]
-    error = result_of(full)["error"]
-    assert "Free some disk space" in error and "Step 4 is saved" in error
+    assert run_apart(noisy(full, save_every=2), prepare=partial(after_steps, 5, limit_file_size)) == [0]
+    assert result_of(full)["saved_step"] == 4
+    assert_identical(weights(full), whole)
     assert sorted(path.name for path in (full / "checkpoints").iterdir()) == ["step-00000002", "step-00000004"]
     trained(noisy(tmp_path / "resumed", resume=full))
     assert_identical(weights(tmp_path / "resumed"), whole)

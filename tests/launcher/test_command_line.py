@@ -20,6 +20,8 @@ from tightfit.launcher.config.settings import GROUPS, flatten
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("strategy=dtr strategy.heuristc=lru", "Did you mean strategy.heuristic?"),
         ("strategy=offload slices=0", "slices=0 must be a whole number"),
+        ("save_every=0", "whole number of at least 1"),
+        ("save_every=soon", "a time such as 15m"),
         ("steps=true", "steps=true must be a whole number"),
         ("steps=", "has no value"),
         ("steps=1.000", "1 or 1000"),

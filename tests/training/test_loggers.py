@@ -96,6 +96,24 @@ def test_mlflow_goes_on_in_the_same_run_unless_the_experiment_changes(tmp_path, 
         assert points(client, same, name) == points(client, fork, name) == series(tmp_path / "second", name)
 
 
+def test_a_passing_fault_at_a_resume_starts_no_second_run(tmp_path, mlflow_runs, monkeypatch, capsys):
+    import mlflow
+
+    client, runs = mlflow_runs
+    trained(logged(tmp_path / "first", logger="mlflow"))
+    get_run, faults = mlflow.MlflowClient.get_run, [mlflow.MlflowException("the server is restarting")]
+
+    def flaky(*arguments):
+        if faults:
+            raise faults.pop()
+        return get_run(*arguments)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "get_run", flaky)
+    trained(logged(tmp_path / "second", logger="mlflow", steps=6, resume=tmp_path / "first"))
+    assert "the server is restarting" in capsys.readouterr().err
+    assert points(client, *runs(), "loss") == series(tmp_path / "second", "loss")
+
+
 def test_a_run_that_the_environment_names_gets_every_figure_of_a_new_job(tmp_path, mlflow_runs, monkeypatch):
     client, runs = mlflow_runs
     trained(logged(tmp_path / "first", logger="mlflow", steps=1))

@@ -322,7 +322,8 @@ def test_a_log_gets_a_few_plain_lines_and_a_summary(tmp_path, capsys):
     assert "\x1b" not in printed and "\r" not in printed and printed.count("\n") < 20
     for words in ("step 60/60 | loss", "valid accuracy: ", "samples/sec", "sec/epoch", "peak memory", str(tmp_path)):
         assert words in printed
-    assert {path.name for path in tmp_path.iterdir()} == {"metrics.jsonl", "plan.json", "result.json", "weights"}
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {"checkpoints", "metrics.jsonl", "plan.json", "result.json", "weights"}
 
 
 def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, monkeypatch):

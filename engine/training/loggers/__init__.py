@@ -1,1 +1,1 @@
-"""Send a run's config and figures to TensorBoard, Weights & Biases or MLflow."""
+"""Send a run's config and metrics to TensorBoard, Weights & Biases or MLflow."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-Row = tuple[int, dict[str, float]]  # a step and its figures
+Row = tuple[int, dict[str, float]]  # a step and its metrics
 
 
 class Logger(Protocol):

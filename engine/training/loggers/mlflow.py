@@ -1,6 +1,5 @@
 """MLflow, through its client: the module's own functions tie a run to one thread, and end it at exit as finished."""
 
-import contextlib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 from .logger import Row
 
-_LAST_STEPS = "tightfit.last_steps"  # a tag: up to which step the run has training's and validation's figures
+_LAST_STEPS = "tightfit.last_steps"  # a tag: up to which step the run has training's and validation's metrics
 _STATUSES = {"ok": "FINISHED", "interrupted": "KILLED"}
 _DEFAULT_EXPERIMENT = "0"
 
@@ -27,7 +26,7 @@ class MLflow:
         continued = self._continued(run)
         found = continued or self._named() or self._client.create_run(self._experiment(), run_name=name)
         self._id, had = found.info.run_id, found.data.params
-        # The figures that a run named by MLFLOW_RUN_ID has already are another job's.
+        # The metrics that a run named by MLFLOW_RUN_ID has already are another job's.
         self._last_steps = json.loads(found.data.tags.get(_LAST_STEPS, "{}")) if continued else {}
         self._client.update_run(self._id, status="RUNNING")
         values = dict(_flattened(config))
@@ -40,8 +39,8 @@ class MLflow:
 
     def log(self, rows: Sequence[Row]) -> None:
         last_steps, points, now = dict(self._last_steps), [], int(time.time() * 1000)
-        for self._step, figures in rows:
-            for name, value in figures.items():
+        for self._step, metrics in rows:
+            for name, value in metrics.items():
                 kind = "validation" if name.startswith("val_") else "training"
                 if self._step > self._last_steps.get(kind, 0):
                     points.append(self._entities.Metric(_key(name), value, now, self._step))
@@ -58,10 +57,13 @@ class MLflow:
 
     def _continued(self, run: str | None) -> Any:
         """None if it has been deleted since, or is on another server."""
-        with contextlib.suppress(self._refusal):
-            if run is not None and (found := self._client.get_run(run)).info.lifecycle_stage == "active":
-                return found
-        return None
+        try:
+            found = None if run is None else self._client.get_run(run)
+        except self._refusal as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # A passing fault must not start a second run.
+                raise
+            return None
+        return found if found and found.info.lifecycle_stage == "active" else None
 
     def _named(self) -> Any:
         run = os.environ.get("MLFLOW_RUN_ID")

@@ -23,8 +23,8 @@ class TensorBoard:
         return name
 
     def log(self, rows: Sequence[Row]) -> None:
-        for self._step, figures in rows:
-            for name, value in figures.items():
+        for self._step, metrics in rows:
+            for name, value in metrics.items():
                 self._writer.add_scalar(name, value, self._step)
         self._writer.flush()
 

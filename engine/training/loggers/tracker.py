@@ -8,6 +8,7 @@ import math
 import threading
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ...memory.process import shed_library_pages
@@ -24,7 +25,7 @@ SECONDS_BETWEEN_SENDS = 2.0
 SECONDS_TO_FINISH = 120.0
 SECONDS_TO_FINISH_AFTER_A_FAILURE = 15.0
 _BYTES_PER_SEND = 16 * 1024
-_NOT_FIGURES = ("format", "exit_code")
+_NOT_METRICS = ("format", "exit_code")
 
 
 class Tracker:
@@ -37,6 +38,7 @@ class Tracker:
         self._thread = threading.Thread(target=self._follow, name=self._name, daemon=True)
         self._ending = threading.Event()
         self._history: Path | None = None
+        self._begin: Callable[[], str] | None = None  # a start that is still to be tried again
         self._sent_bytes = 0
         self._result = Result()
         self._failure: str | None = None
@@ -53,10 +55,14 @@ class Tracker:
         settings = json.dumps([job.arguments, job.batch_size, job.seed], sort_keys=True, default=str)
         experiment = f"{self._name}:{zlib.crc32(settings.encode())}:"
         run = saved.removeprefix(experiment) if saved and saved.startswith(experiment) else None
+        begin = partial(self._logger.start, _run_name(self._folder), job.config, run)
         try:
-            run = self._logger.start(_run_name(self._folder), job.config, run)
+            run = begin()
         except Exception as error:
-            raise self._cannot_start(error) from None
+            if run is None:
+                raise self._cannot_start(error) from None
+            # It has worked for this run before, so the fault may pass, and a requeued job must not die of it.
+            self._begin, self._failure = begin, _one_line(error)
         self._thread.start()
         return experiment + run
 
@@ -68,7 +74,7 @@ class Tracker:
             self._has_warned = True
             self._warn(
                 f"logger={self._name} failed ({self._failure}). The job goes on, and tries it again; "
-                "metrics.jsonl and result.json have every figure."
+                "metrics.jsonl and result.json have them all."
             )
 
     def finish(self, result: Result) -> None:
@@ -107,7 +113,7 @@ class Tracker:
             self._try(self._send)
         self._try(self._send)
         fields = self._result.to_json().items()
-        summary = {name: float(v) for name, v in fields if isinstance(v, int | float) and name not in _NOT_FIGURES}
+        summary = {name: float(v) for name, v in fields if isinstance(v, int | float) and name not in _NOT_METRICS}
         self._try(self._logger.finish, self._result.status, summary)
 
     def _try(self, call: Callable[..., None], *arguments: object) -> None:
@@ -118,6 +124,9 @@ class Tracker:
 
     def _send(self) -> None:
         assert self._logger is not None
+        if self._begin is not None:
+            self._begin()
+            self._begin = None
         if self._history is None:
             return
         with self._history.open("rb") as file:
@@ -128,9 +137,9 @@ class Tracker:
 
 
 def _row(line: bytes) -> Row:
-    figures = json.loads(line)
-    step = figures.pop("step")
-    return step, {name: math.nan if value is None else float(value) for name, value in figures.items()}
+    metrics = json.loads(line)
+    step = metrics.pop("step")
+    return step, {name: math.nan if value is None else float(value) for name, value in metrics.items()}
 
 
 def _run_name(folder: Path) -> str:

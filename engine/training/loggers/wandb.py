@@ -29,14 +29,14 @@ class WeightsAndBiases:
         return self._run.id
 
     def log(self, rows: Sequence[Row]) -> None:
-        for step, figures in rows:
+        for step, metrics in rows:
             last_step = self._latest.get("step", 0)
             new = {
-                name: value for name, value in figures.items() if step > last_step or self._latest.get(name) != value
+                name: value for name, value in metrics.items() if step > last_step or self._latest.get(name) != value
             }
             if step >= last_step and new:
                 self._run.log({"step": step, **new})
-                self._latest = {"step": step, **figures}
+                self._latest = {"step": step, **metrics}
 
     def finish(self, status: str, summary: Mapping[str, float]) -> None:
         try:

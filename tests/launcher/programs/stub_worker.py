@@ -37,8 +37,8 @@ def save_and_exit(number, frame):
     error = f"Stopped by a signal. Step 1 is saved: continue with resume={folder}"
     print(f"last words\nerror: {error}", file=sys.stderr)
     if act == "loses_helper":
-        finish(steps=1, error=error.replace("Stopped by a signal", "BrokenPipeError"))
-    finish(status="interrupted", exit_code=128 + number, error=error)
+        finish(steps=1, saved_step=1, error=error.replace("Stopped by a signal", "BrokenPipeError"))
+    finish(status="interrupted", saved_step=1, exit_code=128 + number, error=error)
 
 
 if act == "die" or (act == "last_rank_dies" and rank != "0"):

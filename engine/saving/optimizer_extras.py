@@ -1,4 +1,4 @@
-"""What an optimizer learns apart from each weight's state, such as a step size that it keeps in ``param_groups``.
+"""An optimizer's extras: its state that belongs to no weight, such as a step size that it keeps in ``param_groups``.
 
 Those lie among its settings, and a resumed job's own settings must win. So only what differs from the optimizer as it
 was built is saved.
@@ -16,7 +16,7 @@ from ..spec.errors import ConfigError
 from .tensor_file import Stored
 from .values import pack, unpack
 
-_NOT_LEARNT = ("params", "param_names", "lr")  # the loop sets the rate before each step
+_NOT_EXTRAS = ("params", "param_names", "lr")  # the loop sets the rate before each step
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Settings:
         return cls([{key: _frozen(value) for key, value in table.items()} for table in _tables(optimizer)])
 
 
-def save_learnt(optimizer: Optimizer, built: Settings, name: str, tensors: dict[str, Tensor]) -> Any:
+def save_extras(optimizer: Optimizer, built: Settings, name: str, tensors: dict[str, Tensor]) -> Any:
     changed = [
         {key: value for key, value in table.items() if key not in before or before[key] != _frozen(value)}
         for table, before in zip(_tables(optimizer), built.tables, strict=False)
@@ -38,11 +38,11 @@ def save_learnt(optimizer: Optimizer, built: Settings, name: str, tensors: dict[
     return pack(changed, name, tensors)
 
 
-def load_learnt(saved: Any, stored: Mapping[str, Stored], optimizer: Optimizer, device: torch.device) -> None:
+def load_extras(saved: Any, stored: Mapping[str, Stored], optimizer: Optimizer, device: torch.device) -> None:
     attributes, state, *groups = unpack(saved, stored, torch.empty(0, device=device))
     if any(groups) and len(groups) != len(optimizer.param_groups):
         raise ConfigError(
-            f"{type(optimizer).__name__} has learnt values for {len(groups)} parameter groups, and this job has "
+            f"{type(optimizer).__name__} has saved values for {len(groups)} parameter groups, and this job has "
             f"{len(optimizer.param_groups)}. Resume with the param_groups that wrote the checkpoint."
         )
     targets: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
@@ -56,7 +56,7 @@ def _tables(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """Its own numbers, its state that belongs to no weight, and each group's values."""
     numbers = {key: value for key, value in vars(optimizer).items() if _is_number(value)}
     state = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
-    groups = [{key: group[key] for key in group if key not in _NOT_LEARNT} for group in optimizer.param_groups]
+    groups = [{key: group[key] for key in group if key not in _NOT_EXTRAS} for group in optimizer.param_groups]
     return [numbers, state, *groups]
 
 

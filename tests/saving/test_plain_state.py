@@ -1,0 +1,100 @@
+"""A resume brings back what a model keeps in plain attributes, or says that it cannot."""
+
+import itertools
+import random
+import sys
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import partial
+
+import numpy
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from toy_jobs import assert_identical, memory, mlp, run, toy, trained
+
+CALLS = 0
+
+
+@dataclass(slots=True)
+class Average:
+    value: float = 0.0
+
+
+class Stateful(nn.Module):
+    passes = 0
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        global CALLS
+        CALLS = Stateful.passes = 0
+        self.body, self.scale, self.table = mlp(), scale, torch.ones(1000)
+        self.count, self.ticket, self.first, self.hidden = 0, itertools.count(3, 2), True, None
+        self.total, self.bank = torch.zeros(()), numpy.zeros((4, 3), "f4")
+        self.row = self.bank[0]  # which must stay a view
+        self.seen, self.recent, self.average = Counter(), deque(maxlen=2), Average()
+        self.draws = [random.Random(0), numpy.random.default_rng(0), numpy.random.RandomState(0)]
+        self.generator = torch.Generator().manual_seed(0)
+        self.teacher = [nn.BatchNorm1d(6)]  # hidden from the model's own lists
+
+    def forward(self, x):
+        global CALLS
+        CALLS, Stateful.passes, self.count = CALLS + 1, Stateful.passes + 1, self.count + 1
+        self.bank += 1
+        self.seen["rows"] += len(x)
+        self.recent.append(self.count)
+        self.average.value += 0.5
+        numbers = [CALLS, self.passes, self.count, next(self.ticket), float(self.row[0]), self.seen["rows"]]
+        numbers += [sum(self.recent), self.average.value, hasattr(self, "first"), *(d.random() for d in self.draws)]
+        vars(self).pop("first", None)
+        self.teacher[0](x)
+        x = x + self.total.add_(1) * torch.rand((), generator=self.generator) + self.teacher[0].running_mean
+        out = self.body(x) + (0 if self.hidden is None else self.hidden.detach())
+        self.hidden = out.mean(0)
+        return out * self.scale / (1 + 0.01 * sum(numbers))
+
+
+@pytest.mark.parametrize("options", [memory(), memory("offload", slices=2)], ids=["none", "offload"])
+def test_a_resume_keeps_plain_state(tmp_path, capsys, options):
+    job = partial(toy, model=Stateful, memory=options)
+    trained(job(tmp_path / "first", steps=2))
+    trained(job(tmp_path / "second", steps=3, resume=tmp_path / "first"))
+    resumed = trained(job(tmp_path / "third", steps=5, resume=tmp_path / "second"))
+    assert "warning" not in capsys.readouterr().err
+    assert_identical(resumed, trained(toy(tmp_path / "whole", model=Stateful, steps=5)))
+
+
+def test_what_training_left_alone_is_not_saved_and_follows_the_resuming_job(tmp_path):
+    trained(toy(tmp_path / "first", model=Stateful, steps=2))
+    [file] = tmp_path.glob("first/checkpoints/*/*.safetensors")
+    assert "plain/0/model.total" in load_file(file) and "plain/0/model.table" not in load_file(file)
+    model = Stateful(scale=2.0)
+    trained(toy(tmp_path / "then", model=lambda: model, steps=2, resume=tmp_path / "first"))
+    assert (model.scale, model.count, sys.modules[__name__].CALLS) == (2.0, 2, 2)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.noise, self.made_later = mlp(), (n / 100 for n in range(100)), None
+
+    def forward(self, x):
+        self.made_later = self.made_later or Average()
+        return self.body(x + next(self.noise))
+
+
+def test_what_cannot_be_kept_is_named_when_it_is_saved_and_when_it_is_missed(tmp_path, capsys):
+    for name, resume in (("first", None), ("then", tmp_path / "first")):
+        trained(toy(tmp_path / name, model=Streaming, steps=3 if resume else 2, resume=resume))
+        assert capsys.readouterr().err.count("cannot hold model.noise, model.made_later.") == 1
+
+
+def test_a_step_that_fails_after_changing_an_attribute_is_said_to_have(tmp_path, capsys):
+    def failing():
+        model = Stateful()
+        model.register_forward_hook(lambda *_: 1 / 0 if model.count == 6 else None)
+        return model
+
+    assert run(toy(tmp_path, model=failing, steps=8)).saved_step == 5
+    assert "attributes may hold a part of it" in capsys.readouterr().err
