@@ -1,4 +1,4 @@
-"""The figures that ``metrics`` asks for, computed by torchmetrics over one pass through the validation set."""
+"""What the ``metrics`` key asks for, computed by torchmetrics over one pass through the validation set."""
 
 import base64
 import contextlib
@@ -64,11 +64,11 @@ class Metrics:
             f"val_{name}": self._direction(name) for name in wanted
         }
 
-    def metric_of(self, figure: str) -> str | None:
-        """The key of ``lower_is_better`` for a figure, which may be one of a metric's several, as ``val_NAME_0`` is."""
-        if figure in self.lower_is_better:
-            return figure
-        owners = (f"val_{name}" for name, make in self._wanted.items() if make and figure.startswith(f"val_{name}_"))
+    def metric_of(self, reported: str) -> str | None:
+        """The key of ``lower_is_better`` for a name that may be one of a metric's several, as ``val_NAME_0`` is."""
+        if reported in self.lower_is_better:
+            return reported
+        owners = (f"val_{name}" for name, make in self._wanted.items() if make and reported.startswith(f"val_{name}_"))
         return max(owners, key=len, default=None)
 
     def reset(self) -> None:
@@ -88,12 +88,12 @@ class Metrics:
                 metric.update(*self._inputs(name, metric, outputs, targets))
 
     def compute(self) -> dict[str, float]:
-        """Over all that any process has seen. Every process calls it, and gets the same figures."""
+        """Over all that any process has seen. Every process calls it, and gets the same values."""
         tasks = self._ranks.gather(self._task) if self._wanted else []
         scorers = [rank for rank, task in enumerate(tasks) if task is not None]
-        figures: dict[str, float] = {}
+        values: dict[str, float] = {}
         if not scorers:
-            return figures
+            return values
         with self._ranks.together(), self._controller.unplanned(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # of a process that scored nothing
             if self._task is None:
@@ -103,9 +103,9 @@ class Metrics:
                 for name, metric in self._running.items():
                     self._share_states(metric, scorers)
                     with _naming(name):
-                        figures |= _figures(f"val_{name}", metric.compute())
+                        values |= _by_name(f"val_{name}", metric.compute())
         self.reset()
-        return figures
+        return values
 
     def _direction(self, name: str) -> bool | None:
         if self._wanted[name] is None:
@@ -142,11 +142,16 @@ class Metrics:
                 f"metrics: {name} takes up to {MAX_CONFUSED_CLASSES} classes, and the model has {classes}. "
                 "Choose accuracy or perplexity."
             )
-        if name == "auroc" and task["task"] != "binary":
-            return _auroc_of_those_present(self._library, task)
         kind = getattr(self._library.text if known.takes == "logits" else self._library, known.class_name)
+        options = known.options | (task if known.takes in ("classes", "probabilities") else {})
         with _naming(name):
-            return kind(**known.options, **(task if known.takes in ("classes", "probabilities") else {}))
+            metric = kind(**options)  # of the class for this task
+        if name == "matthews":
+            return _matthews(type(metric), task)
+        # torchmetrics leaves absent classes out only where it counts hits among exclusive classes.
+        if known.options == _MACRO and ("num_labels" in task or (classes and known.takes == "probabilities")):
+            return _over_those_present(type(metric), classes or task["num_labels"])
+        return metric
 
     def _inputs(self, name: str, metric: Any, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Given logits, torchmetrics would guess from each batch's range whether they are probabilities."""
@@ -188,20 +193,36 @@ def _import_torchmetrics() -> Any:
     return torchmetrics
 
 
-def _auroc_of_those_present(library: Any, task: dict[str, Any]) -> Any:
-    """torchmetrics' macro average counts a class that validation lacks as 0, so a perfect model would score less."""
-    classes, labels = task.get("num_classes"), task.get("num_labels")
-    parent: Any = library.classification.MulticlassAUROC if classes else library.classification.MultilabelAUROC
+def _over_those_present(kind: Any, size: int) -> Any:
+    """A macro average. A class that validation lacks would count as 0, so that a perfect model scored less."""
 
-    class AUROC(parent):
+    class Present(kind):
         def compute(self) -> Tensor:
-            targets = library.utilities.dim_zero_cat(self.target)
-            counts = targets.bincount(minlength=classes) if classes else targets.sum(0)
+            if hasattr(self, "tp"):
+                is_present = self.tp + self.fp + self.fn > 0
+            else:
+                targets = torch.cat(self.target) if isinstance(self.target, list) else self.target
+                counts = targets.bincount(minlength=size) if targets.dim() == 1 else targets.sum(0)
+                is_present = counts > 0
+                if "AUROC" in kind.__name__:  # which needs negatives too
+                    is_present &= counts < len(targets)
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "No (positive|negative) samples")
-                return super().compute()[(counts > 0) & (counts < len(targets))].mean()
+                warnings.filterwarnings("ignore", "No (positive|negative) samples|Average precision score for")
+                return super().compute()[is_present].mean()
 
-    return AUROC(classes or labels, average="none")
+    return Present(size, average="none")
+
+
+def _matthews(kind: Any, task: dict[str, Any]) -> Any:
+    """A constant has no correlation. For two classes, torchmetrics gives one that nears 1 as a class gets rare."""
+
+    class Matthews(kind):
+        def compute(self) -> Tensor:
+            counts = self.confmat.sum(0) if self.confmat.dim() == 3 else self.confmat
+            varies = all(counts.sum(side).count_nonzero() > 1 for side in (0, 1))
+            return super().compute() if varies else torch.zeros(())
+
+    return Matthews(**{key: value for key, value in task.items() if key != "task"})
 
 
 def _task_of(predictions: Predictions, outputs: Tensor) -> dict[str, Any]:
@@ -217,14 +238,14 @@ def _takes(metric: Any) -> str:
     return "probabilities" if any(home.startswith("torchmetrics.classification") for home in homes) else "values"
 
 
-def _figures(name: str, value: Any) -> dict[str, float]:
-    """A metric with several values, as one for each class, gives a figure for each."""
+def _by_name(name: str, value: Any) -> dict[str, float]:
+    """A metric with several values, as one for each class, gives a name to each."""
     if isinstance(value, Tensor):
         value = value.item() if value.numel() == 1 else value.tolist()
     if isinstance(value, int | float):
         return {name: float(value)}
     parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {inner: figure for key, part in parts for inner, figure in _figures(f"{name}_{key}", part).items()}
+    return {inner: own for key, part in parts for inner, own in _by_name(f"{name}_{key}", part).items()}
 
 
 @contextlib.contextmanager

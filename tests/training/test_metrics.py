@@ -97,6 +97,26 @@ def test_auroc_leaves_out_a_class_that_validation_lacks(tmp_path):
     assert result["val_auroc"] == pytest.approx(sum(each).item() / 2)
 
 
+def fixed(weight):
+    model = nn.Linear(6, len(weight), bias=False)
+    model.weight.data.copy_(weight)
+    return {"model": lambda: model, "optimizer": partial(torch.optim.SGD, lr=0), "steps": 1}
+
+
+def test_a_perfect_model_scores_1_though_validation_lacks_a_label(tmp_path):
+    inputs, names = torch.eye(6)[:2].repeat(4, 1) * 2 - 1, ["average_precision", "auroc", "f1", "precision", "recall"]
+    rows = list(zip(inputs, (inputs[:, :3] > 0).float(), strict=True))
+    keys = {"data": lambda: {"train": rows, "val": rows}, "loss": nn.BCEWithLogitsLoss, **fixed(torch.eye(6)[:3])}
+    result = scored(tmp_path, [*names, "matthews"], **keys)
+    assert [result[f"val_{name}"] for name in (*names, "matthews")] == pytest.approx([1] * 6)
+
+
+def test_a_model_that_always_gives_one_class_has_a_matthews_of_0(tmp_path):
+    rows = [(torch.ones(6), int(number == 0)) for number in range(20)]
+    result = scored(tmp_path, ["matthews"], data=lambda: {"train": rows, "val": rows}, **fixed(torch.zeros(2, 6)))
+    assert result["val_matthews"] == 0
+
+
 def test_one_of_a_metrics_values_can_choose_the_best_weights(tmp_path):
     each = partial(torchmetrics.classification.MulticlassHammingDistance, 3, average=None)
     result = scored(tmp_path, {"each": each}, data=with_validation, keep_best="val_each_1", eval_every=1)
