@@ -6,5 +6,5 @@ r: 8           # the rank of each update
 alpha: 16      # updates are scaled by alpha / r
 dropout: 0.0   # on the updates' input
 targets: null  # layer names such as [q_proj,v_proj], or one regular expression; null is every linear layer but the head
-suits:
+optimizer_defaults:
   lr: 5.0e-4   # what a Hugging Face model takes unless you set optimizer.lr

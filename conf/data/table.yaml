@@ -13,6 +13,6 @@ encoding: null      # of text files; null detects it
 length: ${oc.select:model.context,null}      # tokens per row, at most
 tokenizer: ${oc.select:model.tokenizer,null}  # a Hugging Face name or folder
 task: ${oc.select:model.task,null}
-suits:              # what model=hf takes unless you set these keys of it
+model_defaults:     # what model=hf takes unless you set these keys of it
   task: sequence_classification
   context: 128

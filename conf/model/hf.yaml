@@ -14,9 +14,9 @@ model:
   dtype: float32       # of the weights: float32, bfloat16, float16, or auto for the checkpoint's
   config: {}           # laid over the model's own: +model.config.KEY=VALUE
   tokenizer: ${.name}  # what text is encoded with
-  task: ${oc.select:data.suits.task,causal_lm}
-  context: ${oc.select:data.suits.context,128}  # tokens per row; text, chat and table data follow it
+  task: ${oc.select:data.model_defaults.task,causal_lm}
+  context: ${oc.select:data.model_defaults.context,128}  # tokens per row; text, chat and table data follow it
 
 batch_size: 2
 optimizer:
-  lr: ${oc.select:adapter.suits.lr,5.0e-5}
+  lr: ${oc.select:adapter.optimizer_defaults.lr,5.0e-5}

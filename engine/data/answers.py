@@ -4,45 +4,45 @@ In a sequence, a token that counts in the loss is stored as it is, and any other
 """
 
 import itertools
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 
 from ..spec.errors import ConfigError
-from .conversations import Conversation, read_conversation
+from .conversations import is_preference, read_conversation
 from .corpus import CHARACTERS_PER_TOKEN, in_groups
-from .records import Record, shown
+from .labels import label_name
+from .records import Record, folded, shown
 from .store import Tally
+from .templates import Rendering, Template, shared
 
 _SHOWN_PARTS, _SHOWN_CHARACTERS = 6, 400
-_CALLS = "tool calls"
-
-
-@dataclass
-class Rendering:
-    text: str
-    spans: list[tuple[int, int]]  # of the answers, in characters
-    is_cut: bool = False
+# Labels that may be verdicts on the answers, or may be classes.
+_MAYBE_BAD = {"0", "-1", "no", "bad", "rejected", "undesirable", "thumbs_down"}
+_MAYBE_GOOD = {"1", "yes", "good", "chosen", "desirable", "thumbs_up", "true", ""}
 
 
 def tokens_of(sequence: numpy.ndarray) -> numpy.ndarray:
     return numpy.maximum(sequence, ~sequence)
 
 
-def encode_chats(tokenizer: Any, length: int, records: Iterator[Record], tally: Tally) -> Iterator[list[numpy.ndarray]]:
-    """The sequences of each conversation that has an answer in its first ``length`` tokens."""
-    tried: set[str] = set()
+def encode_chats(
+    tokenizer: Any, length: int, verdicts: tuple[str, ...], records: Iterator[Record], tally: Tally
+) -> Iterator[list[numpy.ndarray]]:
+    """The sequences of each conversation that has an answer in its first ``length`` tokens.
+
+    ``verdicts`` are the columns that may mark an answer as bad.
+    """
+    template = Template(tokenizer)
+    tally.end_token = template.end_token
 
     def render(record: Record) -> tuple[Record, list[Rendering]]:
-        conversation = read_conversation(record)
-        renderings = _render(tokenizer, conversation, length * CHARACTERS_PER_TOKEN)
-        if renderings:
-            _note_unseen(tokenizer, conversation, tried, tally)
-        return record, renderings
+        if is_preference(record):
+            tally.notes.setdefault("Of a preference pair, only the chosen answer is trained on", record.place)
+        return record, template.render(read_conversation(record), length * CHARACTERS_PER_TOKEN, tally.notes)
 
+    records = _without_bad_answers(records, verdicts, tally)
     for group in in_groups(map(render, records), lambda item: sum(len(rendering.text) for rendering in item[1])):
         for record, renderings in group:
             for rendering in renderings:
@@ -61,88 +61,27 @@ def encode_chats(tokenizer: Any, length: int, records: Iterator[Record], tally: 
             yield kept
 
 
-def _render(tokenizer: Any, conversation: Conversation, limit: int) -> list[Rendering]:
-    """One text, unless the template rewrites earlier turns, as those do that drop past reasoning.
-
-    Then an answer gets a text of its own, so that it follows what the model will see when it answers.
-    """
-    renderings: list[Rendering] = []
-    for at in conversation.answers:
-        prompt = _apply(tokenizer, conversation, at, add_generation_prompt=True)
-        text = _apply(tokenizer, conversation, at + 1, add_generation_prompt=False)
-        span = (_answer_start(prompt, text, conversation.messages[at]["content"]), len(text))
-        earlier = renderings.pop().spans if renderings and text.startswith(renderings[-1].text) else []
-        renderings.append(Rendering(text[:limit], [*earlier, span], len(text) > limit))
-        if len(text) > limit:
-            break
-    return renderings
-
-
-def _note_unseen(tokenizer: Any, conversation: Conversation, tried: set[str], tally: Tally) -> None:
-    """A template passes over what it does not know. Try it on the first of each kind, with and without."""
-    for kind, at, other in _alterations(conversation):
-        if kind not in tried:
-            tried.add(kind)
-            try:
-                if (
-                    len({_apply(tokenizer, one, at + 1, add_generation_prompt=False) for one in (conversation, other)})
-                    > 1
-                ):
-                    continue
-            except ConfigError:  # To miss the part, it has to read it.
-                continue
-            if kind == _CALLS:
-                raise ConfigError(
-                    f"{conversation.place}: the chat template leaves out tool_calls, so the model would learn to "
-                    "answer without them. Choose a model that calls tools, or a data.template that shows them."
-                )
-            tally.unseen[kind] = conversation.place
-
-
-def _alterations(conversation: Conversation) -> Iterator[tuple[str, int, Conversation]]:
-    """Each part that a template may leave out, the first answer to depend on it, and the conversation without it."""
-    messages = conversation.messages
-    if conversation.tools:
-        yield "the tools", conversation.answers[0], replace(conversation, tools=None)
-    for at, message in enumerate(messages[: conversation.answers[-1] + 1]):
-        if "tool_calls" in message and at in conversation.answers:
-            kind, other = _CALLS, {key: value for key, value in message.items() if key != "tool_calls"}
-        elif message["role"] in ("system", "tool") and message["content"].strip():
-            kind, other = f"{message['role']} messages", message | {"content": "0" + message["content"]}
-        else:
+def _without_bad_answers(records: Iterator[Record], columns: tuple[str, ...], tally: Tally) -> Iterator[Record]:
+    """KTO's files hold answers to imitate and answers to avoid, told apart by true and false."""
+    doubt, has_classes = None, False
+    for record in records:
+        column = next((name for name in columns if name in record.fields), "")
+        value = record.fields.get(column)
+        verdict = "" if value is None else folded(label_name(value))
+        answers = (record.fields.get(name) for name in ("completion", "response", "output", "answer"))
+        if verdict == "false" and not any(folded(answer).rstrip(".") in ("false", "no") for answer in answers):
+            tally.drop(f"with an answer that {column} marks as bad", record.place)
             continue
-        answer = next(answer for answer in conversation.answers if answer >= at)
-        yield kind, answer, replace(conversation, messages=[*messages[:at], other, *messages[at + 1 :]])
-
-
-def _apply(tokenizer: Any, conversation: Conversation, count: int, add_generation_prompt: bool) -> str:
-    from jinja2 import TemplateError
-
-    try:
-        return tokenizer.apply_chat_template(
-            conversation.messages[:count],
-            tools=conversation.tools,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-        )
-    except (TemplateError, TypeError, ValueError) as error:
+        if verdict in _MAYBE_BAD or verdict == "false":
+            doubt = doubt or f"{record.place} has the {column} `{shown(value)}`"
+        else:
+            has_classes |= verdict not in _MAYBE_GOOD
+        yield record
+    if doubt and not has_classes:
         raise ConfigError(
-            f"{conversation.place}: the chat template refuses this conversation: {shown(error, 200).rstrip('.')}. "
-            "Mend or remove the row, or set data.template."
-        ) from None
-
-
-def _answer_start(prompt: str, text: str, answer: str) -> int:
-    """After the generation prompt. A few templates word the prompt otherwise once it is answered."""
-    if text.startswith(prompt):
-        return len(prompt)
-    parting = _shared(prompt, text)
-    return max(parting, text.rfind(answer.strip()) if answer.strip() else 0)
-
-
-def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of their common beginning."""
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+            f"{doubt}, which may mark its answer as bad or may be a class. To train on every answer, set "
+            "data.label=null. Otherwise remove the bad rows, or write the column as true and false."
+        )
 
 
 def _encode(tokenizer: Any, renderings: list[Rendering]) -> Iterator[numpy.ndarray]:
@@ -159,7 +98,7 @@ def _encode(tokenizer: Any, renderings: list[Rendering]) -> Iterator[numpy.ndarr
             bounds = numpy.searchsorted([end for _, end in batch["offset_mapping"][row]], marks, side="right").tolist()
         else:
             starts = tokenizer([rendering.text[:mark] for mark in marks], **options)["input_ids"]
-            bounds = [_shared(start, batch["input_ids"][row]) for start in starts]
+            bounds = [shared(start, batch["input_ids"][row]) for start in starts]
         sequence = ~tokens
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             sequence[max(start, 1) : end] = tokens[max(start, 1) : end]  # nothing predicts the first token

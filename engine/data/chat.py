@@ -1,6 +1,7 @@
 """``data=chat``: conversations as tokens, of which only the answers' count in the loss."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,14 @@ from torch.utils.data import Dataset
 
 from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
+from ..spec.text import read_text
 from .answers import encode_chats, tokens_of
 from .checks import require_counts, require_flags, require_path, require_task
 from .conversations import COLUMNS
 from .corpus import Corpus, Part, counted, padded_width
-from .files import encoding_of, open_text, reading
 from .info import DataInfo
 from .packing import pack as pack_rows
+from .records import folded
 from .tokenizer import keep_files, load_tokenizer, require_length
 from .tokens import IGNORED
 
@@ -80,15 +82,16 @@ def load(
     val_fraction: float | None = None,
     pack: bool = False,
     template: str | None = None,
+    label: str | None = "label",
     subset: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
     task: str | None = None,
-    suits: Mapping[str, Any] | None = None,
+    model_defaults: Mapping[str, Any] | None = None,
 ) -> dict[str, Chats]:
-    """``task`` is the model's. ``suits`` has the ``context`` that serves where the model names none."""
+    """``task`` is the model's. ``model_defaults`` has the ``context`` that serves where the model names none."""
     require_task("chat", task, "causal_lm")
-    length = (suits or {}).get("context", 512) if length is None else length
+    length = (model_defaults or {}).get("context", 512) if length is None else length
     require_counts("data", least=2, length=length)
     require_flags("data", pack=pack)
     corpus = Corpus(path, val_path, val_fraction, subset, split, encoding)
@@ -96,7 +99,10 @@ def load(
     require_length(encoder, length)
     _set_template(encoder, template)
     files, padding = keep_files(encoder), encoder.pad_token_id or 0
-    parts = corpus.encode(COLUMNS, partial(encode_chats, encoder, length), ["chat", files.name, length])
+    verdicts = () if label is None else (folded(label), "kto_tag")
+    columns = replace(COLUMNS, optional=COLUMNS.optional + verdicts)
+    settings = ["chat", files.name, length, label]
+    parts = corpus.encode(columns, partial(encode_chats, encoder, length, verdicts), settings)
     del encoder  # or its tables would count against the budget for the whole run
 
     # Any token will do, and a padding token that was added to the tokenizer alone has no embedding.
@@ -105,13 +111,13 @@ def load(
     train = datasets["train"]
     lengths = train.lengths()
     packed = f"Packed into {counted(len(train), 'row')} of {length} tokens, {lengths.mean() / length:.0%} full."
-    unseen = [
-        f"The template leaves out {kind}, as at {place}." for kind, place in parts["train"].store.tally.unseen.items()
-    ]
+    end_token = corpus.tallies[0].end_token
+    endless = "Neither the template nor the tokenizer has an end token, so the model will not learn to stop."
     train.info = DataInfo(
-        summary=corpus.summary(parts, *unseen, packed * pack),
+        summary=corpus.summary(parts, endless * (end_token is None), packed * pack),
         tokenizer=str(files),
         vocabulary=corpus.largest_token + 1,
+        end_token=end_token,
         is_packed=pack,
         lengths=lengths,
     )
@@ -124,8 +130,7 @@ def _set_template(tokenizer: Any, template: str | None) -> None:
         tokenizer.chat_template = PLAIN_TEMPLATE
     elif template is not None:
         path = require_path("data.template", template, "a file with a Jinja chat template, or to plain")
-        with reading(path), open_text(path, encoding_of(path)) as file:
-            tokenizer.chat_template = file.read()
+        tokenizer.chat_template = read_text(path)
     if not tokenizer.chat_template:
         raise ConfigError(
             f"The tokenizer {tokenizer.name_or_path} has no chat template. Choose the model's instruct version, "

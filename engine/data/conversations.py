@@ -1,5 +1,6 @@
 """Turn a row in any of the usual layouts into the messages that a chat template takes."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from .records import Columns, Record, folded, shown
 
+_PREFERENCE = ("chosen", "rejected")
 COLUMNS = Columns(
     layouts=(
         ("messages",),
@@ -17,6 +19,7 @@ COLUMNS = Columns(
         ("instruction", "response"),
         ("prompt", "response"),
         ("question", "answer"),
+        _PREFERENCE,
     ),
     optional=("input", "context", "system", "history", "tools"),
     advice="data=chat needs messages, conversations, prompt and completion, or instruction and output. Rename them.",
@@ -33,12 +36,22 @@ _ROLES = {
     "bard": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
     "tool": "tool",
+    "tool_response": "tool",
+    "function_response": "tool",
     "function": "tool",
     "observation": "tool",
     "ipython": "tool",
 }
 _CALLS = ("tool_calls", "function_call")
+# Templates differ in the key under which they look for an answer's reasoning.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# With which the formats of OpenAI, Axolotl and ms-swift leave one answer out of the loss.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+_PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "content") | {"tool_call": "tool_calls"}
+_PART_KINDS |= dict.fromkeys(("reasoning", "thinking"), "reasoning")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -54,15 +67,15 @@ def read_conversation(record: Record) -> Conversation:
     fields = record.fields
     # A table of rows in several layouts has every column in every row.
     layout = COLUMNS.layout_in([name for name, value in fields.items() if _is_given(value)])
-    messages = [_message(record, turn) for turn in _turns(record, layout)] if layout else []
+    turns = _preferred_turns(record) if is_preference(record) else _turns(record, layout) if layout else []
+    messages = [_message(record, turn) for turn in turns]
     system = record.text(fields.get("system"), "system")
     if messages and system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    # A weight of 0 is how OpenAI's format leaves an answer out of the loss. An opening answer has no prompt.
     weights = [message.pop("weight", 1) for message in messages]
     if any(weight not in (0, 1) for weight in weights):
         raise record.error("a message's weight must be the number 0 or 1. Mend it.")
-    answers = [
+    answers = [  # An opening answer has no prompt.
         at
         for at, message in enumerate(messages)
         if at and weights[at] and message["role"] == "assistant"
@@ -72,6 +85,28 @@ def read_conversation(record: Record) -> Conversation:
     return Conversation(record.place, messages, answers, _tools(record, fields, "tools") or None)
 
 
+def is_preference(record: Record) -> bool:
+    return all(_is_given(record.fields.get(name)) for name in _PREFERENCE)
+
+
+def _preferred_turns(record: Record) -> list[Any]:
+    """The history, which does not count, and the chosen answer."""
+    reply = _answer(record, "chosen")
+    names = ("messages", "conversations", "prompt", "instruction", "question")
+    asking = next((name for name in names if _is_given(record.fields.get(name))), None)
+    if asking and reply and _message(record, reply[0])["role"] == "assistant":
+        history = _question(record, asking)
+        if history and _message(record, history[-1])["role"] == "assistant":  # one of the two answers, once more
+            history.pop()
+    else:  # chosen is the whole conversation
+        history, reply = reply[:-1], reply[-1:]
+    return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in history] + reply
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value)))
+
+
 def _is_given(value: Any) -> bool:
     return value is not None and value == value and not (isinstance(value, str) and not value.strip())
 
@@ -79,17 +114,27 @@ def _is_given(value: Any) -> bool:
 def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:
     if len(layout) == 1:
         return _listed(record, record.fields, layout[0])
-    question, answer = (record.fields[name] for name in layout)
-    if isinstance(question, list) or (isinstance(question, str) and _MESSAGES_AS_TEXT.match(question)):
-        is_listed = isinstance(answer, list) or (isinstance(answer, str) and _MESSAGES_AS_TEXT.match(answer))
-        reply = _listed(record, record.fields, layout[1]) if is_listed else [{"role": "assistant", "content": answer}]
-        return _listed(record, record.fields, layout[0]) + reply
-    asked = [record.text(record.fields.get(name), name) for name in (layout[0], "input", "context")]
-    pairs = [*_listed(record, record.fields, "history"), ["\n\n".join(text for text in asked if text.strip()), answer]]
+    return _question(record, layout[0]) + _answer(record, layout[1])
+
+
+def _question(record: Record, name: str) -> list[Any]:
+    """With the turns before it."""
+    fields = record.fields
+    if name in ("messages", "conversations") or _is_listed(fields[name]):
+        return _listed(record, fields, name)
+    pairs = _listed(record, fields, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise record.error("history must be a list of [question, answer] pairs. Mend it, or rename the column.")
-    roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    asked = [record.text(fields.get(part), part) for part in (name, "input", "context")]
+    texts = [*itertools.chain(*pairs), "\n\n".join(text for text in asked if text.strip())]
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
+
+
+def _answer(record: Record, name: str) -> list[Any]:
+    value = record.fields[name]
+    if isinstance(value, dict):
+        return [value]
+    return _listed(record, record.fields, name) if _is_listed(value) else [{"role": "assistant", "content": value}]
 
 
 def _listed(record: Record, fields: Mapping[str, Any], name: str) -> list[Any]:
@@ -128,16 +173,40 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
         raise record.error(f"a message needs role and content, or from and value: {shown(turn, 80)}. Mend it.")
     if folded(role) not in _ROLES:
         raise record.error(f"the role {shown(role)} is not known. Use system, user, assistant or tool.")
+    if folded(role) in ("function_call", "tool_call") and content:  # ShareGPT gives a call a turn of its own
+        content = [{"type": "tool_call", "value": content}]
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise record.error(f"only text can be trained on, not {shown(content)}. Mend or remove the row.")
-        content = "".join(part["text"] for part in content)
+        content = _join_parts(record, content, keys)
+    marks = [keys.pop(key) for key in _WEIGHT_KEYS if key in keys]
+    keys["weight"] = next((mark for mark in marks if mark != 1), 1)
+    if reasoning := next((keys[key] for key in REASONING_KEYS if isinstance(keys.get(key), str) and keys[key]), None):
+        keys |= dict.fromkeys(REASONING_KEYS, record.text(reasoning, "an answer's reasoning"))
     if "function_call" in keys and "tool_calls" not in keys:  # OpenAI's earlier format, which no template reads
         keys["tool_calls"] = [{"type": "function", "function": keys.pop("function_call")}]
     keys["tool_calls"] = [_tool_call(record, call) for call in _tools(record, keys, "tool_calls")]
     if not keys["tool_calls"]:  # templates ask whether the key is there
         del keys["tool_calls"]
     return {"role": _ROLES[folded(role)], "content": record.text(content, "a message's content"), **keys}
+
+
+def _join_parts(record: Record, parts: list[Any], keys: dict[str, Any]) -> str:
+    """The text of a message that comes in typed parts. Its reasoning and its calls are put into ``keys``."""
+    texts = []
+    for part in ({"text": part} if isinstance(part, str) else part for part in parts):
+        given = _without_nulls(part) if isinstance(part, dict) else {}
+        kind = _PART_KINDS.get(str(given.get("type", "text")))
+        value = next((given[key] for key in ("text", "value", "content", "thinking") if key in given), None)
+        if kind == "tool_calls" and value:
+            calls = _parsed(record, value, "a function call")
+            listed = calls if isinstance(calls, list) else [calls]
+            keys[kind] = [*keys.get(kind, ()), *({"type": "function", "function": call} for call in listed)]
+        elif kind is None or not isinstance(value, str):
+            raise record.error(f"only text can be trained on, not {shown(part)}. Mend or remove the row.")
+        elif kind == "reasoning":
+            keys[kind] = keys.get(kind, "") + value
+        else:
+            texts.append(value)
+    return "".join(texts)
 
 
 def _tool_call(record: Record, call: Any) -> Any:

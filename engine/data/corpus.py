@@ -1,6 +1,7 @@
-"""What ``data=chat`` and ``data=table`` share: encode files once, hold some rows out, and say what was read."""
+"""What ``data=chat``, ``table`` and ``text`` share: encode files once, hold some rows out, and say what was read."""
 
 import random
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +10,17 @@ from typing import Any, TypeVar
 
 import numpy
 
+from ..spec import text
 from ..spec.errors import ConfigError
 from .cache import cached, digest
 from .checks import require_fractions
-from .files import encoding_of, kind_of, require_encoding
-from .records import ARROW_KINDS, Columns, Record, read_records, shown
-from .sources import Sources, find_sources
-from .store import Store, Tally, write_store
+from .files import ARROW_KINDS, encoding_of, kind_of, require_encoding
+from .records import Columns, Record, read_records, shown
+from .sources import TABLES, Selection, find_sources
+from .store import Store, Tally, read_tally, write_store, write_tally
 
 Encode = Callable[[Iterator[Record], Tally], Iterable[Sequence[numpy.ndarray]]]
+Files = Iterable[tuple[Path, str]]  # each with its encoding
 Item = TypeVar("Item")
 
 USUAL_VAL_FRACTION, MOST_HELD_OUT = 0.05, 1000
@@ -51,63 +54,80 @@ class Corpus:
         subset: object,
         split: object,
         encoding: object,
+        selection: Selection = TABLES,
     ) -> None:
         if val_fraction is not None:
             require_fractions("data", val_fraction=val_fraction)
         if val_fraction and val_path is not None:
             raise ConfigError("data.val_path and data.val_fraction both say what to validate on. Remove one.")
         self._encoding = None if encoding is None else require_encoding(encoding)
-        self._sources: Sources = find_sources(path, val_path, subset, split, wants_own_val=val_fraction is None)
+        self._sources = find_sources(path, val_path, subset, split, val_fraction is None, selection)
         if encoding is not None and {*map(kind_of, self._sources.train + self._sources.val)} <= {*ARROW_KINDS}:
             raise ConfigError(
-                f"data.encoding={encoding} is for JSON and CSV files, and {path} has none. Set it to null."
+                f"data.encoding={encoding} is for JSON, CSV and text files, and {path} has none. Set it to null."
             )
         self._fraction = val_fraction
         self._names = [path, path if val_path is None else val_path]
-        self.stores: list[Store] = []
+        self.tallies: list[Tally] = []
+
+    def prepare(self, write: Callable[[Files, Tally, Path], None], settings: Sequence[Any]) -> list[Path]:
+        """The cached folders that ``write`` fills from the training files and, if any, the validation files.
+
+        ``settings`` are all else that it depends on.
+        """
+
+        def fill(files: list[Path], folder: Path) -> None:
+            tally = Tally()
+            write(((file, self._encoding_of(file, tally)) for file in files), tally, folder)
+            write_tally(folder, tally)
+
+        code = [digest(file) for file in (*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__))]
+        folders = []
+        for files in filter(None, (self._sources.train, self._sources.val)):
+            # A pipe can be read only once, so what it gives is never found again.
+            contents = [(str(file), digest(file) if file.is_file() else uuid.uuid4().hex) for file in files]
+            folders.append(cached([code, self._encoding, *settings, contents], partial(fill, files)))
+        self.tallies = [read_tally(folder) for folder in folders]
+        return folders
 
     def encode(self, columns: Columns, encode: Encode, settings: Sequence[Any]) -> dict[str, Part]:
-        """``settings`` are all that ``encode`` depends on."""
-        code = [digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-        for name, files in zip(self._names, (self._sources.train, self._sources.val), strict=True):
-            if files:
-                key = [code, self._encoding, *settings, [(str(file), digest(file)) for file in files]]
-                self.stores.append(Store(cached(key, partial(self._fill, files, columns, encode))))
-                if not self.stores[-1].tally.kept:
-                    raise ConfigError(f"{name} has no row to use. {_outcome(name, self.stores[-1].tally)}")
-        parts = [_part(store, numpy.ones(store.tally.kept, bool)) for store in self.stores]
+        """For data whose rows stay apart."""
+
+        def write(files: Files, tally: Tally, folder: Path) -> None:
+            write_store(folder, encode(records_in(files, columns, tally), tally), tally)
+
+        stores = [Store(folder) for folder in self.prepare(write, settings)]
+        for name, tally in zip(self._names, self.tallies, strict=False):
+            if not tally.kept:
+                raise ConfigError(f"{name} has no row to use. {_outcome(name, tally)}")
+        parts = [_part(store, numpy.ones(store.tally.kept, bool)) for store in stores]
         if len(parts) == 1:
-            parts = self._held_out(self.stores[0]) or parts
+            parts = self._held_out(stores[0]) or parts
         return dict(zip(("train", "val"), parts, strict=False))
 
-    def summary(self, parts: dict[str, Part], *more: str) -> str:
-        lines = [_outcome(name, store.tally) for name, store in zip(self._names, self.stores, strict=False)]
+    def notes(self) -> list[str]:
+        """What became of the files and their rows."""
+        lines = [_outcome(name, tally) for name, tally in zip(self._names, self.tallies, strict=False) if tally.read]
         if self._sources.unused:
             lines.append(f"Not used: {listed(self._sources.unused)}.")
-        guessed = [f"{file} as {name}" for store in self.stores for file, name in store.tally.encodings.items()]
-        if guessed:
+        if guessed := [f"{file} as {name}" for tally in self.tallies for file, name in tally.encodings.items()]:
             lines.append(f"Not Unicode, and read by a guess that data.encoding overrides: {listed(guessed)}.")
+        return lines + [f"{note}, as at {place}." for note, place in self.tallies[0].notes.items()]
+
+    def summary(self, parts: dict[str, Part], *more: str) -> str:
         validating = f"{parts['val'].rows:,}" if "val" in parts else "none"
-        lines.append(f"Training on {counted(parts['train'].rows, 'row')}, validating on {validating}.")
-        return "\n".join([*lines, *filter(None, more), self.stores[0].tally.example])
+        sizes = f"Training on {counted(parts['train'].rows, 'row')}, validating on {validating}."
+        return "\n".join([*self.notes(), sizes, *filter(None, more), self.tallies[0].example])
 
     @property
     def largest_token(self) -> int:
-        return max(store.tally.largest_token for store in self.stores)
+        return max(tally.largest_token for tally in self.tallies)
 
-    def _fill(self, files: list[Path], columns: Columns, encode: Encode, folder: Path) -> None:
-        tally = Tally()
-
-        def records() -> Iterator[Record]:
-            for file in files:
-                encoding = self._encoding or ("utf-8" if kind_of(file) in ARROW_KINDS else encoding_of(file))
-                if not (self._encoding or encoding.startswith("utf")):
-                    tally.encodings[shown(file.name)] = encoding
-                for record in read_records(file, encoding, columns):
-                    tally.read += 1
-                    yield record
-
-        write_store(folder, encode(records(), tally), tally)
+    def _encoding_of(self, file: Path, tally: Tally) -> str:
+        encoding = self._encoding or encoding_of(file)
+        if not (self._encoding or encoding.startswith("utf")):
+            tally.encodings[shown(file.name)] = encoding
+        return encoding
 
     def _held_out(self, store: Store) -> list[Part]:
         """The same rows whatever the job's seed, so that the runs of a sweep can be compared."""
@@ -119,6 +139,13 @@ class Corpus:
         held = numpy.zeros(rows, bool)
         held[random.Random(0).sample(range(rows), count)] = True
         return [_part(store, ~held), _part(store, held)] if count else []
+
+
+def records_in(files: Files, columns: Columns, tally: Tally) -> Iterator[Record]:
+    for file, encoding in files:
+        for record in read_records(file, encoding, columns):
+            tally.read += 1
+            yield record
 
 
 def _part(store: Store, chosen: numpy.ndarray) -> Part:

@@ -10,22 +10,25 @@ from torch.utils.data import Dataset
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from .checks import require_classes, require_counts, require_path
+from .corpus import listed
 from .files import is_hidden, visible_files
-from .images import SUFFIXES, read_image
+from .images import SUFFIXES, read_image, require_readable, size_of
 from .info import NO_INFO, DataInfo, provided
+from .records import shown
 
 # By channel count: the mean and standard deviation of MNIST, and of ImageNet.
 STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+_LEAST_SIDE = 896  # An image under twice this takes little memory, and is read as it is.
 _VALIDATION = ("val", "valid", "validation")  # The first that exists is used.
 
 
 class ImageFiles(Dataset):
-    """``exact_size`` is the side that every image must have, where no transform gives it one."""
+    """With ``crop``, the transform gives an image the side ``size``. Otherwise it must have it already."""
 
     def __init__(
-        self, samples: list[tuple[str, int]], channels: int, transform: Callable[[Any], Tensor], exact_size: int | None
+        self, samples: list[tuple[str, int]], channels: int, transform: Callable[[Any], Tensor], size: int, crop: bool
     ) -> None:
-        self.samples, self.transform, self.exact_size = samples, transform, exact_size
+        self.samples, self.transform, self.size, self.crop = samples, transform, size, crop
         self.mode = "L" if channels == 1 else "RGB"
         self.info = NO_INFO
 
@@ -34,10 +37,12 @@ class ImageFiles(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        image = read_image(path, self.mode)
-        if self.exact_size and image.size != (self.exact_size, self.exact_size):
+        # The smallest random crop is a quarter of the side, and still has a pixel for each of the output's.
+        image = read_image(path, self.mode, max(4 * self.size, _LEAST_SIDE))
+        if not self.crop and image.size != (self.size, self.size):
+            width, height = size_of(path)
             raise ConfigError(
-                f"{path} is {image.width} x {image.height}, but data.size={self.exact_size}. "
+                f"{path} is {width} x {height}, but data.size={self.size}. "
                 "Set data.size to the images' side, or data.crop=true to resize them."
             )
         return self.transform(image), label
@@ -56,13 +61,16 @@ def image_folder(
     require_classes(str(folder / "train"), len(labels), classes)
     found = [folder / name for name in _VALIDATION if (folder / name).exists()]
     splits = dict(zip(("train", "val"), (folder / "train", *found), strict=False))
+    unused: list[str] = []
     datasets = {
         split: ImageFiles(
-            _samples(images, labels), channels, _transform(split, size, crop, channels), None if crop else size
+            _samples(images, labels, unused), channels, _transform(split, size, crop, channels), size, crop
         )
         for split, images in splits.items()
     }
-    datasets["train"].info = DataInfo(labels=names, pixels=STATISTICS[channels])
+    datasets["train"].info = DataInfo(
+        f"Not used: {listed(unused)}." * bool(unused), labels=names, pixels=STATISTICS[channels]
+    )
     shed_library_pages()
     return datasets
 
@@ -77,13 +85,20 @@ def _class_names(folder: Path) -> list[str]:
     return names
 
 
-def _samples(folder: Path, labels: dict[str, int]) -> list[tuple[str, int]]:
+def _samples(folder: Path, labels: dict[str, int], unused: list[str]) -> list[tuple[str, int]]:
+    """The names of the files that are no images are added to ``unused``."""
     samples = []
     # Validation takes its labels from training: numbering its own folders goes wrong as soon as it lacks a class.
     for name in _class_names(folder):
         if name not in labels:
             raise ConfigError(f"{folder / name} is a class that {folder.parent / 'train'} lacks. Add or remove it.")
-        found = [file for file in visible_files(folder / name) if file.suffix.lower() in SUFFIXES]
+        found = []
+        for file in visible_files(folder / name):
+            if file.suffix.lower() in SUFFIXES:
+                require_readable(file)
+                found.append(file)
+            else:
+                unused.append(shown(file.relative_to(folder.parent)))
         if not found:
             raise ConfigError(f"{folder / name} has no images ({' '.join(SUFFIXES)}). Add some or remove it.")
         samples += [(str(file), labels[name]) for file in sorted(found, key=lambda file: (str(file.parent), file.name))]

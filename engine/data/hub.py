@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from ..compat.pretrained import hide_torchao_warnings
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError, TightfitError
 from ..spec.paths import user_path
+from .cache import kept
 from .checks import import_extra
+
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN."
 
 
 def import_transformers() -> ModuleType:
@@ -50,11 +54,19 @@ def loading(key: str, name: str) -> Iterator[None]:
     except Exception as error:
         if not _is_about_the_source(error):
             raise
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"{key}={name} needs Python code that comes with it, which Tightfit never runs: it could do anything "
+                "on this machine. A newer transformers may have the model built in. If you trust the code, "
+                "load it with trust_remote_code=True in a _target_ of your own."
+            ) from None
+        _refuse_gated(key, name, error)
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         fix = (
             "Check that the folder holds what save_pretrained writes."
             if Path(name).is_dir()
-            else f"Check the name and that the hub is reachable, or set {key} to a saved folder."
+            else f"Check the name and that the hub is reachable, or set {key} to a saved folder. "
+            f"For a private one, {_LOG_IN}"
         )
         raise ConfigError(f"{key}={name} could not be loaded: {cause} {fix}") from None
 
@@ -68,22 +80,32 @@ def dataset_files(key: str, name: str, subset: str | None) -> dict[str, list[Pat
     except Exception as error:
         if not (_is_about_the_source(error) or type(error).__module__.startswith("datasets") or "script" in str(error)):
             raise
+        _refuse_gated(key, name, error)
         cause = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
         raise ConfigError(
             f"{key}={name} is no file or folder in {Path.cwd()}, and could not be loaded from the hub: {cause}. "
             "Check the name and that the hub is reachable; data.subset chooses among a data set's configurations."
         ) from None
-    return {str(split): [Path(file["filename"]) for file in rows.cache_files] for split, rows in splits.items()}
+    return {str(split): _files_of(rows) for split, rows in splits.items()}
 
 
-def class_names(name: str) -> list[str]:
-    """Those in the configuration of a model on the hub or in a folder, if there is one."""
+def _files_of(rows: Any) -> list[Path]:
+    """Rows that the library holds in memory, as it does under HF_DATASETS_IN_MEMORY_MAX_SIZE, have no files yet."""
+    files = [Path(file["filename"]) for file in rows.cache_files]
+    return files or [kept(lambda folder: rows.to_parquet(folder / "rows.parquet")) / "rows.parquet"]
+
+
+def model_settings(name: str) -> dict[str, Any]:
+    """The configuration of a model on the hub or in a folder, if there is one."""
     try:
-        settings, _ = import_transformers().PretrainedConfig.get_config_dict(name)
+        return import_transformers().PretrainedConfig.get_config_dict(name)[0]
     except OSError:
-        return []
-    names = settings.get("id2label") or {}
-    return [str(names[number]) for number in sorted(names, key=int)]
+        return {}
+
+
+def _refuse_gated(key: str, name: str, error: Exception) -> None:
+    if re.search(r"\bgated (repo|dataset)", str(error)):
+        raise ConfigError(f"{key}={name} is gated. Accept its terms on its page on the hub, then {_LOG_IN}") from None
 
 
 def _is_about_the_source(error: Exception) -> bool:

@@ -19,6 +19,7 @@ class DataInfo:
     tokenizer: str | None = None  # a folder with the tokenizer's files, or its name on the hub
     vocabulary: int = 0  # how many tokens a model must know
     padding: int | None = None  # the token that a classifier must look past
+    end_token: int | None = None  # that ends an answer, and so must stop generation
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # the mean and deviation that normalize images
     is_packed: bool = False  # a row holds several sequences, which only their position_ids tell apart
     lengths: numpy.ndarray | None = field(default=None, compare=False)  # of each row, where they differ

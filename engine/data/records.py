@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..spec.errors import ConfigError
+from ..spec.text import open_text, reading
 from .checks import import_extra
-from .files import BROKEN_CHARACTER, JSON_KINDS, kind_of, open_text, reading
+from .files import ARROW_KINDS, CSV_KINDS, kind_of
 
-CSV_KINDS, ARROW_KINDS = (".csv", ".tsv"), (".parquet", ".arrow")
-KINDS = (*JSON_KINDS, *CSV_KINDS, *ARROW_KINDS)
+BROKEN_CHARACTER = re.compile("[\ud800-\udfff]")
 ROW_CHARACTERS = 16_000_000  # the longest row
 _TOO_LONG = f"a row is longer than {ROW_CHARACTERS:,} characters, or never ends. Split it, or close its quote."
 _TITLE_LINES = 50  # how far down a table's header may stand
 _BLOCK_CHARACTERS = 1 << 16
 _BATCH_ROWS = 128
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_QUOTED = re.compile(r' *"[^"]*(""[^"]*)*"')
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,11 @@ def _json_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Rec
 
 
 def _json_values(path: Path, stream: IO[str]) -> Iterator[tuple[str, Any]]:
-    """The values of JSON Lines or the items of an array, however they are indented, holding one at a time."""
+    """The values of JSON Lines or the items of an array, however they are indented, holding one at a time.
+
+    The json module parses each. pyarrow reads no arrays and wants one type a column; ijson refuses the NaN that
+    Python writes, and its parsers either alter broken characters or keep the whole file in memory.
+    """
     decode = json.JSONDecoder().raw_decode
     text, at, line, rows, in_array = "", 0, 1, 0, False
     while True:
@@ -134,9 +139,8 @@ def _json_values(path: Path, stream: IO[str]) -> Iterator[tuple[str, Any]]:
                         text, at = text[at:] + more, 0
                         continue
                 lines = text.count("\n", at, error.pos)
-                cause = error.msg.removesuffix(" at").removesuffix(" starting") + f" on line {line + lines}" * bool(
-                    lines
-                )
+                cause = error.msg.removesuffix(" at").removesuffix(" starting")
+                cause += f" on line {line + lines}" if lines else ""
                 near = shown(text[max(at, error.pos - 25) : error.pos + 25].strip())
                 raise ConfigError(f"{place} is not valid JSON: {cause}, near `{near}`. Mend or remove it.") from None
             except (RecursionError, ValueError):
@@ -155,6 +159,10 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
     if twice := [name for name in sorted(columns.names) if names.count(name) > 1]:
         raise ConfigError(f"{path}, line {above} has two columns named {twice[0]}. Rename one.")
     needed = max(map(names.index, columns.layout_in(names) or ())) + 1
+    if dialect["delimiter"] == "\t":
+        dialect["quoting"] = csv.QUOTE_NONE if _quotes_are_text(lines, len(names)) else csv.QUOTE_MINIMAL
+        stream.seek(0)
+        lines = itertools.islice(_lines(path, stream), above, None)
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         place = f"{path}, line {above + reader.line_num + 1}"
@@ -174,6 +182,18 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
                 f"Mend the row: a text with a line break or {dialect['delimiter']!r} in it must be in quotes."
             )
         yield Record(place, dict(itertools.zip_longest(names, cells[: len(names)])))
+
+
+def _quotes_are_text(lines: Iterable[str], width: int) -> bool:
+    """Corpora are shipped as a row per line with no quoting, while spreadsheets and pandas quote as in CSV.
+
+    Real quoting leaves a quote open between two tabs only around a tab or a line break, and that makes a ragged line.
+    """
+    stray = ragged = 0
+    for cells in (line.rstrip("\n").split("\t") for line in lines if line.strip()):
+        stray += any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+        ragged += len(cells) != width
+    return stray > ragged
 
 
 def _repeats(cells: list[str], names: list[str]) -> bool:
@@ -203,7 +223,8 @@ def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> tuple[in
             if len(likeliest) < min(len(named), 2):
                 likeliest = named
     if likeliest:
-        raise columns.missing(path, likeliest)
+        advice = "If those are values, the file has no header: add a first line that names its columns."
+        raise ConfigError(f"{columns.missing(path, likeliest)} {advice}")
     raise ConfigError(f"{path} is empty. Save it again, or leave it out of the data.")
 
 

@@ -1,9 +1,11 @@
 """MNIST, Fashion-MNIST and CIFAR-10, kept in memory as bytes, from a folder or by torchvision's download."""
 
-import os
-from collections.abc import Mapping, Sequence
+import tempfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -13,14 +15,15 @@ from torch.utils.data import Dataset
 
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
+from ..spec.paths import cache_folder
 from .checks import require_choice, require_classes, require_counts, require_path
-from .formats import CIFAR_SHAPE, read_cifar_batch, read_idx
 
 IDX_FILES = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
     "val": ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
 }
 CIFAR_FILES = {"train": tuple(f"data_batch_{number}" for number in range(1, 6)), "val": ("test_batch",)}
+CIFAR_SHAPE = (3, 32, 32)
 SHIFT = 4  # pixels by which augmentation moves an image, at most
 
 
@@ -102,8 +105,26 @@ def _shifted_and_flipped(image: Tensor) -> Tensor:
     return image.flip(2) if torch.rand(()) < 0.5 else image
 
 
+def _read(path: Path, reader: Callable[[Path], Any]) -> Any:
+    from torchvision.datasets.utils import extract_archive
+
+    shed_library_pages()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if path.suffix != ".gz":
+                return reader(path)
+            extract_archive(path, folder)
+            return reader(Path(folder, path.stem))
+    except (OSError, EOFError, ValueError, TypeError, RuntimeError, AssertionError, KeyError, zlib.error) as error:
+        if "memory" in str(error):
+            raise
+        raise ConfigError(f"{path} cannot be read ({str(error) or 'wrong format'}). Fetch the file again.") from None
+
+
 def _read_idx_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
-    images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
+    from torchvision.datasets import mnist
+
+    images, labels = _read(images_path, mnist.read_image_file), _read(labels_path, mnist.read_label_file)
     if len(images) != len(labels):
         raise ConfigError(
             f"{images_path} has {len(images)} images but {labels_path} has {len(labels)} labels. Fetch both again."
@@ -114,10 +135,25 @@ def _read_idx_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor
 def _read_cifar(paths: list[Path]) -> tuple[Tensor, Tensor]:
     pixels, labels = bytearray(), []
     for path in paths:
-        images, batch_labels = read_cifar_batch(path)
+        images, batch_labels = _read(path, _cifar_batch)
         pixels += numpy.ascontiguousarray(images).data
         labels += batch_labels
     return torch.frombuffer(pixels, dtype=torch.uint8).view(-1, *CIFAR_SHAPE), torch.tensor(labels)
+
+
+def _cifar_batch(path: Path) -> tuple[numpy.ndarray, list[int]]:
+    from torchvision.datasets import CIFAR10
+
+    if path.suffix == ".bin":  # a label and then the pixels, for each image
+        records = numpy.memmap(path, numpy.uint8, "r").reshape(-1, 1 + 3 * 32 * 32)
+        return records[:, 1:], records[:, 0].tolist()
+    # One batch at a time, since torchvision holds all that it reads twice. It unpickles only what has the right MD5.
+    own = [entry for entry in CIFAR10.train_list + CIFAR10.test_list if entry[0] == path.name]
+    try:
+        batch = type("Batch", (CIFAR10,), {"base_folder": "", "train_list": own, "test_list": []})(path.parent)
+    except RuntimeError:
+        raise ValueError("it, or batches.meta beside it, is not CIFAR-10's own by its checksum") from None
+    return batch.data.transpose(0, 3, 1, 2), batch.targets
 
 
 def _find(folder: Path, source: Source, stem: str) -> Path | None:
@@ -134,7 +170,7 @@ def _require_file(folder: Path, source: Source, stem: str) -> Path:
 
 
 def _default_folder(source: Source) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tightfit" / "data"
+    cache = cache_folder() / "data"
     for folder in [Path(source.installed), cache] if source.installed else [cache]:
         if all(_find(folder, source, stem) for stems in source.files.values() for stem in stems):
             return folder

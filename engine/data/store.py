@@ -20,15 +20,24 @@ class Tally:
     kept: int = 0
     cut: int = 0
     largest_token: int = 0
+    end_token: int | None = None  # of an answer
     dropped: dict[str, list[Any]] = field(default_factory=dict)  # by reason: how many, and where the first stands
     classes: dict[str, str] = field(default_factory=dict)  # in order of appearance, each with its first place
     listed_classes: list[str] = field(default_factory=list)  # in the order that the file gives them, if it does
-    unseen: dict[str, str] = field(default_factory=dict)  # what a template leaves out, each with its first place
+    notes: dict[str, str] = field(default_factory=dict)  # for the summary, each with its first place
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
     example: str = ""
 
     def drop(self, reason: str, place: str) -> None:
         self.dropped.setdefault(reason, [0, place])[0] += 1
+
+
+def write_tally(folder: Path, tally: Tally) -> None:
+    (folder / "tally.json").write_text(json.dumps(asdict(tally)), encoding="utf-8")
+
+
+def read_tally(folder: Path) -> Tally:
+    return Tally(**json.loads((folder / "tally.json").read_bytes()))
 
 
 def write_store(folder: Path, rows: Iterable[Sequence[numpy.ndarray]], tally: Tally) -> None:
@@ -47,24 +56,37 @@ def write_store(folder: Path, rows: Iterable[Sequence[numpy.ndarray]], tally: Ta
                 start += len(sequence)
             tally.kept += 1
         starts.write(start.to_bytes(8, "little"))
-    (folder / "tally.json").write_text(json.dumps(asdict(tally)), encoding="utf-8")
+
+
+class FileArray:
+    """A file of numbers, of which a slice is read when it is asked for."""
+
+    def __init__(self, path: Path, dtype: str) -> None:
+        self._path, self._dtype = path, numpy.dtype(dtype)
+        # Open from now on, so that emptying the cache does not end a run.
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return FileArray, (self._path, self._dtype.str)
+
+    def __len__(self) -> int:
+        return os.fstat(self._file).st_size // self._dtype.itemsize
+
+    def __getitem__(self, part: slice) -> numpy.ndarray:
+        size = self._dtype.itemsize
+        return numpy.frombuffer(os.pread(self._file, size * (part.stop - part.start), size * part.start), self._dtype)
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.tally = Tally(**json.loads((folder / "tally.json").read_bytes()))
-        # Open from now on, so that emptying the cache does not end a run.
-        self._values, self._starts = (os.open(folder / name, os.O_RDONLY) for name in ("values", "starts"))
-        for descriptor in (self._values, self._starts):
-            weakref.finalize(self, os.close, descriptor)
-
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Store, (self._folder,)
+        self.tally = read_tally(folder)
+        self._values, self._starts = FileArray(folder / "values", "<i4"), FileArray(folder / "starts", "<i8")
 
     def __getitem__(self, index: int) -> numpy.ndarray:
-        start, end = numpy.frombuffer(os.pread(self._starts, 16, 8 * int(index)), "<i8").tolist()
-        return numpy.frombuffer(os.pread(self._values, 4 * (end - start), 4 * start), "<i4").astype(numpy.int64)
+        start, end = self._starts[int(index) : int(index) + 2].tolist()
+        return self._values[start:end].astype(numpy.int64)
 
     def lengths(self) -> numpy.ndarray:
         return numpy.fromfile(self._folder / "lengths", "<i4")

@@ -23,8 +23,9 @@ from .tokenizer import keep_files, load_tokenizer, require_length
 class LabelledTexts(Dataset):
     """A stored sequence begins with its class, counted in order of appearance; ``classes`` has their real numbers."""
 
-    def __init__(self, part: Part, classes: list[int], length: int, padding: int) -> None:
+    def __init__(self, part: Part, classes: list[int], length: int, padding: int, side: str) -> None:
         self._part, self._classes, self._length, self._padding = part, classes, length, padding
+        self._side = side  # of the padding
         self.info = DataInfo(lengths=part.lengths())
 
     def __len__(self) -> int:
@@ -37,6 +38,7 @@ class LabelledTexts(Dataset):
     def collate_fn(self, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         lengths = torch.tensor([len(row["input_ids"]) for row in rows])
         mask = torch.arange(padded_width(int(lengths.max()), self._length)) < lengths[:, None]
+        mask = mask.flip(1) if self._side == "left" else mask
         tokens = torch.full(mask.shape, self._padding).masked_scatter(mask, torch.cat([r["input_ids"] for r in rows]))
         return {"input_ids": tokens, "attention_mask": mask.long(), "labels": torch.stack([r["labels"] for r in rows])}
 
@@ -55,11 +57,11 @@ def load(
     split: str | None = None,
     encoding: str | None = None,
     task: str | None = None,
-    suits: Mapping[str, Any] | None = None,
+    model_defaults: Mapping[str, Any] | None = None,
 ) -> dict[str, LabelledTexts]:
-    """``task`` is the model's. ``suits`` has the ``context`` that serves where the model names none."""
+    """``task`` is the model's. ``model_defaults`` has the ``context`` that serves where the model names none."""
     require_task("table", task, "sequence_classification")
-    length = (suits or {}).get("context", 128) if length is None else length
+    length = (model_defaults or {}).get("context", 128) if length is None else length
     require_counts("data", least=3, length=length)
     names = (folded(text), folded(label))
     if names[0] == names[1]:
@@ -71,17 +73,22 @@ def load(
     require_length(encoder, length)
     if encoder.pad_token is None:
         encoder.pad_token = encoder.eos_token or encoder.convert_ids_to_tokens(0)
-    files, padding, origin = keep_files(encoder), encoder.pad_token_id, encoder.name_or_path
+    settings = hub.model_settings(encoder.name_or_path)
+    side = _padding_side(encoder, settings)
+    if side != encoder.padding_side:  # so that the saved folder pads as training did
+        encoder.padding_side = encoder.init_kwargs["padding_side"] = side
+    files, padding = keep_files(encoder), encoder.pad_token_id
     encode = partial(_encode, encoder, length, names)
     parts = corpus.encode(Columns((names,), (), advice), encode, ["table", files.name, length, names])
     del encoder, encode  # or its tables would count against the budget for the whole run
 
     # A classifier that was trained before keeps the meaning of its outputs.
-    trained, tally = provided().labels, corpus.stores[0].tally
-    classes = trained or given or classes_in(tally.classes, hub.class_names(origin), tally.listed_classes)
+    trained, tally = provided().labels, corpus.tallies[0]
+    own = [str(name) for _, name in sorted((settings.get("id2label") or {}).items(), key=lambda item: int(item[0]))]
+    classes = trained or given or classes_in(tally.classes, own, tally.listed_classes)
     advice = "The model was trained on those." if trained else "Mend the row, or list every class in data.labels=[...]."
     datasets = {
-        name: LabelledTexts(part, numbers_of(part.store.tally.classes, classes, advice), length, padding)
+        name: LabelledTexts(part, numbers_of(part.store.tally.classes, classes, advice), length, padding, side)
         for name, part in parts.items()
     }
     datasets["train"].info = DataInfo(
@@ -94,6 +101,16 @@ def load(
     )
     trim_heap()
     return datasets
+
+
+def _padding_side(tokenizer: Any, settings: Mapping[str, Any]) -> str:
+    """The tokenizer's, unless the model would then score a text otherwise in a batch than alone."""
+    if settings.get("summary_type") == "last":  # XLNet reads the last position, whatever is there
+        return "left"
+    is_rotary = any("rope" in key or "rotary" in key for key in settings)
+    # Padding on the left would shift the text along a table of positions.
+    has_table = not is_rotary and ("max_position_embeddings" in settings or "n_positions" in settings)
+    return "right" if has_table else tokenizer.padding_side
 
 
 def _given_classes(labels: Sequence[object] | None) -> tuple[str, ...]:

@@ -1,26 +1,33 @@
 """Text as fixed-length rows of tokens: bytes, or the tokens of a Hugging Face tokenizer."""
 
+import io
+import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import IO, Any
 
 import numpy
-import torch
-from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
-from .checks import require_counts, require_fractions, require_path
-from .corpus import listed
-from .files import BROKEN_CHARACTER, encoding_of, open_text, reading, visible_files
+from ..spec.text import open_text, reading
+from .checks import require_counts, require_fractions
+from .corpus import Corpus, Files, records_in
+from .files import TABLE_KINDS, encoding_of, kind_of
 from .info import DataInfo
-from .tokenizer import load_tokenizer, require_length
-from .tokens import CausalRows, MaskedRows, NextTokenRows
+from .records import BROKEN_CHARACTER, ROW_CHARACTERS, Columns, folded, read_records
+from .sources import Selection
+from .store import FileArray, Tally
+from .tokenizer import keep_files, load_tokenizer, require_length
+from .tokens import CausalRows, MaskedRows, NextTokenRows, Span
 
 TASKS = ("next_token", "causal_lm", "masked_lm")
 # A tokenizer takes a few hundred bytes per character while it works, so it gets the text in pieces.
 PIECE_CHARACTERS = 1 << 14
+USUAL_VAL_FRACTION = 0.01
+_PROSE_KINDS = (".txt", ".text", ".md", ".markdown", ".rst")
 
 
 def pydoc(
@@ -28,14 +35,20 @@ def pydoc(
     task: str = "next_token",
     tokenizer: str | None = None,
     vocabulary: int | None = None,
-    val_fraction: float = 0.01,
+    val_fraction: float = USUAL_VAL_FRACTION,
 ) -> dict[str, Dataset]:
     """The language reference that ships inside Python: about half a megabyte of English."""
     from pydoc_data.topics import topics
 
+    require_fractions("data", val_fraction=val_fraction)
+    encoder = _tokenizer(tokenizer, length, task, vocabulary)
     # Several topics repeat one text, which would put training text into the validation set.
     texts = dict.fromkeys(text for _, text in sorted(topics.items()))
-    return _datasets(texts, "Python's documentation", length, task, tokenizer, vocabulary, val_fraction)
+    tokens = numpy.concatenate([_encode(text, encoder) for text in texts]).astype(_dtype(encoder))
+    datasets = _datasets({"Python's documentation": tokens}.items(), length, task, encoder, val_fraction)
+    del encoder  # or its tables would count against the budget for the whole run
+    trim_heap()
+    return datasets
 
 
 def files(
@@ -44,78 +57,147 @@ def files(
     task: str = "next_token",
     tokenizer: str | None = None,
     vocabulary: int | None = None,
-    val_fraction: float = 0.01,
-    pattern: str = "*.txt",
+    val_fraction: float | None = None,
+    pattern: str | None = None,
+    *,
+    text: str | None = "text",
+    val_path: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Dataset]:
-    """One file, or every visible file under a folder that matches ``pattern`` in either case, in order of name."""
-    root = require_path("data.path", path, "a text file or a folder of them")
-    found = [root]
-    if root.is_dir():
-        found = [file for file in visible_files(root) if _matches(file.relative_to(root), str(pattern))]
-    if not found:
-        raise ConfigError(f"data.path: {root} holds no {pattern} files. Set data.pattern to match your files.")
-    # A pipe can be read only once.
-    encodings = {file: encoding_of(file) if file.is_file() else "utf-8-sig" for file in found}
-    guessed = [f"{file.name} as {name}" for file, name in encodings.items() if not name.startswith("utf")]
-    summary = f"Not Unicode, and read by a guess: {listed(guessed)}. Convert to UTF-8 to be sure." if guessed else ""
-    pieces = (piece for file, encoding in encodings.items() for piece in _read(file, encoding))
-    return _datasets(pieces, str(root), length, task, tokenizer, vocabulary, val_fraction, summary)
+    """Text files, and the column ``text`` of tables, in order of name. Without ``text``, every file is plain text."""
+    advice = f"data=text reads the column data.text={text}. Name another, or set it to null to read the file as it is."
+    columns = None if text is None else Columns(((folded(text),),), (), advice)
+    selection = Selection(partial(_choose, pattern, columns), "a text file, a table or a folder", pattern is None)
+    corpus = Corpus(path, val_path, val_fraction, subset, split, encoding, selection)
+    encoder = _tokenizer(tokenizer, length, task, vocabulary)
+    folders = corpus.prepare(partial(_write, encoder, columns), ["text", encoder and keep_files(encoder).name, text])
+    streams = [FileArray(folder / "tokens", _dtype(encoder)) for folder in folders]
+    share = USUAL_VAL_FRACTION if val_fraction is None else val_fraction
+    named = zip((path, val_path or f"The validation split of {path}"), streams, strict=False)
+    datasets = _datasets(named, length, task, encoder, share, "\n".join(corpus.notes()))
+    del encoder
+    trim_heap()
+    return datasets
 
 
-def _matches(file: PurePath, pattern: str) -> bool:
-    return PurePath(str(file).lower()).match(pattern.lower().removeprefix("**/"))
+def _choose(pattern: str | None, columns: Columns | None, key: str, root: Path, found: list[Path]) -> list[Path]:
+    if not root.is_dir():
+        return found
+    if pattern is not None:
+        glob = str(pattern).lower().removeprefix("**/")
+        chosen = [file for file in found if PurePath(str(file.relative_to(root)).lower()).match(glob)]
+    else:
+        prose = {file for file in found if kind_of(file) in _PROSE_KINDS}
+        about = {file for file in prose if file.name.upper().startswith(("README", "LICENSE"))}
+        tables = {file for file in found if columns and kind_of(file) in TABLE_KINDS}
+        if columns and prose - about:  # Then a table without the column is an index or the like.
+            tables = {file for file in tables if _has_columns(file, columns)}
+        taken = tables | (prose - about) if tables else prose
+        chosen = [file for file in found if file in taken]
+    if not chosen:
+        wanted = pattern or f"{', '.join(_PROSE_KINDS)} or table"
+        raise ConfigError(f"{key}: {root} holds no {wanted} files. Set data.pattern to match your files.")
+    return chosen
 
 
-def _read(file: Path, encoding: str) -> Iterator[str]:
+def _has_columns(file: Path, columns: Columns) -> bool:
+    try:
+        return any(read_records(file, encoding_of(file), columns))
+    except ConfigError:
+        return False
+
+
+def _is_table(file: Path, encoding: str) -> bool:
+    """By its name or, for JSON Lines that an editor saved as text, by its first line."""
+    if kind_of(file) in TABLE_KINDS or not file.is_file():
+        return kind_of(file) in TABLE_KINDS
     with reading(file), open_text(file, encoding) as stream:
-        while piece := stream.read(PIECE_CHARACTERS):
-            piece += stream.readline(PIECE_CHARACTERS)
+        try:
+            return stream.read(1) == "{" and bool(json.loads("{" + stream.readline(ROW_CHARACTERS)))
+        except (ValueError, RecursionError):
+            return False
+
+
+def _write(tokenizer: Any, columns: Columns | None, files: Files, tally: Tally, folder: Path) -> None:
+    dtype = _dtype(tokenizer)
+    with (folder / "tokens").open("wb") as stream:
+        for file, encoding in files:
+            if columns and _is_table(file, encoding):
+                pieces = _column_tokens(file, encoding, columns, tokenizer, tally)
+            else:
+                pieces = _file_tokens(file, encoding, tokenizer)
+            stream.writelines(tokens.astype(dtype).tobytes() for tokens in pieces)
+
+
+def _file_tokens(file: Path, encoding: str, tokenizer: Any) -> Iterator[numpy.ndarray]:
+    with reading(file), open_text(file, encoding) as stream:
+        for piece in _pieces(stream):
             if BROKEN_CHARACTER.search(piece):
                 raise ConfigError(
-                    f"{file} is not text in {encoding}. Convert it to UTF-8, or leave it out of data.path."
+                    f"{file} is not text in {encoding}. Name its encoding in data.encoding, or leave it out."
                 )
-            yield piece
+            yield _encode(piece, tokenizer)
+
+
+def _column_tokens(
+    file: Path, encoding: str, columns: Columns, tokenizer: Any, tally: Tally
+) -> Iterator[numpy.ndarray]:
+    """Each row is a document, ended by the tokenizer's end token or else by a blank line."""
+    [name], end = columns.names, getattr(tokenizer, "eos_token_id", None)
+    ending = _encode("\n\n", tokenizer) if end is None else numpy.array([end])
+    for record in records_in([(file, encoding)], columns, tally):
+        text = record.text(record.fields[name], name)
+        if not text.strip():
+            tally.drop("without a text", record.place)
+            continue
+        tally.kept += 1
+        yield from (_encode(piece, tokenizer) for piece in _pieces(io.StringIO(text)))
+        yield ending
+
+
+def _pieces(stream: IO[str]) -> Iterator[str]:
+    while piece := stream.read(PIECE_CHARACTERS):
+        yield piece + stream.readline(PIECE_CHARACTERS)
 
 
 def _datasets(
-    pieces: Iterable[str],
-    origin: str,
+    streams: Iterable[tuple[object, Any]],
     length: int,
     task: str,
-    name: str | None,
-    vocabulary: int | None,
+    tokenizer: Any,
     val_fraction: float,
     summary: str = "",
 ) -> dict[str, Dataset]:
-    """``name`` is the tokenizer's, and ``vocabulary`` how many tokens the model knows."""
+    """From the tokens to train on and, if any, those to validate on, each with the name of its source."""
+    spans = []
+    for name, tokens in streams:
+        if len(tokens) <= length:
+            raise ConfigError(
+                f"{name} has {len(tokens)} tokens, too few for a row of data.length={length}. "
+                "Add text or lower data.length."
+            )
+        spans.append(Span(tokens, 0, len(tokens)))
+    tokens, total = spans[0].tokens, spans[0].stop
+    cut = total - max(int(total * val_fraction), length + 1)
+    if len(spans) == 1 and val_fraction and cut > length:
+        spans = [Span(tokens, 0, cut), Span(tokens, cut, total)]
+    splits = zip(("train", "val"), spans, strict=False)
+    datasets = {split: _rows(span, length, task, tokenizer, split == "val") for split, span in splits}
+    datasets["train"].info = DataInfo(summary, tokenizer=getattr(tokenizer, "name_or_path", None))  # type: ignore[attr-defined]
+    return datasets
+
+
+def _tokenizer(name: str | None, length: int, task: str, vocabulary: int | None) -> Any:
+    """None for bytes. ``vocabulary`` is how many tokens the model knows."""
     if task not in TASKS:
         raise ConfigError(
             f"Plain text has no labels for task={task}. Set data.task to one of {', '.join(TASKS)}, "
             "or pick other data with data=NAME."
         )
     require_counts("data", least=3 if task == "masked_lm" else 2, length=length)
-    require_fractions("data", val_fraction=val_fraction)
     tokenizer = None if name is None else load_tokenizer(name)
-    _check_tokenizer(tokenizer, name, length, task, vocabulary)
-    tokens = _encode(pieces, tokenizer)
-    if len(tokens) <= length:
-        raise ConfigError(
-            f"{origin} has {len(tokens)} tokens, too few for a row of data.length={length}. "
-            "Add text or lower data.length."
-        )
-    held_out = max(int(len(tokens) * val_fraction), length + 1)
-    parts = {"train": tokens}
-    if val_fraction and len(tokens) - held_out > length:
-        parts = {"train": tokens[:-held_out], "val": tokens[-held_out:]}
-    datasets = {split: _rows(part, length, task, tokenizer, split == "val") for split, part in parts.items()}
-    datasets["train"].info = DataInfo(summary, tokenizer=getattr(tokenizer, "name_or_path", None))  # type: ignore[attr-defined]
-    # A tokenizer's tables would otherwise count against the budget for the whole run.
-    del tokenizer
-    trim_heap()
-    return datasets
-
-
-def _check_tokenizer(tokenizer: Any, name: str | None, length: int, task: str, vocabulary: int | None) -> None:
     if task == "masked_lm" and getattr(tokenizer, "mask_token_id", None) is None:
         raise ConfigError(f"data.task=masked_lm needs a tokenizer with a mask token, not data.tokenizer={name}.")
     if tokenizer is not None:
@@ -127,24 +209,24 @@ def _check_tokenizer(tokenizer: Any, name: str | None, length: int, task: str, v
             raise ConfigError(
                 f"The text has {needed} kinds of token, more than {vocabulary}. Set model.vocabulary={needed}."
             )
+    return tokenizer
 
 
-def _rows(tokens: Tensor, length: int, task: str, tokenizer: Any, fixed: bool) -> Dataset:
+def _rows(span: Span, length: int, task: str, tokenizer: Any, fixed: bool) -> Dataset:
     if task == "next_token":
-        return NextTokenRows(tokens, length)
+        return NextTokenRows(span, length)
     if task == "causal_lm":
-        return CausalRows(tokens, length)
+        return CausalRows(span, length)
     ends = (tokenizer.cls_token_id, tokenizer.sep_token_id)
-    return MaskedRows(tokens, length, tokenizer.mask_token_id, len(tokenizer), None if None in ends else ends, fixed)
+    return MaskedRows(span, length, tokenizer.mask_token_id, len(tokenizer), None if None in ends else ends, fixed)
 
 
-def _encode(pieces: Iterable[str], tokenizer: Any) -> Tensor:
-    """All the tokens, in the narrowest type that holds them."""
-    kind = numpy.uint8 if tokenizer is None else numpy.uint16 if len(tokenizer) <= 1 << 16 else numpy.int32
-    packed = bytearray()
-    for piece in pieces:
-        if tokenizer is None:
-            packed += piece.encode()
-        else:
-            packed += numpy.array(tokenizer.encode(piece, add_special_tokens=False, verbose=False), kind).tobytes()
-    return torch.from_numpy(numpy.frombuffer(packed, kind))
+def _encode(text: str, tokenizer: Any) -> numpy.ndarray:
+    if tokenizer is None:
+        return numpy.frombuffer(text.encode(), numpy.uint8)
+    return numpy.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), numpy.int32)
+
+
+def _dtype(tokenizer: Any) -> str:
+    """The narrowest that holds every token."""
+    return "u1" if tokenizer is None else "<u2" if len(tokenizer) <= 1 << 16 else "<i4"

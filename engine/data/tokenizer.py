@@ -1,13 +1,12 @@
 """Load the tokenizer that data is encoded with, and keep its files for the saved model."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from . import hub
-from .cache import cached, digest, scratch
+from .cache import kept
 
 _FOLLOWS = "With a Hugging Face model, data.tokenizer follows model.name."
 
@@ -40,7 +39,4 @@ def require_length(tokenizer: Any, length: int) -> None:
 
 def keep_files(tokenizer: Any) -> Path:
     """What ``save_pretrained`` writes, in a folder named after its contents, so that the tokenizer can be freed."""
-    with scratch() as saved:
-        tokenizer.save_pretrained(saved)
-        key = [(str(file.relative_to(saved)), digest(file)) for file in sorted(saved.rglob("*")) if file.is_file()]
-        return cached(key, lambda folder: shutil.copytree(saved, folder, dirs_exist_ok=True))
+    return kept(tokenizer.save_pretrained)

@@ -1,31 +1,47 @@
 """Cut one compact stream of tokens into rows, widening to int64 only the row that is asked for."""
 
+from dataclasses import dataclass
+
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from .store import FileArray
 
 IGNORED = -100  # the label that cross-entropy skips
 MASKED_SHARE = 0.15
 
 
+@dataclass(frozen=True)
+class Span:
+    """Part of a stream."""
+
+    tokens: numpy.ndarray | FileArray
+    start: int
+    stop: int
+
+
 class _Rows(Dataset):
     """Rows that start ``stride`` tokens apart and run ``overlap`` tokens into the next."""
 
-    def __init__(self, tokens: Tensor, stride: int, overlap: int = 0) -> None:
-        self.rows = tokens.unfold(0, stride + overlap, stride)
+    def __init__(self, span: Span, stride: int, overlap: int = 0) -> None:
+        self.tokens, self._width = span.tokens, stride + overlap
+        self._starts = range(span.start, span.stop - self._width + 1, stride)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._starts)
 
     def row(self, index: int) -> Tensor:
-        return self.rows[index].to(torch.int64, copy=True)
+        start = self._starts[index]
+        return torch.from_numpy(self.tokens[start : start + self._width].astype(numpy.int64))
 
 
 class NextTokenRows(_Rows):
     """``(tokens, the tokens one place on)``, for a model that returns (batch, vocabulary, length) logits."""
 
-    def __init__(self, tokens: Tensor, length: int) -> None:
-        super().__init__(tokens, length, overlap=1)
+    def __init__(self, span: Span, length: int) -> None:
+        super().__init__(span, length, overlap=1)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         row = self.row(index)
@@ -48,9 +64,9 @@ class MaskedRows(_Rows):
     """
 
     def __init__(
-        self, tokens: Tensor, length: int, mask: int, vocabulary: int, ends: tuple[int, int] | None, fixed: bool
+        self, span: Span, length: int, mask: int, vocabulary: int, ends: tuple[int, int] | None, fixed: bool
     ) -> None:
-        super().__init__(tokens, length - 2 if ends else length)
+        super().__init__(span, length - 2 if ends else length)
         self.mask, self.vocabulary, self.ends, self.fixed = mask, vocabulary, ends, fixed
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..data.checks import import_extra, require_counts, require_fractions
 from ..data.corpus import listed
+from ..data.info import provided
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from .kinds import has_adapter, is_transformers_model
@@ -28,10 +29,14 @@ _HEADED_TASKS = {
     "ForQuestionAnswering": "QUESTION_ANS",
 }
 _HEADS = ("classifier", "score", "qa_outputs")
+_SAME_ROW = 0.1  # Rows are the same if they differ by less than this share of their length.
+_ROWS_AT_ONCE = 1024
 
 
-def lora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, suits: object = None) -> Adapt:
-    """``suits`` has defaults for other keys: the model options read it."""
+def lora(
+    r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, optimizer_defaults: object = None
+) -> Adapt:
+    """``optimizer_defaults`` is for the model options, which read it."""
     require_counts("adapter", r=r)
     require_fractions("adapter", dropout=dropout)
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < float("inf"):
@@ -39,7 +44,9 @@ def lora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets =
     return partial(_with_lora, _checked(targets), {"r": r, "lora_alpha": alpha, "lora_dropout": dropout})
 
 
-def qlora(r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, suits: object = None) -> Adapt:
+def qlora(
+    r: int = 8, alpha: float = 16, dropout: float = 0.0, targets: Targets = None, optimizer_defaults: object = None
+) -> Adapt:
     return partial(_quantized, lora(r, alpha, dropout, targets))
 
 
@@ -75,6 +82,8 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise ConfigError(f"adapter.targets: the model has no layer {target}. {advice}")
+    if task == "CAUSAL_LM" and (token := provided().end_token) is not None:
+        options = options | {"trainable_token_indices": _untrained_rows(model, token)}
     config = peft.LoraConfig(task_type=task, target_modules=targets, modules_to_save=drawn or None, **options)
     try:
         with warnings.catch_warnings():
@@ -86,6 +95,23 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
     for module in adapted.modules():
         _train_in_float32(module)
     return adapted
+
+
+def _untrained_rows(model: Any, token: int) -> dict[str, list[int]] | None:
+    """The head's row for a token that pretraining never saw, by layer, as peft takes it.
+
+    Such rows are all pushed the same way, so no change below the head can raise one of them above the others.
+    """
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if type(head) is not nn.Linear:
+        return None
+    with torch.no_grad():
+        row = head.weight[token].float()
+        distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(_ROWS_AT_ONCE)])
+        if int((distances <= _SAME_ROW * row.norm()).sum()) < 2:
+            return None
+    layer = embedding if embedding.weight is head.weight else head  # peft follows the tie
+    return {next(name for name, module in model.named_modules() if module is layer): [token]}
 
 
 def _train_in_float32(module: nn.Module) -> None:

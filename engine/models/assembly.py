@@ -1,10 +1,13 @@
 """Make a job's data and model, and let each know what it needs of the other."""
 
+import contextlib
 import inspect
 import json
+from dataclasses import replace
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ..compat.pretrained import attention_kind
@@ -37,7 +40,22 @@ def assemble(job: Job, info: DataInfo) -> nn.Module:
         _check_sizes(base_of(model), info)
     if info.is_packed:
         _check_packing(model, info.vocabulary)
-    return adapt(model) if adapt else model
+    if adapt is None:
+        return model
+    with providing(info if _may_train_tokens(job) else replace(info, end_token=None)):
+        return adapt(model)
+
+
+def _may_train_tokens(job: Job) -> bool:
+    """An adapter that is loaded or resumed trains a token's row only if it did when it was saved."""
+    saved, names = job.weights or job.resume, []
+    for file in saved.rglob("*.safetensors") if saved else ():
+        with (
+            contextlib.suppress(OSError, SafetensorError),
+            safe_open(file, "numpy") as tensors,
+        ):  # Loading reports those.
+            names += tensors.keys()
+    return not names or any("trainable_tokens" in name for name in names)
 
 
 def _check_sizes(model: Any, info: DataInfo) -> None:

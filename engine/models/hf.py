@@ -12,6 +12,7 @@ from ..compat.pretrained import config_attribute
 from ..data import hub
 from ..data.checks import require_choice, require_counts
 from ..data.info import DataInfo, provided
+from ..data.labels import loosely
 from ..data.records import shown
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
@@ -58,13 +59,15 @@ def load(
     with hub.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         _configure(settings, config or {}, context)
-        new_head = "num_labels" in (config or {})
+        new_head, own_classes = "num_labels" in (config or {}), _classes(settings)
         if task.endswith("_classification") and provided().labels:
             _fit_to_classes(settings, provided(), config or {})
             new_head = True
         builder = _builder(transformers, settings, task)
         if pretrained:
             model, drawn = _with_weights(builder, name, settings, dtype, new_head)
+            if new_head and len(own_classes) == settings.num_labels:
+                drawn = tuple(sorted({*drawn, *_reorder_head(model, own_classes, _classes(settings))}))
         else:
             own = settings.dtype or torch.float32
             model, drawn = builder.from_config(settings, dtype=own if dtype == "auto" else getattr(torch, dtype)), ()
@@ -115,6 +118,28 @@ def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: 
         )
     weights = {key for key, _ in model.named_parameters()} & {*report["missing_keys"], *shapes}
     return model, tuple(sorted({key.rpartition(".")[0] for key in weights} - {""}))
+
+
+def _classes(settings: Any) -> list[str]:
+    return [loosely(str(name)) for _, name in sorted((settings.id2label or {}).items())]
+
+
+def _reorder_head(model: Any, before: list[str], after: list[str]) -> list[str]:
+    """Move each output to where its class now is. Returns the head's name if it changed."""
+    known = {name: number for number, name in enumerate(before)}
+    sources = [known.pop(name, None) for name in after]
+    spare = iter(sorted({*range(len(before))} - {*sources}))
+    order = [next(spare) if source is None else source for source in sources]
+    if order == sorted(order):
+        return []
+    heads = [(name, layer) for name, layer in model.named_modules() if getattr(layer, "out_features", 0) == len(order)]
+    if not heads:
+        raise ConfigError(f"The model's classes cannot be put in another order. Set data.labels=[{','.join(before)}].")
+    name, head = heads[-1]
+    with torch.no_grad():
+        for weight in head.parameters():
+            weight.copy_(weight[order])
+    return [name]
 
 
 def _fit_to_classes(settings: Any, info: DataInfo, overrides: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Frozen linear layers with 4-bit weights, quantized by torchao to NF4 (Dettmers et al., "QLoRA").
+"""Frozen linear layers and experts with 4-bit weights, quantized by torchao to NF4 (Dettmers et al., "QLoRA").
 
 The parts of a weight are ordinary frozen parameters, so every strategy moves them as it does any other.
 """
@@ -6,11 +6,13 @@ The parts of a weight are ordinary frozen parameters, so every strategy moves th
 import math
 import sys
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ..compat.patching import replaced
 from ..data.checks import import_extra
@@ -75,15 +77,49 @@ def quantize_frozen_layers(model: Any) -> int:
     """Replace them, and say how many. A language model's head and shared weights stay as they are."""
     conv1d = import_extra("transformers.pytorch_utils", "finetune", "adapter=qlora").Conv1D  # GPT-2's linear layer
     head = model.get_output_embeddings() if is_transformers_model(model) else None
+    of_head = set(head.modules()) if head is not None else set()
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     paths = [
         path
         for path, layer in model.named_modules()
-        if type(layer) in (nn.Linear, conv1d) and layer is not head and "original_module" not in path
+        if type(layer) in (nn.Linear, conv1d) and layer not in of_head and "original_module" not in path
         if not layer.weight.requires_grad and uses[id(layer.weight)] == 1 and layer.weight.numel() % BLOCK == 0
     ]
     for path in paths:  # by name, so that each layer is freed before the next is quantized
         layer = model.get_submodule(path)
         quantized = NF4Linear(layer.weight.t() if isinstance(layer, conv1d) else layer.weight, layer.bias)
         model.set_submodule(path, quantized.train(layer.training))
-    return len(paths)
+    experts = [path for path, module in model.named_modules() if "expert" in path and _stacks_of(module)]
+    for path in experts:
+        # peft's wrappers around the experts read the weights too.
+        _quantize_experts(model.get_submodule(path), model.get_submodule(path.partition(".base_layer")[0]))
+    return len(paths) + len(experts)
+
+
+def _stacks_of(module: nn.Module) -> list[str]:
+    """transformers keeps a weight of all the experts of a layer in one parameter, of three dimensions."""
+    own = module.named_parameters(recurse=False)
+    return [name for name, stack in own if stack.dim() == 3 and not stack.requires_grad and stack.numel() % BLOCK == 0]
+
+
+def _quantize_experts(experts: nn.Module, outermost: nn.Module) -> None:
+    shapes = {name: getattr(experts, name).shape for name in _stacks_of(experts)}
+    for name in shapes:
+        experts.add_module(f"{name}_nf4", NF4Linear(getattr(experts, name).flatten(0, 1), None))
+        setattr(experts, name, None)
+    # Backward runs it again. Autograd would keep every layer's unpacked experts.
+    outermost.forward = partial(
+        checkpoint, partial(_with_unpacked, experts, shapes, outermost.forward), use_reentrant=False
+    )
+
+
+def _with_unpacked(experts: nn.Module, shapes: dict[str, torch.Size], forward: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        for name, shape in shapes.items():
+            setattr(
+                experts, name, nn.Parameter(getattr(experts, f"{name}_nf4").weight.view(shape), requires_grad=False)
+            )
+        return forward(*args, **kwargs)
+    finally:
+        for name in shapes:
+            setattr(experts, name, None)

@@ -10,7 +10,7 @@ _ATTRIBUTE = "tightfit_origin"
 @dataclass(frozen=True)
 class Origin:
     is_pretrained: bool = True
-    drawn: tuple[str, ...] = ()  # modules that the checkpoint lacks, such as a new head
+    drawn: tuple[str, ...] = ()  # modules that the checkpoint does not have as they are, such as a new head
     tokenizer: str | None = None
     use_cache: bool | None = None  # the model's own setting, which is off while it trains
 

@@ -12,11 +12,11 @@ from ..data.info import DataInfo
 from ..models.kinds import base_of, is_peft_model, is_transformers_model
 from ..models.origin import origin_of
 from ..spec.paths import replace_text
-from .pretrained import local_folder, saved_config
+from .pretrained import GENERATION_FILE, local_folder, saved_config, stopping_config
 
 WEIGHTS_FILE, BASE_FOLDER = "adapter_model.safetensors", "base"
 PEFT_PREFIX = "base_model.model."
-_BASE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "generation_config.json")
+_BASE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", GENERATION_FILE)
 # A base model that differs from its source only in these computes the same, or peft sees to it when it loads.
 _HARMLESS = (
     *("dtype", "use_cache", "architectures", "transformers_version", "vocab_size", "_*", "[be]os_token_id"),
@@ -62,8 +62,9 @@ def write_adapter_configs(partial: Path, folder: Path, model: Any, base_config: 
         base_name = str(Path(base.name_or_path).absolute()) if Path(base.name_or_path).is_dir() else base.name_or_path
         # Only a classifier looks for the padding token.
         harmless = _HARMLESS + ("pad_token_id",) * (not type(base).__name__.endswith("Classification"))
-        if _essentials(config.to_dict(), harmless) != _essentials(base_config.to_dict(), harmless):
-            _link_base(partial / BASE_FOLDER, base_name, config, base_config)
+        generation = stopping_config(base, info)
+        if generation or _essentials(config.to_dict(), harmless) != _essentials(base_config.to_dict(), harmless):
+            _link_base(partial / BASE_FOLDER, base_name, config, base_config, generation)
             base_name = str((folder / BASE_FOLDER).absolute())
     for name, own in model.peft_config.items():
         settings = copy.deepcopy(own)
@@ -83,7 +84,7 @@ def point_to_own_base(partial: Path, folder: Path) -> None:
             replace_text(file, json.dumps(settings, indent=2, sort_keys=True))
 
 
-def _link_base(folder: Path, name: str, config: Any, source_config: Any) -> None:
+def _link_base(folder: Path, name: str, config: Any, source_config: Any, generation: Any) -> None:
     """AutoPeftModel loads the base by name alone, so one with other classes or settings needs a folder to name."""
     folder.mkdir()
     # The linked files are as the source has them.
@@ -92,9 +93,12 @@ def _link_base(folder: Path, name: str, config: Any, source_config: Any) -> None
     if not hasattr(source_config, "quantization_config"):
         vars(config).pop("quantization_config", None)
     config.to_json_file(folder / "config.json")
+    if generation:
+        generation.to_json_file(folder / GENERATION_FILE)
     source = local_folder(name)
     for file in (file for pattern in _BASE_FILES for file in source.glob(pattern)) if source else ():
-        (folder / file.name).symlink_to(file)
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file)
 
 
 def _essentials(values: dict[Any, Any], harmless: tuple[str, ...]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..data.info import DataInfo
 from ..models.origin import origin_of
 from ..spec.paths import replace_text
 
+GENERATION_FILE = "generation_config.json"
 # Of tokenizers, and of the processors that prepare images and sound.
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -58,7 +59,20 @@ def write_config(folder: Path, model: Any, info: DataInfo) -> None:
         vars(config).pop("quantization_config", None)
     config.to_json_file(folder / "config.json")
     if model.can_generate() and model.generation_config is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        (stopping_config(model, info) or model.generation_config).to_json_file(folder / GENERATION_FILE)
+
+
+def stopping_config(model: Any, info: DataInfo) -> Any:
+    """A generation config that also stops at the token that ends the data's answers; None if the model's own does."""
+    if info.end_token is None or not model.can_generate() or model.generation_config is None:
+        return None
+    own = model.generation_config.eos_token_id
+    ends = [own] if isinstance(own, int) else list(own or ())
+    if info.end_token in ends:
+        return None
+    config = copy.deepcopy(model.generation_config)
+    config.eos_token_id = [*ends, info.end_token]
+    return config
 
 
 def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:

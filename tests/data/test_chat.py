@@ -39,6 +39,7 @@ LAYOUTS = {
     "messages": lambda q, a: {"messages": turns(q, a)},
     "messages as text": lambda q, a: {"messages": json.dumps(turns(q, a))},
     "parts": lambda q, a: {"messages": turns([{"type": "text", "text": q}], [{"type": "text", "text": a}])},
+    "typed values": lambda q, a: {"messages": turns([q], [{"type": "text", "value": a, "image": None}])},
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "completion": lambda q, a: {"prompt": q, "completion": int(a) if a.isdigit() else a, "messages": None},
     "split messages": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
@@ -94,7 +95,7 @@ SHOWING_CALLS = CHATML.replace(
 def test_a_call_in_parquet_has_only_its_own_arguments(tmp_path, load):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([calling(a=1), calling(b=2)]), path := tmp_path / "a.parquet")
     assert counted(load(path, SHOWING_CALLS)["train"]) == ['{"a": 1}<end>\n', '{"b": 2}<end>\n']
-    with pytest.raises(ConfigError, match=r"data\.encoding=cp1252 is for JSON and CSV"):
+    with pytest.raises(ConfigError, match=r"data\.encoding=cp1252 is for JSON, CSV"):
         load(path, encoding="cp1252")
 
 
@@ -125,7 +126,7 @@ def test_a_token_that_joins_prompt_and_answer_counts(tmp_path, load):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
     )
-    assert counted(load(write_chats(tmp_path / "a.jsonl", [("a", "Hi")]), template)["train"]) == [" Hi;"]
+    assert counted(load(write_chats(tmp_path / "a.jsonl", [("a", "Hi")]), template)["train"]) == [" Hi;<end>"]
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_row(tmp_path, load):
@@ -134,6 +135,117 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_answer_its_own_row(tm
     data = load(write_lines(tmp_path / "a.jsonl", lines), template, val_fraction=0.5)
     assert counted(data["train"]) == counted(data["val"]) == ["hm</think>A<end>\n", "so</think>B<end>\n"]
     assert "hm" not in texts(data["train"])[1]
+
+
+FORGETFUL = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+
+
+def thinking(template):
+    return template.replace("'<start>assistant\\n'", "'<start>assistant\\n<think>\\n'")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "expected"),
+    [
+        (thinking(FORGETFUL), {"content": "<think>\nhm</think>A"}, "<think>\n[hm</think>A"),
+        (thinking(FORGETFUL), {"content": "A</think>A"}, "<think>\n[A</think>A"),
+        (FORGETFUL, {"content": "<think>hm</think>A"}, "[<think>hm</think>A"),
+        (thinking(FORGETFUL), {"content": "A", "reasoning_content": "hm"}, "<think>\n[hm\n</think>\n\nA"),
+        (CHATML.replace("m.content", "m.get('thinking', '') + m.content"), {"content": "A", "reasoning": "hm"}, "[hmA"),
+        (thinking(CHATML), {"content": "d"}, "[d"),
+        (thinking(CHATML), {"content": "<the end>"}, "[<the end>"),
+    ],
+)
+def test_an_answer_counts_whole_with_its_reasoning(tmp_path, load, template, answer, expected):
+    messages = [turns("a", "")[0], {"role": "assistant", **answer}]
+    rows = load(write_lines(tmp_path / "a.jsonl", [{"messages": messages}]), template)["train"]
+    assert texts(rows) == [f"<start>user\na<end>\n<start>assistant\n{expected.replace('[', '')}<end>\n"]
+    assert counted(rows) == [expected.partition("[")[2] + "<end>\n"]
+
+
+def test_each_answer_follows_the_system_message_as_generation_shows_it(tmp_path, load):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content * loop.last + m.content }}]"
+        "{% else %} {{ m.content }}<end>{% endif %}{% endfor %}"
+    )
+    path = write_lines(tmp_path / "a.jsonl", [{"system": "S:", "messages": turns("a", "A") + turns("b", "B")}])
+    rows = load(path, template)["train"]
+    assert (texts(rows), counted(rows)) == (["[S:a] A<end>", "[a] A<end>[S:b] B<end>"], [" A<end>", " B<end>"])
+
+
+def test_an_answer_that_only_the_next_turn_ends_learns_that_turns_token(tmp_path, load):
+    path = write_lines(tmp_path / "a.jsonl", [{"messages": turns("a", "A") + turns("b", "B")}])
+    rows = load(path, CHATML.replace("<end>\\n", ""))["train"]
+    assert counted(rows) == ["A<start>B<start>"] and TOKENIZER.decode(rows.info.end_token) == "<start>"
+
+
+@pytest.mark.parametrize("written", ["'' + {}", "{} | string", "{} | tojson"])
+def test_arguments_are_written_as_json_whichever_way_the_template_takes_them(tmp_path, load, written):
+    template = SHOWING_CALLS.replace(
+        "m.tool_calls[0].function.arguments | tojson", written.format("m.tool_calls[0].function.arguments")
+    )
+    rows = load(write_lines(tmp_path / "a.jsonl", [calling(city="Köln")]), template)["train"]
+    assert counted(rows) == ['{"city": "Köln"}<end>\n']
+
+
+def test_sharegpts_calls_are_read_and_none_is_dropped(tmp_path, load):
+    def path(calls):
+        talk = [{"from": "human", "value": "Rain?"}, {"from": "function_call", "value": json.dumps(calls)}]
+        return write_lines(tmp_path / "a.jsonl", [{"conversations": talk}])
+
+    call = {"name": "f", "arguments": {"a": 1}}
+    assert counted(load(path(call), SHOWING_CALLS)["train"]) == ['{"a": 1}<end>\n']
+    with pytest.raises(ConfigError, match="leaves out all but the first of an answer's tool_calls"):
+        load(path([call, call]), SHOWING_CALLS)
+
+
+HISTORY = [*turns("a", "rude"), turns("b", "")[0]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": HISTORY, "chosen": {"from": "gpt", "value": "B"}, "rejected": {"from": "gpt", "value": "X"}},
+        {"prompt": HISTORY, "chosen": turns("", "B")[1:], "rejected": turns("", "X")[1:]},
+        {"prompt": "b", "chosen": [*HISTORY, turns("", "B")[1]], "rejected": [*HISTORY, turns("", "X")[1]]},
+        {"messages": [*HISTORY, turns("", "X")[1]], "chosen": "B", "rejected": "X"},
+        {"instruction": "b", "history": [["a", "rude"]], "chosen": "B", "rejected": "X"},
+    ],
+)
+def test_a_preference_file_teaches_only_its_chosen_answers(tmp_path, load, row):
+    rows = load(write_lines(tmp_path / "a.jsonl", [row]))["train"]
+    assert texts(rows) == [TOKENIZER.apply_chat_template([*HISTORY, turns("", "B")[1]], tokenize=False)]
+    assert counted(rows) == ["B<end>\n"] and "preference" in rows.info.summary
+
+
+def test_answers_that_are_marked_as_bad_are_not_taught(tmp_path, load):
+    def taught(labels, column="label", **keys):
+        rows = [{"prompt": "a", "completion": str(number), column: label} for number, label in enumerate(labels)]
+        return "".join(text[0] for text in counted(load(write_lines(tmp_path / "a.jsonl", rows), **keys)["train"]))
+
+    assert taught([True, False, None]) == taught(["TRUE", "FALSE", ""], "kto_tag") == "02"
+    assert taught([False, True], "liked", label="liked") == "1"
+    assert taught([0, 1, 2]) == taught([0, 1, 1], label=None) == "012"
+    with pytest.raises(ConfigError, match=r"line 1 has the label `0`, which may mark.*data\.label=null"):
+        taught([0, 1])
+    marked = [*turns("a", "")[:1], {"role": "assistant", "content": "X", "train": False}, *turns("b", "B")]
+    assert counted(load(write_lines(tmp_path / "b.jsonl", [{"messages": marked}]))["train"]) == ["B<end>\n"]
+
+
+@pytest.mark.parametrize("name", ["values", "starts", "tally.json", "tokenizer.json"])
+def test_a_cache_that_was_cut_short_is_made_again(tmp_path, load, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    load(path := write_chats(tmp_path / "a.jsonl"))
+    [file] = (tmp_path / "tightfit").rglob(name)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:20])
+    assert counted(load(path)["train"]) == ANSWERS and file.read_bytes() == whole
+
+
+def test_rows_that_datasets_holds_in_memory_are_read(load, monkeypatch):
+    rows = datasets.Dataset.from_list([{"messages": turns(*pair)} for pair in PAIRS])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: {"train": rows})
+    assert not rows.cache_files and counted(load("someone/chats")["train"]) == ANSWERS
 
 
 def test_the_summary_says_what_was_cut_and_dropped_and_marks_an_example(tmp_path, load):
@@ -249,6 +361,11 @@ def test_tokens_are_made_again_only_when_their_file_or_template_changes(tmp_path
         ({"messages": "hello"}, {}, "line 1: messages is neither"),
         ({"prompt": str(turns("a", "")[:1]), "completion": "b"}, {}, "line 1: prompt is neither"),
         (calling(a=1), {}, "line 1: the chat template leaves out tool_calls"),
+        (
+            {"messages": [turns("a", "")[0], {"role": "tool", "content": "wet"}, turns("", "b")[1]]},
+            {"own_template": CHATML.replace("in messages", "in messages if m.role != 'tool'")},
+            "line 1: the chat template leaves out tool messages",
+        ),
         ({"messages": []}, {}, "has no row to use"),
         ({"messages": turns(None, "a")}, {}, "1 without a question or an answer"),
         ({"messages": [{"role": "assistant", "tool_calls": 1}]}, {}, "line 1: tool_calls must be a list"),

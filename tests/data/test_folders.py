@@ -42,6 +42,13 @@ def test_an_image_reads_as_it_looks(tmp_path, name, mode):
     assert abs(numpy.asarray(read_image(tmp_path / name, mode).convert("L")).astype(int) - GREY).max() <= 2
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_a_large_image_is_shrunk_as_it_is_read(tmp_path, name):
+    FORMS[name](tmp_path / name)
+    small = numpy.asarray(read_image(tmp_path / name, "L", least_side=8)).astype(int)
+    assert small.shape == (8, 8) and abs(small - GREY[::4, 2::4]).max() <= 10
+
+
 def test_values_with_no_known_white_are_refused(tmp_path):
     Image.fromarray(GREY.astype("float32") - 9).save(tmp_path / "a.tif")
     with pytest.raises(ConfigError, match=r"a\.tif.*from -9"):
@@ -56,6 +63,16 @@ def test_an_image_folder_skips_only_what_is_hidden(tmp_path):
     (tmp_path / "train/cat/more/loop").symlink_to(tmp_path / "train/cat")
     images = folder.image_folder(str(tmp_path), size=32)["train"]
     assert images.samples == [(str(tmp_path / "train" / name), 0) for name in seen] and images.info.labels == ("cat",)
+
+
+def test_what_is_no_image_is_named_before_training(tmp_path):
+    (cats := tmp_path / "train/cat").mkdir(parents=True)
+    Image.fromarray(GREY).save(cats / "a.png")
+    (cats / "b.dng").write_text("raw")
+    assert folder.image_folder(str(tmp_path))["train"].info.summary == "Not used: train/cat/b.dng."
+    (cats / "c.HEIC").write_text("from a phone")
+    with pytest.raises(ConfigError, match=r"c\.HEIC is in a format"):
+        folder.image_folder(str(tmp_path))
 
 
 def test_a_text_folder_gives_each_visible_file_in_its_own_encoding(tmp_path):

@@ -12,6 +12,7 @@ import torch
 import torchvision
 from PIL import Image
 from torchvision import transforms
+from torchvision.datasets.utils import calculate_md5
 
 from tightfit.engine.data.folder import image_folder
 from tightfit.engine.spec.errors import ConfigError
@@ -44,14 +45,21 @@ def write_idx(folder, suffix=""):
     return images
 
 
-def write_cifar(folder, binary):
+def write_cifar(folder, binary, monkeypatch):
+    """torchvision is told that these files' checksums are the right ones."""
     folder.mkdir(parents=True)
     images = noise(2, 3072)
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
         if binary:
             (folder / f"{name}.bin").write_bytes(numpy.hstack([numpy.uint8([[7], [2]]), images]).tobytes())
         else:
-            (folder / name).write_bytes(pickle.dumps({b"data": images, b"labels": [7, 2]}, protocol=2))
+            (folder / name).write_bytes(pickle.dumps({"data": images, "labels": [7, 2]}, protocol=2))
+    if not binary:
+        cifar = torchvision.datasets.CIFAR10
+        (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+        monkeypatch.setitem(cifar.meta, "md5", calculate_md5(folder / "batches.meta"))
+        for part in ("train_list", "test_list"):
+            monkeypatch.setattr(cifar, part, [[name, calculate_md5(folder / name)] for name, _ in getattr(cifar, part)])
     return images
 
 
@@ -147,8 +155,8 @@ def test_a_missing_or_cut_idx_file_is_named(options, tmp_path, kept, suffix):
 
 
 @pytest.mark.parametrize("version", ["py", "bin"])
-def test_cifar_is_read_and_only_training_is_augmented(options, tmp_path, version):
-    pixels = write_cifar(tmp_path / f"cifar-10-batches-{version}", version == "bin")
+def test_cifar_is_read_and_only_training_is_augmented(options, tmp_path, monkeypatch, version):
+    pixels = write_cifar(tmp_path / f"cifar-10-batches-{version}", version == "bin", monkeypatch)
     data = options("data=cifar10", f"data.root={tmp_path}").build("data")
     assert [label for _, label in data["train"]] == [7, 2] * 5
     red = torch.tensor(pixels[1, :1024]).view(32, 32) / 255
@@ -159,10 +167,10 @@ def test_cifar_is_read_and_only_training_is_augmented(options, tmp_path, version
     assert torch.equal(data["train"][0][0], first)
 
 
-def test_a_cifar_batch_may_hold_only_arrays(options, tmp_path):
-    write_cifar(tmp_path / "cifar", binary=False)
+def test_a_pickle_that_is_not_cifars_is_never_loaded(options, tmp_path, monkeypatch):
+    write_cifar(tmp_path / "cifar", False, monkeypatch)
     (tmp_path / "cifar/test_batch").write_bytes(pickle.dumps({"data": Path("x")}))
-    with pytest.raises(ConfigError, match=r"test_batch cannot be read.*not an array"):
+    with pytest.raises(ConfigError, match=r"test_batch cannot be read.*checksum"):
         options("data=cifar10", f"data.root={tmp_path}/cifar").build("data")
 
 

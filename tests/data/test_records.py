@@ -41,6 +41,10 @@ FORMS = {
     "mac.jsonl": unicodedata.normalize("NFD", LINES),
     "array.jsonl": json.dumps(ROWS),
     "indented.JSON": json.dumps(ROWS, indent=2),
+    "indented objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "cut from an array.jsonl": LINES.replace("\n", ",\n"),
+    "wrapped and indented.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "no mark.jsonl": LINES.encode("utf-16-le"),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
     "excel.csv": table(header=("Prompt ", "Completion"), delimiter=";").replace("\n", "\r\n").encode("utf-8-sig"),
@@ -93,6 +97,9 @@ def test_the_encoding_is_judged_where_a_long_file_leaves_ascii(tmp_path, text, e
         ("a.csv", table() + '"never closed,b\nc,d\n', "a.csv, line 7 is not valid CSV"),
         ("a.csv", table(header=("ask", "reply"), delimiter=";"), "has the columns ask, reply."),
         ("a.csv", table(header=("prompt", "completion", "Prompt")), "two columns named prompt"),
+        ("a.json", '[{"prompt": "' + "x" * 400_000, "row 1: a row is longer"),
+        ("a.json", '[{"prompt": "\\ud83d!", "completion": ""}]', "row 1: prompt has a broken character"),
+        ("a.csv", "Hello?,Yes.\nBye.,Bye.\n", "the file has no header"),
         ("a.csv", "", "a.csv is empty"),
         ("a.parquet", "text", "a.parquet cannot be read"),
     ],
@@ -102,6 +109,23 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, monkeypatch, name, conte
     monkeypatch.setattr(records, "ROW_CHARACTERS", 200_000)
     with pytest.raises(ConfigError, match=re.escape(message)):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [('"Soon" is what you said', "cross"), ("No rush", "calm")],
+        [('"Late again', "cross"), ("No rush", "calm"), ('It was only 12"', "cross")],
+        [("cross", '"Late again'), ("calm", '"No rush"'), ("cross", 'It was only 12"')],
+    ],
+)
+def test_a_tsv_keeps_its_quotes_whether_or_not_it_was_written_with_quoting(tmp_path, rows):
+    assert read(tmp_path, "a.tsv", "prompt\tcompletion\n" + "".join(f"{a}\t{b}\n" for a, b in rows)) == rows
+    for more in ([], [("two\nlines", "a\ttab"), ("x", "two\nlines")]):
+        assert (
+            read(tmp_path, "a.tsv.gz", gzip.compress(table(rows + more, delimiter="\t").encode("utf-16")))
+            == rows + more
+        )
 
 
 def test_parquet_gives_its_rows_or_its_columns(tmp_path):

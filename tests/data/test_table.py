@@ -35,6 +35,8 @@ def numbers(rows):
         (["good", " bad ", "good"], ("bad", "good"), [1, 0, 1]),
         ([10, 2.0, "2", -1], ("-1", "2", "10"), [2, 1, 1, 0]),
         (["caf\u00e9", "cafe\u0301", None, "NaN", "1"], ("1", "NaN", "caf\u00e9"), [2, 2, 1, 0]),
+        (["Arts, Crafts", "Arts"], ("Arts", "Arts, Crafts"), [1, 0]),
+        (["Ely, UK", "Ely, US", "Rye, UK"], ("Ely, UK", "Ely, US", "Rye, UK"), [0, 1, 2]),
         ([True, False], ("False", "True"), [1, 0]),
     ],
 )
@@ -83,13 +85,33 @@ def test_rows_are_cut_and_padded_under_a_mask(load):
 
 
 @pytest.mark.parametrize(
+    ("family", "own", "used"),
+    [("xlnet", "left", "left"), ("xlnet", "right", "left"), ("llama", "left", "left"), ("gpt2", "left", "right")],
+)
+def test_rows_are_padded_on_the_tokenizers_side_unless_the_model_cannot_take_it(load, tmp_path, family, own, used):
+    toy_chats.tokenizer(padding_side=own).save_pretrained(tmp_path / "model")
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    rows = load(["a", "b"])["train"]
+    saved = transformers.AutoTokenizer.from_pretrained(rows.info.tokenizer)
+    expected = saved(["ab", "abab"], padding=True, pad_to_multiple_of=8, return_tensors="pt")
+    batch = rows.collate_fn(list(rows))
+    assert saved.padding_side == used and all(
+        batch[key].equal(expected[key]) for key in ("input_ids", "attention_mask")
+    )
+
+
+@pytest.mark.parametrize(
     ("column", "keys", "message"),
     [
         (["a", "b"], {"text": "review"}, "has the columns text, label. It needs data.text=review"),
         (["good", "bad", "Good"], {}, "line 3 has the label `Good`, and"),
         (["a", "a"], {}, "Every row has the label `a`"),
         (["a", "b"], {"val": ["a", "z"]}, "val.jsonl, line 2 has the label `z`, which is none of a, b"),
-        ([["a", "b"]], {}, "line 1: label must be text"),
+        ([["a", "b"]], {}, "line 1: label is a list"),
+        (["bill", "bug", "bill,bug"], {}, "line 3 has the label `bill,bug`, which looks like several tags"),
+        (["bill", "bug, bill", "bug"], {}, "several tags"),
+        (["a|b", "b|c"], {}, "several tags"),
+        (["['a', 'b']", "['c']"], {}, "several tags"),
         ([0.25, 1.5], {}, "line 1 has the label `0.25`"),
         (["a", "b"], {"labels": ["a", "a"]}, "each once"),
     ],

@@ -1,7 +1,12 @@
 """Text files and synthetic samples."""
 
+import json
+import pickle
+import tracemalloc
+
 import pytest
 import torch
+import toy_chats
 
 from tightfit.engine.data import text
 from tightfit.engine.spec.errors import ConfigError
@@ -27,11 +32,63 @@ def test_validation_is_the_end_of_the_text(tmp_path):
     assert (set(decoded(data["train"])), set(decoded(data["val"]))) == ({ord("a")}, {ord("b")})
 
 
+def whole(path, **keys):
+    rows = text.files(path, length=2, val_fraction=0, task="causal_lm", **keys)["train"]
+    return rows.tokens[0 : len(rows.tokens)].tolist(), rows.info.summary
+
+
+ROWS = "".join(json.dumps({"id": 7, "Text": story}) + "\n" for story in ('A "b"', "", "c"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", ROWS), ("a.jsonl.txt", ROWS), ("a.csv", 'id,text\n7,"A ""b"""\n7,\n7,c\n')]
+)
+def test_a_table_gives_its_column_with_an_end_to_each_row(tmp_path, name, content):
+    (path := tmp_path / name).write_text(content)
+    assert bytes(whole(path)[0]) == b'A "b"\n\nc\n\n' and "1 without a text" in whole(path)[1]
+    assert bytes(whole(path, text=None)[0]) == content.encode()
+    (tokenizer := toy_chats.tokenizer()).save_pretrained(tmp_path / "tokenizer")
+    assert tokenizer.decode(whole(path, tokenizer=str(tmp_path / "tokenizer"))[0]) == 'A "b"<end>c<end>'
+    with pytest.raises(ConfigError, match=r"has the columns id, .*data\.text=story"):
+        whole(path, text="story")
+
+
+def test_a_folder_gives_its_text_and_names_the_rest(tmp_path):
+    for name, content in {
+        "a.txt": "1",
+        "b.MD": "2",
+        "c.jsonl": '{"text": "3"}',
+        "index.csv": "x,y",
+        "README.md": "r",
+    }.items():
+        (tmp_path / name).write_text(content)
+    tokens, summary = whole(tmp_path)
+    assert bytes(tokens) == b"123\n\n" and "Not used: README.md, index.csv." in summary
+
+
+def test_a_folders_own_validation_text_is_not_trained_on(tmp_path):
+    for name in ("train", "valid", "test"):
+        (tmp_path / f"wiki.{name}.txt").write_text(name[1] * 50)
+    data = text.files(tmp_path, length=4)
+    assert (set(decoded(data["train"])), set(decoded(data["val"]))) == ({ord("r")}, {ord("a")})
+    assert set(whole(tmp_path, pattern="*.txt")[0]) == set(b"rae")
+
+
+def test_a_large_file_is_not_held_in_memory(tmp_path):
+    (path := tmp_path / "a.txt").write_text("some words here\n" * 2**19)
+    text.files(path, length=4)  # imports what it needs
+    tracemalloc.start()
+    rows = pickle.loads(pickle.dumps(text.files(path, length=16, text=None)["train"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bytes(rows[-1][0].tolist()) == b"some words here\n" and peak < path.stat().st_size / 8
+
+
 def test_the_default_text_is_english_at_a_byte_per_token():
     data = text.pydoc()
     assert b" the " in decoded(data["val"])
     assert len(data["train"]) > 1000 > 100 > len(data["val"])
-    assert data["train"].rows.dtype == torch.uint8
+    assert data["train"].tokens.dtype == "uint8"
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,72 @@ def assert_scores_as_the_run(job, *loaders):
     return models[-1]
 
 
+@pytest.mark.parametrize("adapter", [None, adapters.lora])
+def test_the_saved_model_stops_at_the_templates_end_token(tmp_path, adapter):
+    base = saved_model(tmp_path / "base", eos_token_id=3)
+    loader = peft.AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM
+    model = assert_scores_as_the_run(chat_job(tmp_path / "run", base, adapter=adapter), loader)
+    assert model.generation_config.eos_token_id == [3, 258]
+    assert transformers.GenerationConfig.from_pretrained(base).eos_token_id == 3
+
+
+def never_saw_the_end_token(folder, is_tied):
+    model = AutoModelForCausalLM.from_pretrained(saved_model(folder, vocab_size=270, tie_word_embeddings=is_tied))
+    model.lm_head.weight.data[258:] = model.lm_head.weight.data.mean(0)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_lora_trains_the_row_of_an_end_token_that_the_base_never_saw(tmp_path, is_tied):
+    base = never_saw_the_end_token(tmp_path / "base", is_tied)
+    job = chat_job(tmp_path / "run", base, adapter=adapters.lora, memory=memory("offload"), save_every=1)
+    logits = assert_scores_as_the_run(job, peft.AutoPeftModelForCausalLM)(torch.arange(8)[None]).logits
+    assert not torch.allclose(logits[..., 258], logits[..., 259]) and logits[..., 259].equal(logits[..., 260])
+    whole = trained(replace(job, folder=tmp_path / "whole", steps=3, memory=memory()))
+    assert_identical(trained(replace(job, folder=tmp_path / "resumed", steps=3, resume=job.folder)), whole)
+
+
+def test_an_adapter_that_was_saved_without_that_row_still_resumes(tmp_path, monkeypatch):
+    job = chat_job(tmp_path / "run", never_saw_the_end_token(tmp_path / "base", False), adapter=adapters.lora)
+    with monkeypatch.context() as patch:
+        patch.setattr(adapters, "_untrained_rows", lambda *_: None)
+        before = trained(replace(job, save_every=1))
+    assert trained(replace(job, folder=tmp_path / "resumed", steps=3, resume=job.folder)).keys() == before.keys()
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj"]])
+def test_qlora_keeps_experts_in_4_bits_and_trains_alike_under_a_strategy(tmp_path, targets):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_key_value_heads": 2}
+    base, adapter = saved_model(tmp_path / "base", "qwen3_moe", **sizes), partial(adapters.qlora, targets=targets)
+    dense, model = hf.load(base), adapter()(hf.load(base))
+    frozen = [
+        [w for name, w in m.named_parameters() if "experts" in name and "lora" not in name] for m in (dense, model)
+    ]
+    assert sum(weight.nbytes for weight in frozen[1]) < sum(weight.nbytes for weight in frozen[0]) / 5
+    tokens, saved = torch.arange(16)[None], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda t: t):
+        output = model(tokens, labels=tokens)
+    assert not {weight.shape for weight in frozen[0]} & {*saved}
+    assert (output.logits - dense(tokens).logits).norm() < 0.6 * output.logits.norm()
+    output.loss.backward()
+    learnt = {name: weight.grad.any() for name, weight in model.named_parameters() if "lora_B" in name}
+    assert all(learnt.values()) and any("experts" in name for name in learnt) == (targets is None)
+    jobs = (chat_job(tmp_path / name, base, adapter=adapter, memory=memory(name)) for name in ("none", "offload"))
+    assert_identical(*map(trained, jobs))
+
+
+@pytest.mark.parametrize("labels", [("c", "a", "b"), ("b", "C", "new")])
+def test_a_trained_head_follows_its_classes(tmp_path, labels):
+    base = saved_model(tmp_path, "bert", AutoModelForSequenceClassification, id2label=dict(enumerate("abc")))
+    with providing(DataInfo(labels=labels)):
+        model = hf.load(base, "sequence_classification").eval()
+    tokens = torch.arange(8)[None]
+    before = hf.load(base, "sequence_classification").eval()(tokens).logits[0]
+    order = ["abc".find(name.lower()) if name != "new" else 0 for name in labels]
+    torch.testing.assert_close(model(tokens).logits[0], before[order])
+
+
 def test_a_full_fine_tune_has_its_tokenizer_dtype_and_cache(tmp_path, base):
     assert_scores_as_the_run(chat_job(tmp_path / "run", base), AutoModelForCausalLM)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "run/weights")
