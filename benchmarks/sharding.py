@@ -1,6 +1,7 @@
 """`shard=true` beside unsharded data parallelism and PyTorch's FSDP, on the weight-heavy model with two processes.
 
     python benchmarks/sharding.py
+    python benchmarks/sharding.py --only shard=false ddp --rounds 3
 
 Every contender trains the same model with fused AdamW on the CPU, over gloo, with one thread and a batch of 2 in each
 process. The tensor peak is the most that live storages take in the first three steps, in the larger process. Prints a
@@ -130,7 +131,7 @@ def measure(contender: str, options: argparse.Namespace) -> tuple[float, float, 
 
 
 def compare(options: argparse.Namespace) -> None:
-    contenders = OURS if options.no_peers else OURS | PEERS
+    contenders = {name: key for name, key in (OURS | PEERS).items() if key in options.only}
     # Whole rounds in turn, so that a slow minute falls on every contender alike.
     rounds = [[measure(contender, options) for contender in contenders.values()] for _ in range(options.rounds)]
     medians = [list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
@@ -148,7 +149,8 @@ def main() -> None:
     parser.add_argument("--model", choices=["wide", "tiny"], default="wide")
     parser.add_argument("--steps", type=int, default=10, help="timed steps per run, after the warm-up")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--no-peers", action="store_true", help="leave out DistributedDataParallel and FSDP")
+    keys = list((OURS | PEERS).values())
+    parser.add_argument("--only", nargs="+", choices=keys, default=keys, help="the contenders to run")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)

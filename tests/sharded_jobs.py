@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toy_jobs import free_port, mlp, run, run_apart
@@ -47,6 +48,48 @@ class Awkward(nn.Module):
         for layer in layers if x[0, 4] > 0 else reversed(layers):
             h = h + layer(h)
         return self.last((h * self.precise).float()) + h @ self.with_gaps / WIDTH
+
+
+class SharesGradients(nn.Module):
+    """Autograd gives two weights views of one gradient, which the layers before them have yet to read."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.last = deep()[:-1], nn.Linear(WIDTH, 3)
+        self.one, self.other = (nn.Parameter(torch.zeros(2 * WIDTH)) for _ in range(2))
+        self.aside = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, x):
+        h = self.body(x[:2])
+        aside = self.aside[1](self.aside[0](h.detach()))
+        return self.last(h + self.one.view(h.shape) + self.other.view(h.shape)) + aside[:, :3]
+
+
+class NotesExchanges(nn.Module):
+    """As backward reaches its first layer, it writes down how many all-reduces have started in that pass."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.body, self.file = deep(), folder / f"exchanges-{os.environ['RANK']}"
+
+    def forward(self, x):
+        before, h = len(STARTED), self.body[0](x)
+        if h.requires_grad:
+            h.register_hook(lambda _: self.file.write_text(str(len(STARTED) - before)) and None)
+        return self.body[1:](h)
+
+
+STARTED = []
+
+
+def count_exchanges():
+    all_reduce = dist.all_reduce
+
+    def counted(tensor, *args, async_op=False, **kwargs):
+        STARTED.extend([tensor.nbytes] * async_op)
+        return all_reduce(tensor, *args, async_op=async_op, **kwargs)
+
+    dist.all_reduce = counted
 
 
 def matrices():

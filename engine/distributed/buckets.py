@@ -1,7 +1,6 @@
-"""Collectives over many tensors through one small bucket.
+"""Collectives outside backward, over many tensors through one small bucket.
 
-DistributedDataParallel keeps a flat copy of every gradient. Here one tensor is resident at a time, so that they work
-under any budget. Call these with the controller's tensors managed.
+One tensor is resident at a time, so they work under any budget. Call these with the controller's tensors managed.
 """
 
 from collections.abc import Callable, Iterable, Sequence

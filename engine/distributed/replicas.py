@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from torch import nn
 
 from ..control.controller import Controller
-from .buckets import sum_gradients, take_from_first
+from .buckets import take_from_first
 from .ranks import Ranks
+from .reducing.reducer import BucketReducer
 from .running_stats import RunningStats
 from .written import Written
 
@@ -15,9 +16,16 @@ from .written import Written
 class Replicas:
     """For a job whose every process has the whole model."""
 
-    def __init__(self, model: nn.Module, controller: Controller, ranks: Ranks, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        controller: Controller,
+        ranks: Ranks,
+        warn: Callable[[str], None],
+        reducer: BucketReducer,
+    ) -> None:
         self._model, self._controller, self._ranks, self._warn = model, controller, ranks, warn
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._reducer = reducer
         self._warned: set[str] = set()
         with self._exchanging():
             # The seed makes them equal already, unless the model's factory has another source of chance.
@@ -25,31 +33,29 @@ class Replicas:
             self._stats = RunningStats(model)
         self._written = Written(model, self._stats.buffer_ids())
         self._is_in_step = False
+        reducer.start()
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, is_last: bool) -> Iterator[None]:
         """Around each replica's turn at a batch, also on one that got none. A replica that fails stops all here."""
         if not self._is_in_step:
             self._is_in_step = True
             with self._exchanging():
                 self._written.begin_step()
-        with self._ranks.together():
+        with self._ranks.together(), self._reducer.turn(is_last):
             yield
         with self._exchanging():
             self._stats.merge(self._ranks.size)
 
     def updating(self) -> contextlib.AbstractContextManager[None]:
         """Around the optimizer's step."""
-        return contextlib.nullcontext()
+        return self._reducer.updating()
 
     def end_window(self) -> None:
-        self._sum_gradients()
+        with self._exchanging():
+            self._reducer.end_window()
         self._share_written()
         self._is_in_step = False
-
-    def _sum_gradients(self) -> None:
-        with self._exchanging():
-            sum_gradients(self._trained)
 
     def _share_written(self) -> None:
         """There is no rule for merging what a pass writes to a buffer or a weight, so the first replica's wins."""

@@ -1,4 +1,4 @@
-"""What a pass holds when gradients go to their owners as they arrive, in buckets."""
+"""What a pass holds when gradients go to other processes as they arrive, in buckets."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,18 +18,29 @@ def lane_bytes(trained_bytes: int, processes: int, for_gpu: bool) -> int:
     return min(bucket, 64 * MIB if for_gpu else 4 * MIB) // processes + 1
 
 
+def all_reduce_bytes(trained_bytes: int, for_gpu: bool) -> int:
+    """A bucket of an unsharded job. A collective has a fixed cost, and buckets never leave the device."""
+    return min(max(trained_bytes // 16, 1024), 32 * MIB if for_gpu else 4 * MIB)
+
+
+def with_buckets(trace: Trace, bucket_bytes: int) -> Trace:
+    return replace(trace, storages=[*trace.storages, Storage(bucket_bytes, Kind.GRADIENT, "buckets", pinned=True)])
+
+
 def as_sharded(trace: Trace, homes: Mapping[int, int | None], bucket_bytes: int, holds_passes: bool) -> Trace:
     """Plan the result with ``StepShape.reduces``. Positions and storages keep their numbers.
 
     ``homes`` maps each divided parameter to the one that is this process's share of it: itself, a view, or None. With
     ``holds_passes``, whole gradients add up over several passes before they are sent.
     """
-    storages, operators = list(trace.storages), [replace(operator) for operator in trace.operators]
+    storages, operators = (
+        with_buckets(trace, bucket_bytes).storages,
+        [replace(operator) for operator in trace.operators],
+    )
     parameters = [
         parameter if homes.get(index, index) == index else replace(parameter, nbytes=0, states=0)
         for index, parameter in enumerate(trace.parameters)
     ]
-    storages.append(Storage(bucket_bytes, Kind.GRADIENT, "buckets", pinned=True))
     for index, positions in deliveries(trace).items():
         if index not in homes:
             continue

@@ -174,7 +174,8 @@ class Gradients:
             if executor.is_trial:
                 return
             total = self._add(index, gradient, sums.pop(index, None))
-            if self.reducer and self.reducer.take(weight, total):
+            # The loss function may yet clear what its own backward gave.
+            if self.reducer and not self._shows_sums and self.reducer.take(weight, total):
                 return
             if index in self._early:
                 self._update_early(index, total)

@@ -1,18 +1,13 @@
 """The runner of a data-parallel replica that keeps only its share of the gradients and the optimizer's state."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
-from torch import Tensor
-
-from ..batches.batch import Batch, Microbatch
+from ..batches.batch import Batch
 from ..batches.iterator import Shard
 from ..control.controller import Controller, StepShape
 from ..distributed.ranks import Ranks
-from ..distributed.sharding.exchange import connect
 from ..distributed.sharding.reducer import ShardReducer
-from ..distributed.sharding.replicas import ShardedReplicas
+from ..distributed.sharding.share import connect
 from ..spec.budget import format_bytes
 from ..spec.job import Job
 from .gradients import ShardedGradients
@@ -23,42 +18,35 @@ from .whole_model import WholeModelRunner
 class ShardedRunner(WholeModelRunner):
     """``launch plan`` runs it alone, standing in for all of the job's processes."""
 
+    _reducer: ShardReducer
+
     def __init__(self, job: Job, controller: Controller, objective: Objective, ranks: Ranks) -> None:
         super().__init__(job, controller, objective, ranks)
         if ranks.size > 1:
             connect(controller.device, ranks.size)
         else:  # It reads every process's batches, since any of them may be the largest.
             self.shard = Shard(job.accumulate * job.nproc)
-        # AdaScale needs the norm of each batch's own gradient, so there micro-batches add up before they are sent.
-        self._holds_passes = job.adascale is not None and job.microbatches > 1
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         super().build(sample, replace(shape, whole_gradients=True, gradient_copies=1, reduces=True))
+
+    def _make_reducer(self) -> ShardReducer:
         job = self._job
-        self._controller.reducer = self._reducer = ShardReducer(
+        # AdaScale needs the norm of each batch's own gradient, so there micro-batches add up before they are sent.
+        holds_passes = job.adascale is not None and job.microbatches > 1
+        return ShardReducer(
             self.optimizer,
             job.optimizer,
             self._controller,
             self._ranks,
             job.nproc,
-            rounds=1 if self._holds_passes else job.microbatches,
-            holds_passes=self._holds_passes,
+            rounds=1 if holds_passes else job.microbatches,
+            holds_passes=holds_passes,
             for_gpu=self._controller.device.type != "cpu" or job.memory.hardware.tflops is not None,
         )
 
-    def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
-        terms: list[Tensor] = []
-        for number, microbatch in enumerate(microbatches, 1):
-            is_final = number == len(microbatches)
-            with self._reducer.round() if is_final or not self._holds_passes else nullcontext():
-                terms += super().train([microbatch], last=last and is_final)
-        return terms
-
     def gradients(self) -> ShardedGradients:
         return ShardedGradients(self, self._controller, self._reducer, measures_batches=self._job.adascale is not None)
-
-    def replicas(self, warn: Callable[[str], None]) -> ShardedReplicas:
-        return ShardedReplicas(self.model, self._controller, self._ranks, warn, self._reducer)
 
     def describe(self) -> str:
         shards = self._reducer.shards

@@ -81,7 +81,7 @@ class Stepper:
                 self._gradients.multiply(correction)
                 passes.correct(correction)
             # A replica that fails or outgrows its budget stops the others here.
-            with self._replicas.turn() if self._replicas else contextlib.nullcontext(), as_fault():
+            with self._replicas.turn(turn == turns - 1) if self._replicas else contextlib.nullcontext(), as_fault():
                 if weighed:
                     self._train(weighed, weights, passes, last=turn == window.own - 1)
             del weighed  # or two batches are alive while the next is read

@@ -1,6 +1,7 @@
 """The runner of a process that has the whole model: alone, or as one data-parallel replica."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from ..batches.iterator import Shard
 from ..control.controller import Controller, StepShape
 from ..distributed.buckets import connect
 from ..distributed.ranks import Ranks
+from ..distributed.reducing.all_reduce import AllReducer
+from ..distributed.reducing.reducer import BucketReducer
 from ..distributed.replicas import Replicas
 from ..runtime.randomness import seed_all
 from ..spec.errors import ConfigError
@@ -38,6 +41,7 @@ class WholeModelRunner:
     def __init__(self, job: Job, controller: Controller, objective: Objective, ranks: Ranks) -> None:
         self._job, self._controller, self._objective = job, controller, objective
         self._ranks = ranks
+        self._reducer: BucketReducer | None = None
         self.shard = Shard(job.accumulate, ranks.rank, ranks.size)
         if ranks.size > 1:
             connect(controller.device)
@@ -46,6 +50,7 @@ class WholeModelRunner:
         self.model = build_model(self._job, self._controller)
         self.optimizer = build_optimizer(self._job, self.model)
         self._controller.attach(self.model, self.optimizer, shape)
+        self._controller.reducer = self._reducer = self._make_reducer()
 
     def plan(self, batches: Sequence[Batch], factor: float) -> None:
         pieces = [piece for batch in batches for piece in batch.split(self._job.microbatches)]
@@ -53,14 +58,18 @@ class WholeModelRunner:
         self._controller.plan(forwards, [piece.nbytes for piece in pieces], self._job.name)
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
-        forwards = [partial(self._loss, piece, factor) for piece, factor in microbatches]
-        return [self._controller.backward(forward, last=last and forward is forwards[-1]) for forward in forwards]
+        terms = []
+        for number, (piece, factor) in enumerate(microbatches, 1):
+            is_final = number == len(microbatches)
+            with self._reducer.around_pass(is_final) if self._reducer else nullcontext():
+                terms.append(self._controller.backward(partial(self._loss, piece, factor), last=last and is_final))
+        return terms
 
     def gradients(self) -> WholeGradients:
         return WholeGradients(self, self._controller)
 
     def replicas(self, warn: Callable[[str], None]) -> Replicas | None:
-        return Replicas(self.model, self._controller, self._ranks, warn) if self._ranks.size > 1 else None
+        return Replicas(self.model, self._controller, self._ranks, warn, self._reducer) if self._reducer else None
 
     def sum_tied_gradients(self) -> None:
         """Autograd has done so."""
@@ -85,6 +94,12 @@ class WholeModelRunner:
     def write_plan(self, folder: Path | None, *, picture: bool) -> None:
         if folder is not None:
             self._controller.write_plan(folder, picture=picture)
+
+    def _make_reducer(self) -> BucketReducer | None:
+        if self._ranks.size == 1:
+            return None
+        # AdaScale measures each batch's gradient after its backward, which must still be this process's own.
+        return AllReducer(self.model, self._controller, self._ranks, overlaps=self._job.adascale is None)
 
     def _loss(self, piece: Batch, factor: float) -> Tensor:
         """Only the loss leaves here: logits that stayed referenced could not be freed during backward."""

@@ -4,7 +4,19 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from sharded_jobs import Awkward, FailsOnOneProcess, Magnified, deep, lazy, matrices, run_together, wide
+from sharded_jobs import (
+    Awkward,
+    FailsOnOneProcess,
+    Magnified,
+    NotesExchanges,
+    SharesGradients,
+    count_exchanges,
+    deep,
+    lazy,
+    matrices,
+    run_together,
+    wide,
+)
 from toy_jobs import (
     ADAMW,
     assert_close,
@@ -26,6 +38,7 @@ GROUPS = ({"match": "*.bias", "weight_decay": 0},)
 EXACT = {
     "adamw": {"model": deep, "optimizer": ADAMW, "steps": 5},
     "awkward": {"model": Awkward, "optimizer": DECAYING, "steps": 6, "param_groups": GROUPS},
+    "shared-gradients": {"model": SharesGradients, "batch_size": 2, "steps": 5},
     "muon": {"model": matrices, "optimizer": partial(torch.optim.Muon, lr=0.01)},
     "lazy-rmsprop": {"model": lazy, "optimizer": partial(torch.optim.RMSprop, lr=1e-4)},
 }
@@ -44,6 +57,8 @@ STRATEGIES = {
 }
 SUMMED = {"model": deep, "optimizer": ADAMW, "microbatches": 2, "clip_norm": 0.5}
 RESUMED = {"model": wide, "optimizer": partial(torch.optim.AdamW, lr=1e-3, eps=1e-4), "save_every": 2}
+# Past the third step the runtime is bypassed, and large gradients are reduced where they lie.
+UNSHARDED = {"model": Awkward, "microbatches": 3, "steps": 6}
 OVERFLOWING = {"model": wide, "precision": "fp16", "loss": partial(Magnified, 8), "steps": 8}
 
 
@@ -66,7 +81,14 @@ def runs(tmp_path_factory):
         job(root / "one-then-two", 2, **RESUMED, steps=4, resume=root / "one"),
         job(root / "failed", 2, model=FailsOnOneProcess, microbatches=1, steps=6),
     ]
-    run_together(jobs, 2)
+    jobs += [
+        job(root / "unsharded", 2, False, **UNSHARDED),
+        job(root / "unsharded-none", 2, False, **SUMMED),
+        job(root / "unsharded-auto", 2, False, **SUMMED, memory=STRATEGIES["auto"]),
+        job(root / "unsharded-failed", 2, False, model=FailsOnOneProcess, steps=6),
+        job(root / "noted", 2, False, model=partial(NotesExchanges, root), steps=2),
+    ]
+    run_together(jobs, 2, count_exchanges)
     return root
 
 
@@ -75,6 +97,20 @@ def test_two_processes_train_as_they_do_unsharded(runs, name):
     assert_identical(weights(runs / name), weights(runs / f"{name}-whole"))
     for figure in ("loss", "skipped"):
         assert metric(runs / name, figure) == metric(runs / f"{name}-whole", figure)
+
+
+def test_an_unsharded_exchange_begins_during_backward(runs):
+    assert int((runs / "exchanges-0").read_text()) >= 7  # of the eight large weights that are behind the first layer
+
+
+def test_unsharded_processes_train_as_one_process_does(runs, tmp_path):
+    assert_close(weights(runs / "unsharded"), trained(job(tmp_path, 1, False, **UNSHARDED, accumulate=2)))
+
+
+def test_an_unsharded_job_keeps_its_bits_and_its_share(runs):
+    assert_identical(weights(runs / "unsharded-auto"), weights(runs / "unsharded-none"))
+    peak, whole = (result_of(runs / f"unsharded-{name}")["tensor_peak_bytes"] for name in ("auto", "none"))
+    assert peak <= 0.6 * whole
 
 
 def test_an_overflow_in_one_share_skips_the_step_for_all(runs):
@@ -119,8 +155,9 @@ def test_a_checkpoint_resumes_sharded_or_not(runs, tmp_path):
     assert_close(trained(alone), weights(runs / "two"))
 
 
-def test_a_failure_in_one_backward_stops_all_with_a_checkpoint(runs):
-    result = result_of(runs / "failed")
+@pytest.mark.parametrize("name", ["failed", "unsharded-failed"])
+def test_a_failure_in_one_backward_stops_all_with_a_checkpoint(runs, name):
+    result = result_of(runs / name)
     assert result["status"] == "failed" and "the cause" in result["error"] and "resume=" in result["error"]
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from tightfit.engine.distributed.reducing.schedule import ALIGNMENT, Schedule, merge_orders
 from tightfit.engine.distributed.sharding.independence import require_independence
 from tightfit.engine.distributed.sharding.partition import Weight, partition
-from tightfit.engine.distributed.sharding.schedule import ALIGNMENT, Schedule, merge_orders
 from tightfit.engine.distributed.sharding.shards import Shards
 from tightfit.engine.spec.errors import Unsupported
 
@@ -18,7 +18,7 @@ def test_every_element_is_in_one_lane_of_one_bucket(processes):
     sizes = [0, 1, *(int(10 ** draw.uniform(0, 6)) for _ in range(60))]
     weights = [Weight(size, draw.choice([2, 4, 8]), index, index % 5 > 0) for index, size in enumerate(sizes)]
     itemsizes = [weight.itemsize for weight in weights]
-    schedule = Schedule(range(len(weights)), partition(weights, processes), itemsizes, processes, lane)
+    schedule = Schedule([range(len(weights))], partition(weights, processes), itemsizes, processes, lane)
     spans = [[] for _ in weights]
     for place, bucket in enumerate(schedule.buckets):
         ends = [0] * processes

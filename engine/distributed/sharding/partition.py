@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..reducing.schedule import Span
+
 # Cuts fall on multiples of this. A vectorized kernel then treats each element as it would in the whole weight.
 _BLOCK = 4096
 # A weight is cut only if each process gets this many blocks.
@@ -14,14 +16,6 @@ class Weight(NamedTuple):
     itemsize: int
     family: int  # weights that overlap in memory have one family, and so one owner
     may_be_cut: bool
-
-
-class Span(NamedTuple):
-    """A range of a weight's elements, in the order in which they lie in memory."""
-
-    owner: int
-    start: int
-    stop: int
 
 
 def partition(weights: Sequence[Weight], processes: int) -> list[list[Span]]:

@@ -15,7 +15,8 @@ from ...compat.tensors import storage_of
 from ...runtime.operators import is_plain
 from ...runtime.updates import is_streamable
 from ...spec.errors import Unsupported
-from .partition import Span, Weight, partition
+from ..reducing.schedule import Span
+from .partition import Weight, partition
 
 
 class Cut(NamedTuple):

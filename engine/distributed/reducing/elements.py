@@ -15,7 +15,7 @@ from ...residency.graph import Value
 from ...residency.trace import PIECE
 from ...runtime.gradients import Gradients
 from ...runtime.storages import Storages
-from .partition import Span
+from .schedule import Span
 
 
 class Layout:
@@ -36,12 +36,17 @@ class Elements:
     def of(self, tensor: Tensor, layout: Layout, span: Span, write: bool) -> Iterator[tuple[slice, Tensor]]:
         """Flat windows that cover the span, each with its place in the span. Each is valid until the next."""
         value = self._value(tensor)
+        if value is None and tensor.is_contiguous():
+            yield slice(None), tensor.view(-1)[span.start : span.stop]
+            return
         if value and write:
             self._ledger.prepare_write(value, keep_copy=False)
         if value and not (value.resident or value.recipe) and tensor.stride() == layout.strides:
             yield from self._windows(value, tensor, span.start, span.stop, write)
             return
         with self.resident(tensor):
+            if write and value and value.payload.slot:
+                value.payload.slot.expect_write()
             ordered = tensor.detach().permute(layout.order)
             flat = ordered.reshape(-1)
             yield slice(None), flat[span.start : span.stop]
@@ -58,6 +63,10 @@ class Elements:
             yield
         finally:
             self._ledger.unlock(values)
+
+    def stays(self, tensor: Tensor) -> bool:
+        """Whether the runtime has no way to move it in this pass."""
+        return self._value(tensor) is None
 
     def zeros(self, like: Tensor, layout: Layout, is_absent: bool) -> Tensor:
         """A step's sum of gradients. ``is_absent`` says that the plan keeps it on the slow tier."""
