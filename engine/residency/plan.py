@@ -4,8 +4,12 @@ A wrong plan costs time and never correctness: whatever an operator touches come
 enforced before each operator, also where the model's control flow has left the plan.
 """
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from .trace import Trace
 
 Action = Literal["save", "spill", "drop", "fetch"]
 
@@ -32,6 +36,25 @@ class Plan:
         actions = self.actions.setdefault(position, [])
         # What leaves goes first, to make room for what is fetched.
         actions.insert(len(actions) if action == "fetch" else 0, (action, storage))
+
+    def remove_useless_saves(self, trace: Trace) -> None:
+        """Keep only the downloads whose copy is still current when the storage next leaves."""
+        count, persistent = len(trace.operators), set(trace.persistent) - trace.deaths.keys()
+        spills = defaultdict[int, list[int]](list, {index: [count] for index in self.absent})
+        for position, actions in self.actions.items():
+            for action, index in actions:
+                spills[index] += [position] * (action == "spill")
+
+        def is_useful(position: int, index: int) -> bool:
+            def next_of(positions: list[int]) -> float:
+                next_step = [later + count for later in positions if index in persistent]
+                return min((later for later in (*positions, *next_step) if later >= position), default=math.inf)
+
+            # An action comes before the operator at its position.
+            return next_of(spills[index]) < next_of(trace.writers[index]) + 1
+
+        kept = {p: [a for a in actions if a[0] != "save" or is_useful(p, a[1])] for p, actions in self.actions.items()}
+        self.actions = {position: actions for position, actions in kept.items() if actions}
 
     @property
     def step_in_backward(self) -> bool:

@@ -6,7 +6,7 @@ be idle, and there is room for it until that use.
 """
 
 from bisect import bisect_right, insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,8 +57,6 @@ class _Walk:
         self.leaving_bytes = 0
         self.awaited: list[_Trip] = []  # not yet fetched, in the order of their use
         self.transfers = [gap for gap in layout.chosen if gap.way is Way.TRANSFER]
-        self.gaps_of = Counter(gap.storage for gap in self.transfers)
-        self.unmoved: set[int] = set()
         self.saving: defaultdict[int, list[Gap]] = defaultdict(list)
         self.saved_at: dict[Gap, float] = {}  # when a download that has started ends
         for gap in sorted((gap for gap in self.transfers if gap.downloads), key=lambda gap: gap.start):
@@ -88,8 +86,7 @@ class _Walk:
             clocks.run(self.costs.issue_seconds(operator, True) + recording, operator.seconds)
         self._leave(self.count)
         self._fetch(self.count)
-        kept = {p: [a for a in actions if a[1] not in self.unmoved] for p, actions in self.plan.actions.items()}
-        self.plan.actions = {position: actions for position, actions in kept.items() if actions}
+        self.plan.remove_useless_saves(layout.trace)
         return clocks.now
 
     def _cut_at_the_steps_end(self, stalled_seconds: Floats) -> None:
@@ -243,13 +240,11 @@ class _Walk:
         self.leaving_bytes -= trip.gap.nbytes
 
     def _stay(self, trip: _Trip) -> None:
-        """There was room for it after all. Its download still serves the storage's other gaps."""
+        """There was room for it after all. Its download may still serve the storage's other gaps."""
         self._end_leaving(trip)
         trip.copied = 0.0
         if trip.back is not None:
             self.awaited.remove(trip)
-        if self.gaps_of[trip.gap.storage] == 1:
-            self.unmoved.add(trip.gap.storage)
 
     def _spill(self, trip: _Trip, position: int) -> None:
         trip.is_away = True
