@@ -76,6 +76,7 @@ class Controller:
             self._device.trim(thorough=True)
         self.costs = machine_costs(self._device, options)
         self.runtime = Runtime(self._device, self._device.open_tier(options))
+        self.runtime.ledger.may_recompute = options.strategy.name in ("auto", "checkpoint", "dtr")
         self.enforcer = BudgetEnforcer(self.runtime, options, is_shape_only, in_own_process)
         self.splitting = Splitting(self.runtime, self.enforcer, options)
         self.reducer: Reducer | None = None  # set before the first plan

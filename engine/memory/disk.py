@@ -7,6 +7,7 @@ Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
 
 import ctypes
 import errno
+import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,8 @@ class _Segment:
 
 
 class DiskTier:
+    room_bytes = math.inf
+
     def __init__(self, device: torch.device, spill_dir: str | None, cached: bool = True, mapped: bool = True) -> None:
         self.device, self.cached = device, cached
         self._spill_dir = spill_dir

@@ -56,6 +56,10 @@ class StagedTier:
         self._interval = self._passes_left = _PASSES_BETWEEN_REVIEWS
         self._shrunk_to = math.inf
 
+    @property
+    def room_bytes(self) -> int:
+        return self.pools.budget - self.pools.used_bytes
+
     def allocate(self, nbytes: int) -> Slot:
         if (slot := self._pinned_slot(nbytes)) is not None:
             return slot

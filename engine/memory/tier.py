@@ -80,6 +80,10 @@ class Slot(ABC):
 
 
 class Tier(Protocol):
+    @property
+    def room_bytes(self) -> float:
+        """What it can still take without overflowing into a slower tier."""
+
     def allocate(self, nbytes: int) -> Slot: ...
 
     def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:

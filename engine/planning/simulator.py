@@ -1,5 +1,6 @@
 """Run a plan over a trace, through the ledger that training uses, with clocks in place of the tensors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -224,6 +225,9 @@ class _Simulation:
 
     def shortfall(self, nbytes: int) -> int:
         return 0
+
+    def spill_room(self) -> float:
+        return math.inf
 
     def save(self, value: Value) -> None:
         self.copied[value] = self.clocks.start_download(value.nbytes)

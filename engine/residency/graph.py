@@ -19,6 +19,7 @@ class Value:
         "recipe",
         "resident",
         "saved",
+        "turn",
         "used",
         "wanted",
     )
@@ -32,7 +33,8 @@ class Value:
         self.pending = False  # fetched ahead, and not yet waited for
         self.locks = 0
         self.wanted = 0  # replays under way that have yet to read it
-        self.used = 0.0
+        self.used = 0.0  # the ledger's clock at its last use
+        self.turn = 0  # and the number of that use, since not every operator is timed
         self.recipe: Recipe | None = None
         self.consumers: dict[Recipe, None] = {}
         self.queue: Any = None  # where it waits to be spilled; None if it never leaves

@@ -8,7 +8,8 @@ the three.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from time import perf_counter
 from typing import Protocol
 
@@ -17,6 +18,10 @@ from .heuristics import Candidates
 from .plan import Plan
 
 Queue = OrderedDict[Value, None]
+# Values that were among the last so many to be used are likely to be used again at once, as a recurrent cell's are.
+_RECENT_USES = 48
+# Once replays take this share of a pass's time, even a spill to the disk is the better way to make room.
+_MOST_REPLAYING = 0.9
 
 
 class Backend(Protocol):
@@ -29,6 +34,9 @@ class Backend(Protocol):
 
     def exhausted(self, nbytes: int) -> None:
         """Nothing more can leave, and ``nbytes`` still do not fit. Raise, or let the operator run."""
+
+    def spill_room(self) -> float:
+        """The bytes that can still be spilled before the slow tier overflows into a much slower one."""
 
     def before_eviction(self) -> None:
         """Room is about to be made on demand: add the values that were only counted so far."""
@@ -67,17 +75,21 @@ class Backend(Protocol):
 class Ledger:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        # What is spilled on demand, least recently used first: what the plan streams anyway, then (after any
-        # dropping) the other persistent values, then activations.
+        # The resident values in the order of their last use: those that the plan keeps on the slow tier, the other
+        # persistent ones, and activations and gradients.
         self.streamed, self.persistent, self.transient = Queue(), Queue(), Queue()
         self.candidates: Candidates | None = None
+        self.may_recompute = False  # in a pass with no plan, rather than let the slow tier overflow
         self.limit = float("inf")
         self.counts_workspace = False
         self.replay_allowance = float("inf")  # seconds of replay in a pass, past which room is made by spilling
         self.resident_bytes = self.peak_bytes = self.forced_bytes = 0
         self.clock = self.replay_seconds = self.search_seconds = 0.0
         self._recipes: dict[Recipe, None] = {}
-        self._order = 0
+        self._order = self._turn = 0
+        self._heuristic: str | None = None  # the plan's
+        self._has_spilled_on_demand, self._most_spill_room = False, 0.0
+        self._recomputing_since: float | None = None
 
     # Values come and go
 
@@ -126,12 +138,14 @@ class Ledger:
         for value in values:
             value.locks -= 1
             value.used = self.clock
+            value.turn = self._turn = self._turn + 1
             if value.resident and value.queue is not None:
                 value.queue.move_to_end(value)
 
     def touch(self, value: Value) -> None:
         """Note the use of a resident value by an operator that needs no room."""
         value.used = self.clock
+        value.turn = self._turn = self._turn + 1
         if value.queue is not None:
             value.queue.move_to_end(value)
 
@@ -166,6 +180,20 @@ class Ledger:
             for value in written:
                 self.wrote(value)
 
+    def wants_recipes(self) -> bool:
+        """Whether a pass with no plan should record its operators from here on, since spilling will not do for long.
+
+        The slow tier is left room for what has no recipe: what is resident now, and the gradients to come.
+        """
+        if self.may_recompute and self._recomputing_since is None:
+            room = self.backend.spill_room()
+            self._most_spill_room = max(self._most_spill_room, room)
+            is_pressed = self._has_spilled_on_demand or 2 * self.resident_bytes > self.limit
+            if is_pressed and room < max(2 * self.resident_bytes, self._most_spill_room / 2):
+                self._recomputing_since = self.clock
+                self.candidates = self.candidates or Candidates("dtr_eq")
+        return self._recomputing_since is not None
+
     def prepare_write(self, value: Value, keep_copy: bool) -> None:
         """Before a locked value changes, see to the recipes that read it, if it has none to make it again.
 
@@ -192,12 +220,15 @@ class Ledger:
 
     def follow(self, plan: Plan) -> None:
         """Take a plan's limit and its way of making room on demand. Call between passes."""
-        self.limit, self.counts_workspace = plan.limit, plan.counts_workspace
+        self.limit, self.counts_workspace, self._heuristic = plan.limit, plan.counts_workspace, plan.heuristic
         self.candidates = Candidates(plan.heuristic) if plan.heuristic else None
 
     def end_pass(self) -> None:
         """Bring back whatever is live and only has a recipe, and end every recipe."""
         self._cut(list(self._recipes))
+        if self._recomputing_since is not None and not self._heuristic:
+            self.candidates = None
+        self._has_spilled_on_demand, self._recomputing_since = False, None
         if self.candidates:
             self.candidates.restart()
 
@@ -263,14 +294,24 @@ class Ledger:
             self.spill(victim)
             return True
         may_drop = self.replay_seconds <= self.replay_allowance
-        if self.candidates and may_drop and (victim := self.candidates.choose(self.clock)):
+        if self._recomputing_since is not None:
+            may_drop &= self.replay_seconds <= _MOST_REPLAYING * (self.clock - self._recomputing_since)
+            room = self.backend.spill_room()
+            victim = self._coldest(lambda value: not value.recipe and (value.saved or value.nbytes <= room))
+        if not victim and self.candidates and may_drop and (victim := self.candidates.choose(self.clock)):
             self.drop(victim)
             return True
-        if victim := _oldest(self.persistent) or _oldest(self.transient):
+        if victim := victim or self._coldest(lambda value: True) or _oldest(self.persistent) or _oldest(self.transient):
             self.forced_bytes += victim.nbytes
+            self._has_spilled_on_demand = True
             self.spill(victim)
             return True
         return False
+
+    def _coldest(self, may_leave: Callable[[Value], bool]) -> Value | None:
+        """Persistent values go first, since their copy stays current. One that was used just now would come back."""
+        values, recent = chain(self.persistent, self.transient), self._turn - _RECENT_USES
+        return next((value for value in values if value.turn < recent and not value.locks and may_leave(value)), None)
 
     # Coming back
 
@@ -348,6 +389,7 @@ class Ledger:
     def _arrive(self, value: Value) -> None:
         value.resident = True
         value.used = self.clock
+        value.turn = self._turn = self._turn + 1
         self.resident_bytes += value.nbytes
         if self.resident_bytes > self.peak_bytes:
             self.peak_bytes = self.resident_bytes

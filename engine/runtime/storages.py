@@ -209,6 +209,9 @@ class Storages:
     def shortfall(self, nbytes: int) -> int:
         return self.device.shortfall(nbytes, self.ledger.resident_bytes)
 
+    def spill_room(self) -> float:
+        return self.tier.room_bytes
+
     def exhausted(self, nbytes: int) -> None:
         if self.on_exhausted:
             self.on_exhausted(nbytes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ..residency.graph import Value
+from ..residency.graph import Recipe, Value
 from .estimates import Estimate
 from .events import Event, Observer
 from .executor import Executor
@@ -56,7 +56,11 @@ class Tracer(Executor):
             self._observer.before_draw(event.generator)
         return self.kernels.measure(event.info, event.args, event.kwargs, estimate, is_exact=not self.is_trial)
 
-    def _recipe_to_keep(self, event: Event, estimate: Estimate) -> None:
-        """The observer learns what could be replayed, and nothing is."""
+    def _recipe_to_keep(self, event: Event, estimate: Estimate) -> Recipe | None:
+        """The observer learns what could be replayed. Nothing is, unless the slow tier runs short."""
         if event.info.is_random and self.kernels.are_real:
             keep_as_bits(event, estimate, self.storages, is_trial=True)
+        if not ((recipe := event.recipe) and self.kernels.are_real and self.ledger.wants_recipes()):
+            return None
+        event.recipe = Recipe(list(recipe.inputs))  # The ledger changes its inputs where it writes in place.
+        return recipe
