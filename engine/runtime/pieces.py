@@ -52,6 +52,7 @@ def in_pieces(
         for value in values[: len(written)]:
             if value in held and value.payload.slot:
                 value.payload.slot.expect_write()
+        storages.finish_copies(held)
         cut = None if is_whole and not any(absent) else spans()
         _apply(tensors, absent, len(written), cut, compute, on_host and any(absent[: len(written)]))
         for value in values[: len(written)]:

@@ -163,9 +163,16 @@ class Storages:
             if not value.resident and value.payload.slot:
                 value.payload.slot.shed()
 
+    def finish_copies(self, values: Sequence[Value]) -> None:
+        """Before a kernel that may write to them: a download that was started ahead may still be reading."""
+        for value in values:
+            if value.payload.slot:
+                value.payload.slot.finish_copies()
+
     def linger(self, value: Value) -> None:
         """Make a value resident, and keep it so until the next operator has run."""
         self.ledger.acquire([value])
+        self.finish_copies([value])
         self.lingering.append(value)
 
     def let_go(self) -> None:

@@ -18,6 +18,7 @@ def changing(storages: Storages, written: Sequence[Value], read: Sequence[Value]
             ledger.prepare_write(value, keep_copy=False)
             if value.payload.slot:
                 value.payload.slot.expect_write()
+        storages.finish_copies(values)  # A fused kernel declares that it writes the gradients too.
         yield
         for value in written:
             ledger.wrote(value)
