@@ -21,7 +21,7 @@ Operands = Sequence[Tensor]
 _GRADIENT = 1
 # Up to this size, loading a tensor whole costs less than going through it in windows.
 _WORTH_LOADING = 256 * 2**10
-# What a group may load, and take for temporaries. On a GPU, where a launch is dear, temporaries may take spare room.
+# What a group may load, and take for temporaries. On a GPU a launch is dear, so there they may take what a pass did.
 _GROUP, _GROUP_ON_GPU = 2 * PIECE, 512 * 2**20
 
 
@@ -61,6 +61,8 @@ class Updater:
             return self._in_windows(rule, operands)
         weight, persistent = operands[0], storages.ledger.persistent
         values = [storages.value_of(tensor, persistent) for tensor in operands]
+        if not rule.temporaries and (slot := values[_GRADIENT].payload.slot) and slot.is_copying:
+            slot.finish_copies()  # By its schema, a fused step may write the gradient that is being downloaded.
         absent, workspace = _absent_bytes(values), rule.temporaries * weight.nbytes
         if rule is not self._rule or not self._fits(self._absent + absent, self._workspace + workspace):
             self.flush()
@@ -99,7 +101,8 @@ class Updater:
         spare = ledger.limit - ledger.resident_bytes
         if absent + workspace <= _GROUP:
             return not absent + workspace or absent + workspace * ledger.counts_workspace <= spare
-        return self._storages.device.overlaps and not absent and workspace <= min(spare, _GROUP_ON_GPU)
+        below_peak = min(spare, ledger.peak_bytes - ledger.resident_bytes, _GROUP_ON_GPU)
+        return self._storages.device.overlaps and not absent and workspace <= below_peak
 
     def _factors(self, rule: Rule) -> list[Value]:
         """A learning rate may be a view of a larger storage, which can leave."""
