@@ -36,6 +36,18 @@ def noisy_mlp(width=16):
     )
 
 
+class Summing(nn.Module):
+    """Its state depends on the batches that its process has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.total = mlp(), 0.0
+
+    def forward(self, x):
+        self.total += x.sum().item()
+        return self.body(x + self.total / 10)
+
+
 class Points(Dataset):
     def __init__(self, count=22):
         self.inputs = torch.randn(count, 6, generator=torch.Generator().manual_seed(count))

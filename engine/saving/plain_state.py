@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from ..compat.tensors import version_of
 from ..spec.paths import is_users_module
-from .tensor_file import Stored, can_hold, tensor_checksum
+from .tensor_file import Stored, is_dense, tensor_checksum
 from .values import GENERATORS, generator_state, pack, set_generator_state, unpack
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, itertools.count)
@@ -130,7 +130,7 @@ def _are_alike(now: Any, saved: Any, kind: type[Any]) -> bool:
 def _assign(holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, dict | list | deque):
         holder[key] = value
-    elif isinstance(holder, nn.Module | type):
+    elif isinstance(holder, nn.Module | Tensor | type):
         setattr(holder, key, value)
     else:
         object.__setattr__(holder, key, value)  # also of a frozen dataclass
@@ -146,7 +146,10 @@ def _changed_keys(now: dict[Any, Mark], before: dict[Any, Mark]) -> list[Any]:
 def _walk(model: nn.Module) -> Iterator[tuple[str, Any, dict[Any, Any], dict[Any, Mark]]]:
     """Each object that the model reaches: its path, itself, its members and their marks."""
     registered = set(map(id, (*model.modules(), *model.parameters(), *model.buffers())))
-    queue = deque((path, module, _members(module)) for path, module in model.named_modules(prefix="model"))
+    queue: deque[tuple[str, Any, dict[Any, Any]]] = deque()
+    queue += ((path, module, _members(module)) for path, module in model.named_modules(prefix="model"))
+    weights = model.named_parameters(prefix="model")
+    queue += ((path, weight, {"requires_grad": weight.requires_grad}) for path, weight in weights)
     queue += _classes_and_globals(model)
     entered = set()
     while queue:
@@ -205,8 +208,7 @@ def _checksum(value: Any, registered: set[int] | tuple[()] = (), depth: int = 0)
     if kind in _SCALARS or isinstance(value, numpy.number | numpy.bool_):
         return zlib.crc32(ascii(value).encode())
     if kind in (Tensor, nn.Parameter):
-        is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested)
-        return tensor_checksum(value) if is_dense and can_hold(value.dtype) else None
+        return tensor_checksum(value) if is_dense(value) else None
     if kind is numpy.ndarray and value.dtype.kind in "biufcSU" and not _is_from_file(value):
         return zlib.crc32(numpy.ascontiguousarray(value).data, zlib.crc32(f"{value.dtype} {value.shape}".encode()))
     if isinstance(value, GENERATORS):

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..compat.tensors import is_wrapper
 from ..memory.slicing import PIECE_BYTES, byte_size, pieces
 from ..spec.errors import TightfitError
 from .tensor_index import read_index
@@ -46,6 +47,12 @@ _OF_TORCH = {"format": "pt"}
 
 def can_hold(dtype: torch.dtype) -> bool:
     return dtype in _CODES
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is a plain array of values that a file can hold."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or is_wrapper(tensor))
+    return is_plain and can_hold(tensor.dtype)
 
 
 def write_tensors(

@@ -12,7 +12,7 @@ from ..batches.iterator import Position
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import Checkpoint, check_room, write_checkpoint
 from ..saving.snapshot import MODEL, origin_of, restore_snapshot, take_snapshot
-from ..saving.tensor_file import tensor_checksum
+from ..saving.tensor_file import is_dense, tensor_checksum
 from ..spec.errors import as_fault
 from .history import FILE
 from .session import Session
@@ -23,7 +23,7 @@ _BATCHING = {"seed", "shuffle", "batch_size", "accumulate x nproc"}  # they choo
 def note_data(session: Session, first_batches: list[Batch]) -> None:
     """Call before the model has seen them, since it may write into its input."""
     tensors = (tensor for batch in first_batches for tensor in tensors_in(batch.data))
-    checksums = [tensor_checksum(t) for t in tensors if t.layout == torch.strided and not t.is_nested]
+    checksums = [tensor_checksum(t) for t in tensors if is_dense(t)]
     session.state.data_checksum = zlib.crc32(str(checksums).encode())
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from toy_jobs import assert_identical, memory, mlp, run, toy, trained
+from toy_jobs import Summing, assert_identical, memory, mlp, run, run_apart, toy, trained, weights
 
 CALLS = 0
 
@@ -48,6 +48,8 @@ class Stateful(nn.Module):
         numbers = [CALLS, self.passes, self.count, next(self.ticket), float(self.row[0]), self.seen["rows"]]
         numbers += [sum(self.recent), self.average.value, hasattr(self, "first"), *(d.random() for d in self.draws)]
         vars(self).pop("first", None)
+        if self.count == 2:
+            self.body[0].requires_grad_(False)
         self.teacher[0](x)
         x = x + self.total.add_(1) * torch.rand((), generator=self.generator) + self.teacher[0].running_mean
         out = self.body(x) + (0 if self.hidden is None else self.hidden.detach())
@@ -98,3 +100,10 @@ def test_a_step_that_fails_after_changing_an_attribute_is_said_to_have(tmp_path,
 
     assert run(toy(tmp_path, model=failing, steps=8)).saved_step == 5
     assert "attributes may hold a part of it" in capsys.readouterr().err
+
+
+def test_each_replica_gets_its_own_plain_state_back(tmp_path):
+    job = partial(toy, model=Summing, batch_size=2)
+    for name, keys in (("whole", {}), ("half", {"steps": 2}), ("then", {"resume": tmp_path / "half"})):
+        assert run_apart(job(tmp_path / name, **keys), processes=2) == [0, 0]
+    assert_identical(weights(tmp_path / "then"), weights(tmp_path / "whole"))
