@@ -19,9 +19,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.memory import CAN_SWAP, swap
 from ..residency.trace import PIECE
 from .spill_file import SpillFile, choose_spill_dir
-from .tier import CAN_SWAP, PoolAllocator, Slot, as_bytes, free, memory_at, reallocate, swap
+from .tier import PoolAllocator, Slot, as_bytes, free, memory_at, reallocate
 
 _HUGE_PAGE = 2 * 2**20
 # The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.

@@ -12,8 +12,6 @@ from torch import Tensor, UntypedStorage
 
 from ..compat.memory import CAN_SWAP, bar_access, hollow, swap
 
-__all__ = ["CAN_SWAP", "bar_access", "swap"]
-
 ABSENT = "This tensor has left the device, and comes back at its next use by an operator."
 
 Region = TypeVar("Region")

@@ -149,7 +149,7 @@ class _Simulation:
             getattr(self.ledger, action)(self.values[index])
 
     def _passes_view(self, operator: Operator) -> bool:
-        """The short way for every second operator, which changes nothing but the host's clock."""
+        """The fast path for a view, which changes nothing but the host's clock. Half of all operators are views."""
         if operator.makes or operator.writes or operator.streams or operator.frees or operator.waits:
             return False
         for index in operator.reads:

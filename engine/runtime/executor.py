@@ -40,9 +40,9 @@ class Executor:
         """Whether it does without being shown the commonest views, which traces leave out."""
         return False
 
-    def dispatch_before(self, whole_way: Handler, rows: RowSplitter) -> Handler:
+    def dispatch_before(self, slow_path: Handler, rows: RowSplitter) -> Handler:
         """The function that PyTorch calls for each operator, given the interceptor's own."""
-        return whole_way
+        return slow_path
 
     def skips(self, name: str) -> bool:
         """Move past the next operator if there is nothing to do for it. Otherwise ``advance`` must."""

@@ -1,6 +1,6 @@
 """Run a pass under its plan, at little more than a comparison and a count for most operators.
 
-An operator's first call goes the executor's whole way, and fills its row of the table. Later ones can go the short way.
+An operator's first call takes the slow path, and fills its row of the table. Later ones can take the fast path.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +18,11 @@ from .cursor import Cursor
 from .estimates import Estimate
 from .events import Event
 from .executor import Executor
+from .fast_path import NO_ROW, fast_path
 from .kernels import Kernels
 from .operators import OperatorInfo
 from .packed_masks import keep_as_bits
 from .rows.splitter import RowSplitter
-from .short_way import NO_ROW, short_way
 from .storages import Storages
 from .table import Entry, signature_of
 
@@ -37,7 +37,7 @@ class Follower(Executor):
         self._cursor = Cursor(self.ledger, plan, trace, weights)
         self._table: list[Entry | None] = [None] * (len(trace.operators) + 1)
         self._entries: dict[int, Entry] = {}  # by their estimate's id, so that like operators share one
-        self._rows = [NO_ROW] * (len(trace.operators) + 2)  # of the operators that may go the short way
+        self._rows = [NO_ROW] * (len(trace.operators) + 2)  # of the operators that may take the fast path
 
     @property
     def has_kept_to_plan(self) -> bool:
@@ -58,7 +58,7 @@ class Follower(Executor):
     def end_pass(self) -> None:
         self._cursor.end()
 
-    # The short way
+    # The fast path
 
     def skips(self, name: str) -> bool:
         cursor = self._cursor
@@ -69,8 +69,8 @@ class Follower(Executor):
         cursor.position += 1
         return True
 
-    def dispatch_before(self, whole_way: Handler, rows: RowSplitter) -> Handler:
-        return short_way(self._rows, self._cursor, self.storages, self.kernels, rows, whole_way)
+    def dispatch_before(self, slow_path: Handler, rows: RowSplitter) -> Handler:
+        return fast_path(self._rows, self._cursor, self.storages, self.kernels, rows, slow_path)
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if info.name in HIDDEN_VIEWS:
@@ -80,7 +80,7 @@ class Follower(Executor):
             self._rows[position] = info.func, info.call, None, False, False
         return result
 
-    # The whole way
+    # The slow path
 
     def advance(self, name: str, reads: Sequence[Value]) -> bool:
         return self._cursor.advance(name, reads)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ..compat.memory import CAN_SWAP, swap
 from ..compat.tensors import storage_of
-from ..memory.tier import CAN_SWAP, swap
 from ..residency.graph import Value
 from ..residency.trace import SMALLEST_MOVED
 from .builder import MappedReads

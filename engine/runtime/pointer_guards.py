@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.memory import CAN_SWAP, swap
 from ..compat.modes import are_modes_bypassed, without_transforms
 from ..compat.patching import replaced
 from ..compat.serialization import SAVERS, STORAGE_WRITER
 from ..compat.tensors import address_of, storage_of
-from ..memory.tier import CAN_SWAP, as_bytes, swap
+from ..memory.tier import as_bytes
 from ..residency.graph import Value
 from ..residency.ledger import Queue
 from .composite_guards import composites_guarded

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.memory import CAN_SWAP, swap
 from ..compat.tensors import inner_tensors, is_wrapper, storage_of
 from ..memory.device import Device, Movable
-from ..memory.tier import CAN_SWAP, Slot, Tier, free, refill, swap
+from ..memory.tier import Slot, Tier, free, refill
 from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger, Queue
 from ..residency.trace import PIECE, SMALLEST_MOVED

@@ -1,4 +1,4 @@
-"""The fastest exact plan that fits: the best rung of the joint solver's descents, unless checkpointing is faster.
+"""The fastest exact plan that fits: the best that the joint solver's greedy searches find, or else checkpointing.
 
 No candidate depends on the budget, and the fastest of those that fit is taken. So more memory has every plan of less.
 """
@@ -21,16 +21,18 @@ from .problem import Problem, Room
 
 _LEAVING = ("spill", "drop")
 _NAMES = {Kind.WEIGHT: "weights", Kind.STATE: "optimizer state", Kind.GRADIENT: "gradients"}
-# What a second of the link's idle time may turn out to be worth: from nothing, if it stays idle, to all of it.
-_TOLLS = (0.02, 0.05, 0.1, 0.5, 1.0)
+# What a second of copying is charged while the link is idle, in seconds of the step. It costs nothing if the link
+# would have stayed idle, and all of it if a later choice needed the link. That is unknown, so each price is tried.
+_TRANSFER_PRICES = (0.02, 0.05, 0.1, 0.5, 1.0)
 # Where updating in backward takes the host long, the shares of the gradients' bytes for which it is tried.
 _EARLY_SHARES = (0.15, 0.4, 0.7, 0.95)
 # The smallest weights, such as biases, are updated together after backward: up to this share, and these bytes.
 _LATE_SHARE, _MOST_LATE = 0.01, 2**20
 # A schedule's own estimate of its time is this near to the simulator's.
 _ESTIMATE_ERROR = 1.003
-# A lower rung can be faster, where its copies happen to fall better. A descent is given up when it is this far behind.
-_LUCK = 1.04
+# A plan for less memory can be faster, if its copies overlap better with kernels. So a search is given up only when
+# its last plan is this many times slower than the best.
+_SCHEDULING_NOISE = 1.04
 
 
 def plan(problem: Problem, room: Room) -> Plan:
@@ -74,11 +76,11 @@ class _Search:
             self.best, self._best_seconds, self._last_pass_seconds = plan, seconds, outcome.seconds
 
     def descend(self, early: frozenset[int]) -> None:
-        """Always take the most promising descent a rung further, until none can beat the best plan."""
+        """Always take the most promising descent to its next memory level, until none can beat the best plan."""
         problem, workspace = self._problem, self._room.counts_workspace
         replays = Replays(problem.step_with(early), problem.costs)
         descents = [_descent(problem, early, replays, policy, workspace) for policy in self._policies]
-        rungs = [descent.rungs() for descent in descents]
+        levels = [descent.levels() for descent in descents]
         queue = [(0.0, number, math.inf) for number in range(len(descents))]
         while queue and queue[0][0] < self._last_pass_seconds:
             bound, number, level = heappop(queue)
@@ -87,17 +89,17 @@ class _Search:
                 plan, estimate = _schedule(descent, int(level), early)
                 if estimate < _ESTIMATE_ERROR * self._last_pass_seconds:
                     self.offer(plan)
-                bound = max(bound, estimate / _LUCK)
-            if (lower := next(rungs[number], None)) is not None:
+                bound = max(bound, estimate / _SCHEDULING_NOISE)
+            if (lower := next(levels[number], None)) is not None:
                 heappush(queue, (max(bound, descent.least_seconds()), number, lower))
 
 
 def _policies(problem: Problem) -> list[Policy]:
-    costs, burst = problem.costs, _burst(problem.one_pass)
+    costs, cap = problem.costs, _recompute_cap(problem.one_pass)
     if costs.overlaps:
-        return [Policy(toll, burst) for toll in _TOLLS]
+        return [Policy(price, cap) for price in _TRANSFER_PRICES]
     has_idle_core = any(serial.idle_seconds(problem.one_pass, costs))
-    return [Policy(1.0, burst), *[Policy(0.2, burst)] * has_idle_core]
+    return [Policy(1.0, cap), *[Policy(0.2, cap)] * has_idle_core]
 
 
 def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: Policy, workspace: bool) -> Descent:
@@ -126,7 +128,7 @@ def _early_sets(problem: Problem) -> list[frozenset[int]]:
     return [frozenset(ranked[:count]) for count in sorted(counts)]
 
 
-def _burst(trace: Trace) -> float:
+def _recompute_cap(trace: Trace) -> float:
     """Replays may bring back about a unit's activations at once, or a few units' where those are thin."""
     saved: Counter[int] = Counter()
     operators = trace.operators

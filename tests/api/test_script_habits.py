@@ -20,9 +20,9 @@ from torch.nn import functional as F
 from watching import is_watched
 
 from tightfit.engine import Unsupported, fit
+from tightfit.engine.compat.memory import CAN_SWAP
 from tightfit.engine.compat.tensors import storage_of
 from tightfit.engine.control import controller
-from tightfit.engine.memory.tier import CAN_SWAP
 
 needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch cannot repoint a storage")
 

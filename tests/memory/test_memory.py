@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 import torch
 
+from tightfit.engine.compat.memory import CAN_SWAP
 from tightfit.engine.memory import process, spill_file
 from tightfit.engine.memory.available import available_ram
 from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
-from tightfit.engine.memory.tier import CAN_SWAP
 from tightfit.engine.spec.budget import Budget, format_bytes, parse_budget
 from tightfit.engine.spec.errors import ConfigError, TightfitError
 

@@ -1,4 +1,4 @@
-"""The short way through a planned pass: it is taken, and it keeps the result and the limit."""
+"""The fast path through a planned pass: it is taken, and it keeps the result and the limit."""
 
 from collections import Counter
 
@@ -59,7 +59,7 @@ def batches(lengths=(32,) * STEPS):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each planned pass, how many operators went the whole way, were lost, or asked a shape function."""
+    """For each planned pass, how many operators took the slow path, were lost, or asked a shape function."""
     counts = []
 
     def count(owner, name, key, applies=lambda *_: True):
@@ -81,13 +81,13 @@ def passes(monkeypatch):
     return counts
 
 
-def test_most_operators_take_the_short_way(passes):
+def test_most_operators_take_the_fast_path(passes):
     ours = train_fitted(Stack, batches(), "auto", "90%", adamw)
     assert_identical(ours, train_plain(Stack, batches(), adamw))
     assert passes[-1]["whole"] < passes[0]["whole"] / 3 and not passes[-1]["lost"]
 
 
-def test_shorter_batches_stay_on_the_short_way(passes):
+def test_shorter_batches_stay_on_the_fast_path(passes):
     data = batches((32, 32, 32, 31, 17, 25, 9, 30))
     assert_identical(train_fitted(Stack, data, "auto", "90%", adamw), train_plain(Stack, data, adamw))
     assert all(counts["whole"] < passes[0]["whole"] / 5 and not counts["lost"] for counts in passes[3:])
@@ -114,7 +114,7 @@ def test_a_pass_that_differs_from_its_plan_keeps_the_result_and_the_limit(strate
     assert ours.tensor_peak <= ours.controller.enforcer.share_bytes
 
 
-def test_an_error_in_a_load_on_the_short_way_is_raised(monkeypatch):
+def test_an_error_in_a_load_on_the_fast_path_is_raised(monkeypatch):
     def failing_once(storages, value):
         monkeypatch.undo()
         raise torch.OutOfMemoryError("while loading")

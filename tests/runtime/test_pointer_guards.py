@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from tightfit.engine import fit
+from tightfit.engine.compat.memory import CAN_SWAP
 from tightfit.engine.memory import disk
 from tightfit.engine.memory.process import resident_bytes
-from tightfit.engine.memory.tier import CAN_SWAP
 
 SAVES = """
 import sys, torch

@@ -45,7 +45,7 @@ def slow_writer(monkeypatch):
     monkeypatch.setattr(hardware, "usable_cores", lambda: 1000)
     monkeypatch.setattr(SpillFile, "write", lambda *args: (write(*args), time.sleep(0.002))[0])
     monkeypatch.setattr(hardware, "_remembered", lambda *_: hardware.Costs(1e11, 1e10, 1e10, 2e10, 1e11))
-    monkeypatch.setattr(auto, "_burst", lambda trace: 0)
+    monkeypatch.setattr(auto, "_recompute_cap", lambda trace: 0)
     monkeypatch.setattr(auto.checkpoint, "leanest", auto.leanest)
 
 

@@ -1,10 +1,10 @@
-"""Lower a step's peak a rung at a time, always by the move that frees the most at the peak for the time that it costs.
+"""Lower a step's peak greedily, level by level, by the move that frees the most there for the time that it costs.
 
 A move recomputes a gap, transfers it, or lets the kernels wait for the link. A replay costs its kernels. A transfer
-costs the part of it that the link has no idle time for, and a toll on the rest, which a later choice could have used.
-Both cost the host's time, so that few large moves win over many small ones.
+costs the part of it that the link has no idle time for, and a price on the rest, which a later choice could have
+used. Both cost the host's time, so that few large moves win over many small ones.
 
-The rungs do not depend on the budget. A larger budget therefore has every layout of a smaller one to choose from.
+The memory levels do not depend on the budget. So a larger budget has every layout of a smaller one to choose from.
 """
 
 import itertools
@@ -20,17 +20,17 @@ from .backlog import Backlog, Floats
 from .layout import Gap, Layout, Way
 from .serial import idle_seconds
 
-_RUNG = 0.98
+_LEVEL_RATIO = 0.98
 # Operators within this share of the peak will be the peak soon, so a gap that spans more of them is worth more.
 _NEAR_THE_PEAK = 0.9
-_MOST_MOVES = 4  # in one rung, for each operator
+_MOST_MOVES = 4  # for one level, for each operator
 _COLUMNS = START, STOP, BYTES, UPLOAD, DOWNLOAD, TRANSFER, REPLAY = range(7)
 
 
 @dataclass(frozen=True)
 class Policy:
-    toll: float = 1.0  # for a second of the link's idle time, in seconds of the step
-    burst: float = 0.0  # the most that replays may bring back before one operator, in bytes; 0: nothing is replayed
+    transfer_price: float = 1.0  # for a second of the link's idle time, in seconds of the step
+    recompute_cap: float = 0.0  # the most bytes that replays may bring back before one operator; 0: no replays
 
 
 class Descent:
@@ -54,12 +54,12 @@ class Descent:
         self._paid: dict[Gap, float] = {}
         self._not_replayed: set[int] = set()
 
-    def rungs(self) -> Iterator[int]:
+    def levels(self) -> Iterator[int]:
         """Each level that the layout has been brought down to, as far as the lowest that it can."""
         level = int(self.layout.memory.max())
         yield level
         while True:
-            level = int(level * _RUNG)
+            level = int(level * _LEVEL_RATIO)
             reached = self._lower(level)
             if self.prune(reached, self._memory()[0]):
                 reached = self._lower(reached)
@@ -175,15 +175,15 @@ class Descent:
         siblings = operators[layout.trace.writers[gap.storage][0]].makes
         if any(layout.ways.get(index) is Way.REPLAY for index in siblings if index != gap.storage):
             return False
-        burst, todo = {gap.storage: gap.nbytes}, [gap] if gap.returns else []
+        restored, todo = {gap.storage: gap.nbytes}, [gap] if gap.returns else []
         while todo:
             replay = layout.replays.find((last := todo.pop()).storage, last.start, position)
-            for index in replay.inputs - burst.keys() if replay else ():
+            for index in replay.inputs - restored.keys() if replay else ():
                 if (other := layout.gap_at(index, position)) and other.way is Way.REPLAY:
-                    burst[index] = other.nbytes
+                    restored[index] = other.nbytes
                     todo.append(other)
-        together = sum(burst.values()) + sum(other.nbytes for other in layout.returning.get(position, ()))
-        return together <= max(self._policy.burst, gap.nbytes)
+        together = sum(restored.values()) + sum(other.nbytes for other in layout.returning.get(position, ()))
+        return together <= max(self._policy.recompute_cap, gap.nbytes)
 
     def _undo_replay(self, peak: int) -> bool:
         """Nothing else can leave, so the replays before the peak's operator take too much."""
@@ -214,17 +214,23 @@ class Descent:
         python = host.free + host.transfer * (gap.returns + is_written)
         python += len(gap.streams) * stream_host_seconds(costs, (), (gap.nbytes,))
         if costs.overlaps:
-            link = self._policy.toll * (up + down) + len(gap.streams) * gap.nbytes / min(costs.upload, costs.download)
+            link = self._policy.transfer_price * (up + down) + len(gap.streams) * gap.nbytes / min(
+                costs.upload, costs.download
+            )
         else:
             is_hidden = self._spare_seconds and layout.trace.storages[gap.storage].kind is Kind.ACTIVATION
-            link = up + down * (self._policy.toll if is_hidden else 1) + len(gap.streams) * gap.nbytes / costs.stream
+            link = (
+                up
+                + down * (self._policy.transfer_price if is_hidden else 1)
+                + len(gap.streams) * gap.nbytes / costs.stream
+            )
         transfer = (self._host_weight * python + link) * (2 if way is Way.REPLAY else 1)
         transfer *= layout.share_of_passes(gap)
         return up, down, transfer, np.inf if way is Way.TRANSFER else self._replay_price(gap)
 
     def _replay_price(self, gap: Gap) -> float:
         layout, host = self.layout, self._costs.host
-        may_replay = self._policy.burst and gap.storage not in self._not_replayed
+        may_replay = self._policy.recompute_cap and gap.storage not in self._not_replayed
         if not (may_replay and (replay := layout.replay_of(gap))):
             return np.inf
         python = host.free + len(replay.positions) * (host.record + host.replay * gap.returns)

@@ -10,7 +10,6 @@ A gradient holds its memory until its download ends. Where that would pass the l
 in a real run. So a plan with no prefetches fits under ``asyn`` whenever it fits under ``syn``.
 """
 
-import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -79,31 +78,5 @@ class Traffic:
 
 def simulate_syn(problem: RegionProblem, choices: Sequence[RegionChoice]) -> RegionPlan:
     """Every upload is on demand, and compute waits for every transfer. Prefetches are ignored."""
-    traffic = _traffic(problem, choices)
+    traffic = Traffic(Timeline(problem), np.array([choice.need_offload for choice in choices], bool))
     return traffic.plan({}, *traffic.in_line())
-
-
-def simulate_asyn(problem: RegionProblem, choices: Sequence[RegionChoice], limit: float = math.inf) -> RegionPlan:
-    """Transfers overlap compute, which waits for gradients to leave only where they would pass ``limit`` bytes."""
-    traffic = _traffic(problem, choices)
-    backward_of, prefetches = traffic.timeline.backward_of, {}
-    for host, choice in enumerate(choices):
-        if choice.forward_prefetch is not None:
-            if not host < choice.forward_prefetch < len(choices):
-                raise ValueError(
-                    f"Region {host}'s forward must prefetch a later region, not {choice.forward_prefetch}."
-                )
-            prefetches[host] = choice.forward_prefetch
-        if choice.backward_prefetch is not None:
-            if not 0 <= choice.backward_prefetch < host:
-                raise ValueError(
-                    f"Region {host}'s backward must prefetch an earlier region, not {choice.backward_prefetch}."
-                )
-            prefetches[backward_of(host)] = backward_of(choice.backward_prefetch)
-    return traffic.plan(prefetches, *traffic.overlapped(prefetches, limit))
-
-
-def _traffic(problem: RegionProblem, choices: Sequence[RegionChoice]) -> Traffic:
-    if len(choices) != len(problem.regions):
-        raise ValueError(f"There are {len(problem.regions)} regions and {len(choices)} choices.")
-    return Traffic(Timeline(problem), np.array([choice.need_offload for choice in choices], bool))

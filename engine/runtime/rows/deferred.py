@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import without_modes
+from ...compat.memory import bar_access
 from ...compat.tensors import storage_of
 from ...compat.wrappers import Wrapper
-from ...memory.tier import bar_access
 from ...spec.errors import Unsupported
 from ..operators import OperatorInfo, describe
 from ..replay import View

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import pytest
+from region_choices import simulate_asyn
 
 from tightfit.engine.planning.region.problem import Region, RegionChoice, RegionProblem, Weight
-from tightfit.engine.planning.region.simulator import simulate_asyn, simulate_syn
+from tightfit.engine.planning.region.simulator import simulate_syn
 
 KEEP, OFFLOAD = RegionChoice(), RegionChoice(True)
 A, B, C = Weight("a", 100, 100), Weight("b", 200, 200), Weight("c", 400, 400)
@@ -65,12 +66,6 @@ def test_optimizer_state_leaves_with_its_weight_at_a_price():
     for simulate in (simulate_syn, simulate_asyn):
         plan = simulate(problem, [OFFLOAD])
         assert (plan.memory, plan.step_seconds) == ((101, 202), 5 + 2 + 7)
-
-
-@pytest.mark.parametrize("choice", [RegionChoice(forward_prefetch=0), RegionChoice(backward_prefetch=1)])
-def test_a_prefetch_of_a_region_that_has_run_is_an_error(choice):
-    with pytest.raises(ValueError, match="must prefetch"):
-        simulate_asyn(chain([A], [B]), [choice, OFFLOAD])
 
 
 def test_the_printout_lists_forward_then_backward():

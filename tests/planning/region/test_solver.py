@@ -5,9 +5,10 @@ from itertools import product
 from statistics import mean
 
 import pytest
+from region_choices import simulate_asyn
 
 from tightfit.engine.planning.region.problem import Region, RegionChoice, RegionProblem, Weight
-from tightfit.engine.planning.region.simulator import simulate_asyn, simulate_syn
+from tightfit.engine.planning.region.simulator import simulate_syn
 from tightfit.engine.planning.region.solver import lowest_peak, solve
 from tightfit.engine.spec.errors import BudgetTooSmall, ConfigError
 

@@ -1,7 +1,7 @@
 """The dispatch function of a planned pass: it compares an operator with its row of the table, runs it, and counts.
 
-An operator goes this way if it needs no recipe, and its inputs and what its row says it allocates fit with no eviction
-on demand. Any other goes the interceptor's whole way.
+An operator takes this path if it needs no recipe, and its inputs and what its row says it allocates fit with no
+eviction on demand. Any other takes the slow path, through the interceptor and the executor.
 
 It runs between kernels, with the processor's caches cold, where a Python call costs several times its usual price.
 Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``bury``.
@@ -29,8 +29,8 @@ Row = tuple[Any, Any, Entry | None, bool, bool]
 NO_ROW: Row = (None, None, None, False, False)
 
 
-def short_way(
-    rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, splitter: RowSplitter, whole_way: Handler
+def fast_path(
+    rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, splitter: RowSplitter, slow_path: Handler
 ) -> Handler:
     ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
     lingering, is_usable, note_death = storages.lingering, storages.is_usable, dead.append
@@ -41,7 +41,7 @@ def short_way(
         position = cursor.position
         expected, call, entry, has_actions, is_named = rows[position]
         if func is not expected or cursor.is_lost or lingering:
-            return whole_way(func, args, kwargs)
+            return slow_path(func, args, kwargs)
         while dead:
             if (reference := dead[-1]).value is not None or known.get(reference.key) is not reference:
                 storages.bury()
@@ -55,7 +55,7 @@ def short_way(
             except _NOT_READY:
                 is_ready = False
             if not is_ready:
-                return whole_way(func, args, kwargs)
+                return slow_path(func, args, kwargs)
             cursor.position = position + 1
             return call(*args, **kwargs) if kwargs else call(*args)
 
@@ -91,7 +91,7 @@ def short_way(
             or (entry.writes and splitter.sources)
             or device.shortfall(needed, resident) > 0
         ):
-            return whole_way(func, args, kwargs)
+            return slow_path(func, args, kwargs)
 
         cursor.position = position + 1
         result = call(*args, **kwargs) if kwargs else call(*args)
