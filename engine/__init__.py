@@ -6,6 +6,8 @@ They load on first use, so that the launcher can read the torch-free modules wit
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .spec.systems import refuse_windows as _refuse_windows
+
 if TYPE_CHECKING:
     from .adascale.optimizer import AdaScale, AdaScaleWrapper
     from .api.block import fit
@@ -47,4 +49,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith((".api", ".pipeline")):
+        _refuse_windows()
     return getattr(import_module(_HOMES[name], __name__), name)

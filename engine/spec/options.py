@@ -6,6 +6,7 @@ from . import checks
 from .budget import Budget, parse_budget, parse_size
 from .checks import flag, one_of, optional, positive, whole
 from .keys import key, with_tuples
+from .systems import check_can_hold
 
 STRATEGIES = ("auto", "none", "checkpoint", "offload", "region", "dtr", "gpipe")
 SOLVERS = ("asyn", "syn")
@@ -66,3 +67,7 @@ class MemoryOptions:
     spill_cache: bool = key(True, flag)  # False: the disk tier bypasses the page cache
     hardware: Hardware = field(default_factory=Hardware)
     local_processes: int = 1  # processes of this job that share what `auto` finds free
+
+    def __post_init__(self) -> None:
+        if not self.hardware.is_other_gpu:
+            check_can_hold(self.budget)
