@@ -74,7 +74,8 @@ class StagedTier:
         pools = self.pools
         if pools.pinned_bytes > self._shrunk_to:  # Pinning is slow, and the passes differ: look at more of them.
             self._interval, self._shrunk_to = 2 * self._interval, math.inf
-        moved, needed = {}, pools.peak_bytes
+        moved: dict[Slot, Slot] = {}
+        needed = pools.peak_bytes
         for slot in slots if self._has_overflowed else ():
             if not isinstance(slot, _PinnedSlot) and needed + slot.nbytes <= pools.budget:
                 used = pools.used_bytes
