@@ -18,7 +18,9 @@ import torch
 from torch import nn
 
 from tightfit.engine.compat.dispatch import DispatchMode
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.residency.heuristics import Candidates
 from tightfit.engine.spec.budget import Budget
 from tightfit.engine.spec.options import HEURISTICS, MemoryOptions, Strategy
@@ -80,7 +82,7 @@ def measure(layers: int, args: argparse.Namespace) -> list[float]:
 
     with OperatorCount() as operators:
         plain_step()
-    controller.plan([forward])
+    controller.plan(Work([forward]))
     # Every pass makes the same choices, so the evictions are counted in one that is not timed.
     with mock.patch.object(Candidates, "choose", autospec=True, side_effect=Candidates.choose) as searches:
         fitted_step()
@@ -90,8 +92,8 @@ def measure(layers: int, args: argparse.Namespace) -> list[float]:
     rows = []
     for _ in range(WARM_UP + args.steps):
         base = timed(plain_step)
-        controller.reset_measures()
-        total, spent = timed(fitted_step), controller.timings()
+        controller.report.reset()
+        total, spent = timed(fitted_step), controller.report.timings()
         runtime = total - base - spent.remat_compute - spent.search
         costs = runtime / operators.count, spent.search / evictions, spent.cost / evictions
         rows.append([operators.count, evictions, total / base, *(1e6 * cost for cost in costs)])

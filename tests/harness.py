@@ -10,7 +10,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import MemoryOptions, Strategy
 
@@ -68,15 +70,18 @@ def train_plain(build, batches, optimizer=sgd, passes=1, clip=None, device="cpu"
 
 def train_fitted(build, batches, strategy, budget="auto", optimizer=sgd, passes=1, clip=None, device="cpu", **more):
     autocast, backend = more.pop("autocast", None), more.pop("backend", None)
+    has_dry_run = more.pop("dry_run", True)
     memory = {key: more.pop(key) for key in ("spill_dir", "spill_cache", "host_budget") if key in more}
     options = MemoryOptions(Strategy(strategy, **more), parse_budget(budget), device, **memory)
     with closing(Controller(options, device=backend)) as controller:
         torch.manual_seed(0)
         model = controller.build(build)
+        controller.initialize(model, lambda: loss_of(model, batches[0], device, autocast))
         trained = [p for p in model.parameters() if p.requires_grad]
         controller.attach(model, optimizer(trained), StepShape(passes, whole_gradients=clip is not None))
         forwards = [lambda batch=batch: loss_of(model, batch, device, autocast) for batch in batches]
-        controller.plan(forwards[:3])
+        if has_dry_run:
+            controller.plan(Work(forwards[:3]))
         losses = []
         for number, forward in enumerate(forwards, 1):
             losses.append(controller.backward(forward, last=number % passes == 0).item())
@@ -85,7 +90,7 @@ def train_fitted(build, batches, strategy, budget="auto", optimizer=sgd, passes=
                     _clip(model, clip)
                 controller.step()
                 controller.check()
-        peak = controller.usage().tensor_peak_bytes
+        peak = controller.report.usage().tensor_peak_bytes
         with controller.managed():
             state = {name: torch.from_numpy(_copy_out(tensor)) for name, tensor in model.state_dict().items()}
         return Trained(losses, state, peak, controller)

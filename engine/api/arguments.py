@@ -1,5 +1,6 @@
 """Check the arguments of ``fit``, and name each mistake."""
 
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -95,14 +96,15 @@ def check_not_parallel(*modules: nn.Module) -> None:
             )
 
 
-def checked_model(model: object) -> nn.Module:
+def made(given: nn.Module | Callable[[], object]) -> nn.Module:
+    model = given if isinstance(given, nn.Module) else given()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The function given as model returned {kind_of(model)}. It must return an nn.Module.")
     return model
 
 
 def check_pair(model: nn.Module, optimizer: object) -> None:
-    # Their hooks read ``.grad`` during backward, where it has been taken, and would count the profiled passes.
+    # Their hooks read ``.grad`` during backward, where it has been taken.
     if isinstance(optimizer, AdaScale):
         raise Unsupported("fit cannot take an AdaScale optimizer. Use the launch command with optimizer=adascale_sgd.")
     check_not_parallel(*model.modules())

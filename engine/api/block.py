@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..control.controller import Controller, StepShape
+from ..control.controller import Controller
+from ..planning.step import StepShape
 from ..spec.budget import parse_budget, parse_size
 from ..spec.errors import ConfigError
 from ..spec.options import MemoryOptions
@@ -20,15 +21,15 @@ from .arguments import (
     check_left_to_script,
     check_pair,
     check_values,
+    made,
     read_strategy,
     with_unit,
 )
 from .events import Events
 from .fitted import Fitted
+from .listener import ScriptListener
 from .own_script import OwnScript
-from .placing import placed
 from .spelling import spelled_for_python
-from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def fit(
         with fit(model, budget="8GiB"):
             trainer.train()
 
-    Given the optimizer, the block takes the steps itself, which needs less memory and is checked before training:
+    Given the optimizer, the block takes the steps itself, which needs less memory and is checked before any update:
 
         with fit(model, optimizer, budget="1GiB") as fitted:
             for x, y in loader:
@@ -136,13 +137,15 @@ def _fitting(
     with spelled_for_python(), events.installed():
         controller = Controller(options, in_own_process=False)
         try:
-            built = placed(controller, model)
+            built = controller.build(partial(made, model))
             with controller.runtime.building():  # Some optimizers make their state at once.
                 stepper = optimizer if isinstance(optimizer, Optimizer) else optimizer(built.parameters())
             check_pair(built, stepper)
-            controller.attach(built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None))
+            controller.attach(
+                built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None), type(built).__name__
+            )
             fitted = Fitted(controller, built, stepper, accumulate, clip_norm)
-            with fitted._open(Supervisor(controller, built, options, events)):
+            with fitted._open(ScriptListener(controller, events, learns=False)):
                 yield fitted
         finally:
             controller.close(keep_tensors=True)

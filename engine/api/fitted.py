@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..batches.batch import Batch, Dimensions, growth
-from ..batches.containers import map_tensors, tensors_in
+from ..batches.containers import tensors_in
 from ..compat.tensors import version_of
 from ..control.controller import Controller
-from ..spec.errors import ConfigError
+from ..spec.errors import BudgetTooSmall, ConfigError
 from .arguments import NEEDS_BLOCK, kind_of
+from .listener import ScriptListener
 from .spelling import spelled_for_python
-from .supervisor import Supervisor
 
 
 class Fitted:
@@ -26,10 +26,10 @@ class Fitted:
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self._controller, self._accumulate, self._clip_norm = controller, accumulate, clip_norm
-        self._supervisor: Supervisor | None = None  # while the block is open
-        self._runtime_on, self._between_steps = ExitStack(), ExitStack()
-        self._is_runtime_on = False
+        self._listener: ScriptListener | None = None  # while the block is open
+        self._between_steps = ExitStack()
         self._planned: dict[object, list[Dimensions]] = {}
+        self._drive: object = None  # that the plans are for
         self._passes = 0
         # While gradients accumulate: the weights that have a sum, and its version after the last pass.
         self._sums: dict[Tensor, int] = {}
@@ -37,10 +37,10 @@ class Fitted:
     def step(self, loss: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """Train on one batch, and return its detached loss.
 
-        This stands for ``loss(*inputs).backward()``, ``optimizer.step()`` and ``optimizer.zero_grad()``. A new loss
-        function, and inputs larger than any before, are first profiled in a pass that is then undone.
+        This stands for ``loss(*inputs).backward()``, ``optimizer.step()`` and ``optimizer.zero_grad()``. The pass of a
+        new loss function, or of inputs larger than any before, is traced, and may be refused before its update.
         """
-        if self._supervisor is None:
+        if self._listener is None:
             raise ConfigError(NEEDS_BLOCK)
         if not callable(loss):
             raise ConfigError(
@@ -57,35 +57,32 @@ class Fitted:
 
     def describe(self) -> str:
         """The plan, with its predicted peak and slowdown, and the minimum budget."""
-        return self._controller.describe() if self._planned else "There is no plan before the first step."
+        return self._controller.report.describe() if self._passes else "There is no plan before the first step."
 
     @contextmanager
-    def _open(self, supervisor: Supervisor) -> Iterator[None]:
-        with supervisor.installed(), self._controller.runtime.prepared(), self._runtime_on, self._between_steps:
-            self._supervisor = supervisor
+    def _open(self, listener: ScriptListener) -> Iterator[None]:
+        with listener.installed(), self._between_steps:
+            self._listener = listener
             self._hand_back()
             try:
                 yield
             finally:
-                self._supervisor = None
+                self._listener = None
 
     def _take_over(self) -> None:
         """The runtime stays on from step to step, unless it has nothing to do in one."""
         self._between_steps.close()
         runtime = self._controller.runtime
-        if runtime.is_idle:
+        if runtime.is_bypassed:
             runtime.has_woken = True  # The script's own work may have sent tensors away.
             if runtime.interceptor.tap.may_switch(is_on=True):
-                self._runtime_on.close()
-                self._is_runtime_on = False
+                self._controller.passes.switch_off()
 
     def _hand_back(self) -> None:
-        assert self._supervisor
-        if not self._is_runtime_on:
-            self._runtime_on.enter_context(self._controller.runtime.on(watching=True))
-            self._is_runtime_on = True
-        self._between_steps.enter_context(self._controller.splitting.unplanned())
-        self._between_steps.enter_context(self._supervisor.in_charge())
+        assert self._listener
+        self._controller.passes.switch_on()
+        self._between_steps.enter_context(self._controller.tiling())
+        self._between_steps.enter_context(self._listener.listening())
         self._sums = {}
         if self._passes % self._accumulate:
             weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
@@ -112,10 +109,23 @@ class Fitted:
         controller = self._controller
         if self._passes:
             controller.check()
-        self._plan_for(loss, inputs)
+        batch = Batch(inputs, max((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), default=1))
+        # A lambda written in the loop is a new object each time, with the same code.
+        key: Any = getattr(loss, "__code__", type(loss))
+        dimensions = batch.dimensions
+        if is_larger := not controller.covers(growth(dimensions, self._planned.get(key, ())), key):
+            controller.retrace(key)
         is_last = (self._passes + 1) % self._accumulate == 0
         losses: list[Tensor] = []
-        controller.backward(partial(self._share, loss, inputs, losses), last=is_last)
+        try:
+            controller.backward(partial(self._share, loss, inputs, losses), last=is_last, key=key, size=batch.nbytes)
+        except BudgetTooSmall:
+            self._passes -= self._passes % self._accumulate  # Their gradients are gone.
+            raise
+        if controller.plans.drive is not self._drive:  # Other parameters are trained now, and the plans are void.
+            self._drive, self._planned, is_larger = controller.plans.drive, {}, True
+        if is_larger and not controller.will_trace(key):
+            self._planned.setdefault(key, []).append(dimensions)
         self._passes += 1
         if is_last:
             if self._clip_norm is not None:
@@ -123,18 +133,6 @@ class Fitted:
                     nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm, foreach=False)
             controller.step()
         return losses[0]
-
-    def _plan_for(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
-        controller = self._controller
-        if controller.is_stale:
-            self._planned.clear()
-        batch = Batch(inputs, max((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), default=1))
-        # A lambda written in the loop is a new object each time, with the same code.
-        key, dimensions = getattr(loss, "__code__", type(loss)), batch.dimensions
-        if key not in self._planned or not controller.covers(growth(dimensions, self._planned[key])):
-            trial = partial(self._share, loss, map_tensors(inputs, _spare), [])
-            controller.plan([trial] * 2, [batch.nbytes] * 2, type(self.model).__name__)
-            self._planned.setdefault(key, []).append(dimensions)
 
     def _share(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...], losses: list[Tensor]) -> Tensor:
         whole = loss(*inputs)
@@ -149,7 +147,3 @@ class Fitted:
 
 def _is_cleared(gradient: Tensor | None, version: int) -> bool:
     return gradient is None or (version_of(gradient) != version and not gradient.any())
-
-
-def _spare(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor

@@ -5,8 +5,8 @@ import logging
 from torch import Tensor
 
 from ..batches.containers import map_tensors
-from ..control.enforcer import BudgetEnforcer
-from ..control.roster import Roster
+from ..control.limits import Limits
+from ..control.tensors import TensorRegistry
 from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, format_bytes
 
@@ -16,25 +16,25 @@ log = logging.getLogger(__name__)
 _LIBRARY_PAGES = 256 * MIB
 
 
-def prepare_to_leave(runtime: Runtime, enforcer: BudgetEnforcer, roster: Roster) -> None:
+def prepare_to_leave(runtime: Runtime, limits: Limits, tensors: TensorRegistry) -> None:
     if runtime.device.asynchronous:
-        _leave_the_gpu_if_full(runtime, roster)
-    elif runtime.device.used_bytes() + _LIBRARY_PAGES > enforcer.process_budget.ceiling:
-        enforcer.clear_space(_LIBRARY_PAGES)
+        _leave_the_gpu_if_full(runtime, tensors)
+    elif runtime.device.used_bytes() + _LIBRARY_PAGES > limits.process.ceiling:
+        limits.clear_space(_LIBRARY_PAGES)
 
 
-def warn_if_passed(enforcer: BudgetEnforcer) -> None:
+def warn_if_passed(limits: Limits) -> None:
     """For what no later call has refused. An error now would only lose the work."""
-    if (reached := enforcer.reached()) > enforcer.process_budget.size:
+    if (reached := limits.reached()) > limits.process.size:
         log.warning(
             "The process reached %s, which is past its budget of %s. Tensors that the block does not see, and memory "
             "that is no tensor's, cannot leave.",
             format_bytes(reached),
-            format_bytes(enforcer.process_budget.size),
+            format_bytes(limits.process.size),
         )
 
 
-def _leave_the_gpu_if_full(runtime: Runtime, roster: Roster) -> None:
+def _leave_the_gpu_if_full(runtime: Runtime, tensors: TensorRegistry) -> None:
     """Every tensor is whole after the block, so a job that is larger than the GPU ends on the host."""
     with runtime.interceptor.paused():
         absent = sum(value.nbytes for value in runtime.storages.values() if value.live and not value.resident)
@@ -44,7 +44,7 @@ def _leave_the_gpu_if_full(runtime: Runtime, roster: Roster) -> None:
         "The GPU has no room for %s of tensors: the model and its optimizers go to the CPU.", format_bytes(absent)
     )
     with runtime.on(watching=True):
-        roster.find_optimizers()
-        roster.model.cpu()
-        for state in (state for optimizer in roster.optimizers for state in optimizer.state.values()):
+        tensors.find_optimizers()
+        tensors.model.cpu()
+        for state in (state for optimizer in tensors.optimizers for state in optimizer.state.values()):
             state.update(map_tensors(state, Tensor.cpu))

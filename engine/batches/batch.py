@@ -37,7 +37,7 @@ class Batch:
         return Batch(map_tensors(self.data, lambda tensor: tensor.to(device, non_blocking=True)), self.samples)
 
     def clone(self) -> "Batch":
-        """A copy for a trial run: a model may write into its input."""
+        """A copy for an extra pass: a model may write into its input."""
         return Batch(map_tensors(self.data, torch.clone), self.samples)
 
     @property

@@ -9,24 +9,21 @@ import ctypes
 import itertools
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.sharedctypes import RawArray
-from typing import Any, cast
+from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
-from ..compat.tensors import version_of
 from ..data.checks import naming_files
 from ..data.info import row_lengths
 from ..memory.process import peak_resident_bytes
 from ..runtime.randomness import derive_seed, private_stream
-from ..spec.budget import MIB
 from ..spec.errors import ConfigError, TightfitError, as_fault
 from .batch import Batch
-from .containers import tensors_in
 
 PR_SET_PDEATHSIG = 1
 
@@ -124,21 +121,6 @@ class Reader(Dataset[Batch | TightfitError]):
         if isinstance(batch, TightfitError):
             raise batch
         return [batch]
-
-    @contextlib.contextmanager
-    def spares(self, batches: Sequence[Batch]) -> Iterator[list[Batch]]:
-        """The batches for a trial run, in which a model may write into its input.
-
-        A copy of a large batch would raise the minimum budget, so that is used as it is and read again if it changed.
-        """
-        spares = [batch if batch.key is not None and batch.nbytes > MIB else batch.clone() for batch in batches]
-        versions = [[version_of(tensor) for tensor in tensors_in(batch.data)] for batch in batches]
-        yield spares
-        for batch, before in zip(batches, versions, strict=True):
-            if before != [version_of(tensor) for tensor in tensors_in(batch.data)]:
-                fresh = cast(Batch, self[batch.key])
-                for tensor, values in zip(tensors_in(batch.data), tensors_in(fresh.data), strict=True):
-                    tensor.detach().copy_(values)
 
     def stream(self, epoch: int) -> Iterator[list[Any]]:
         """The items of each batch in one pass over an IterableDataset."""

@@ -57,10 +57,10 @@ def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, flo
     input_bytes = sum(batch.nbytes for batch in window.read_ahead(sys.maxsize))
     session.plan(window.read_ahead())
     gc.collect()
-    controller.reset_measures()
-    model_bytes = controller.tensor_bytes()
+    controller.report.reset()
+    model_bytes = controller.report.tensor_bytes()
     figures = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), controller)
-    timings, peak = controller.timings(), controller.usage().tensor_peak_bytes or 0
+    timings, peak = controller.report.timings(), controller.report.usage().tensor_peak_bytes or 0
     if not updates:
         with controller.managed():
             session.runner.optimizer.zero_grad()
@@ -87,7 +87,7 @@ def _timed(work: Callable[[], object], controller: Controller) -> dict[str, floa
 
     controller.synchronize()
     started = time.perf_counter()
-    issued, on_device = controller.timed(issue)
+    issued, on_device = controller.runtime.device.timed(issue)
     controller.synchronize()
     ended = time.perf_counter()
     return {
@@ -101,7 +101,7 @@ def _settings(session: Session) -> dict[str, Any]:
     job, memory = session.job, session.job.memory
     bounded = memory.budget.size is not None or memory.budget.share is not None
     return {
-        "memory_budget": (bounded and session.controller.usage().budget_bytes) or -1,
+        "memory_budget": (bounded and session.controller.report.usage().budget_bytes) or -1,
         "model": f"'{job.name}" if job.name.startswith(tuple("=+-@")) else job.name,  # or a spreadsheet would run it
         "strategy": memory.strategy.name,
         "heuristic": memory.strategy.heuristic if memory.strategy.name == "dtr" else "",

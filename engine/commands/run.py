@@ -22,6 +22,7 @@ from ..training.signals import Signals
 from ..training.whole_model import WholeModelRunner
 from ..training.workers import worker_peak
 from .bench import bench
+from .dry_run import dry_run_on_gpu
 from .evaluate import evaluate
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
 from .summary import evaluation_summary, hardware, memory_summary, training_summary, versions
@@ -80,6 +81,7 @@ class _Run:
             self._reserve.write_bytes(b"\xff" * RESERVED_BYTES)  # room for result.json on a disk that fills up
         if job.threads is not None:
             torch.set_num_threads(job.threads)
+        findings = dry_run_on_gpu(job, ranks, _runner_for(job))
         cleanup.callback(ranks.leave)
         ranks.join(cuda=ranks.size > 1 and gpu_count(job.memory.device) > 0)
         self.signals.deferred = ranks.size > 1  # several processes stop only where they can agree to
@@ -87,6 +89,7 @@ class _Run:
             job = for_this_process(job, ranks)
             self._controller = Controller(job.memory, measure=job.command == "bench", plan_only=job.command == "plan")
             cleanup.callback(self._controller.close)
+            self._controller.findings = findings
         self.result.hardware = hardware(self._controller.device, ranks.size)
         session = Session(job, self._controller, ranks, self._console, self.signals, cleanup, _runner_for(job))
         try:
@@ -134,7 +137,9 @@ class _Run:
     def _measure(self) -> None:
         """Each figure is the largest among the processes."""
         usages = [
-            {"peak_bytes": peak_resident_bytes()} if self._controller is None else asdict(self._controller.usage())
+            {"peak_bytes": peak_resident_bytes()}
+            if self._controller is None
+            else asdict(self._controller.report.usage())
         ]
         if workers := self.result.worker_peak_bytes:
             usages[0]["worker_peak_bytes"] = workers

@@ -1,1 +1,1 @@
-"""Hold a job to its budget: profile it, decide on a plan, install that, and check the steps."""
+"""Hold a job to its budget: trace its passes, plan them, follow the plans, and refuse what cannot fit."""

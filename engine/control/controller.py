@@ -1,59 +1,58 @@
-"""Put one model and its optimizer under a strategy and a budget: build, profile, plan, then run the steps."""
+"""Hold one model's training to its budget, a pass at a time.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+A pass is a forward and its backward. The first of each kind is traced, and the later ones follow the plan that is made
+from that trace. Two sources tell of passes. The loop and ``fitted.step`` hand over the forward and call ``backward``
+and ``step``. A script that keeps its own backward is listened to, and its listener calls ``begin``, ``end``
+and ``note_step``.
+
+Invariant: no pass runs twice in this process, and no weight is updated before a trace has shown that the budget holds.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..compat.versions import warn_if_untested
 from ..memory.device import Device
 from ..memory.select import select_device
-from ..planning.baseline import ordinary_peak
-from ..planning.operator_log import write_log
-from ..planning.step import StepShape, early_parameters
-from ..planning.timeline import live_bytes
+from ..planning.step import StepShape
+from ..profiling.gpu_operators import GpuOperators
 from ..profiling.hardware import machine_costs
-from ..profiling.profiler import Forward, Profiler, initialize_lazy_modules
-from ..profiling.units import find_regions, find_units
-from ..profiling.unsplit import recorder_for
-from ..profiling.update_size import elementwise_bytes, update_bytes
+from ..profiling.units import find_units
 from ..residency.trace import Trace
-from ..runtime.depth import DepthGuard
 from ..runtime.gradients import Gradients
+from ..runtime.randomness import generator_state, restore_generators
 from ..runtime.reducer import Reducer
 from ..runtime.runtime import Runtime
 from ..runtime.updates import check_needs_no_closure
-from ..spec.errors import BudgetTooSmall
+from ..spec.errors import BudgetTooSmall, ConfigError
 from ..spec.options import MemoryOptions
 from ..strategies.offload import check_slices
-from ..strategies.problem import Problem
-from . import plan_report
-from .decision import Decision
-from .enforcer import BudgetEnforcer
-from .plan_report import Usage
-from .splitting import Splitting, plain_traces
-
-__all__ = ["COUNTED_STEPS", "Controller", "StepShape", "Timings", "Usage"]
-
-COUNTED_STEPS = 3  # those that are profiled, and that a share is a share of
-_DRAWING_BYTES = 96 * 2**20
-
-
-@dataclass
-class Timings:
-    """Seconds since the last reset."""
-
-    base_compute: float = 0.0
-    remat_compute: float = 0.0
-    search: float = 0.0
-    cost: float = 0.0
+from .buffers import SavedBuffers
+from .dry_run import DryRun, Findings, Forward, Work
+from .kinds import Drive, PassKind, Recording
+from .limits import Limits
+from .overrun import Overrun, Way
+from .passes import Passes
+from .plans import COUNTED_STEPS, Plans
+from .report import Report
+from .tensors import TensorRegistry
 
 
 class Controller:
+    # These come with the model.
+    tensors: TensorRegistry
+    plans: Plans
+    passes: Passes
+    overrun: Overrun
+
     def __init__(
         self,
         options: MemoryOptions,
@@ -68,211 +67,430 @@ class Controller:
         Unless ``in_own_process``, the peak that the process reached before now is not held against the budget.
         """
         warn_if_untested()
-        self._options, self._measure = options, measure
-        is_shape_only = plan_only and options.hardware.is_other_gpu
-        self._device = device or select_device("cpu" if is_shape_only else options.device)
-        self.device = self._device.torch_device
+        self.options, self._plan_only = options, plan_only
+        self._for_other_gpu = plan_only and options.hardware.is_other_gpu
+        device = device or select_device("cpu" if self._for_other_gpu else options.device)
+        self.device = device.torch_device
         if not in_own_process:  # Or the first allocation would add to what was only left over, and set a new peak.
-            self._device.trim(thorough=True)
-        self.costs = machine_costs(self._device, options)
-        self.runtime = Runtime(self._device, self._device.open_tier(options))
+            device.trim(thorough=True)
+        self.costs = machine_costs(device, options)
+        self.runtime = Runtime(device, device.open_tier(options))
         self.runtime.ledger.may_recompute = options.strategy.name in ("auto", "checkpoint", "dtr")
-        self.enforcer = BudgetEnforcer(self.runtime, options, is_shape_only, in_own_process)
-        self.splitting = Splitting(self.runtime, self.enforcer, options)
-        self.reducer: Reducer | None = None  # set before the first plan
+        self.limits = Limits(self.runtime, options, self._for_other_gpu, in_own_process)
+        self.report = Report(self.runtime, self.limits, options, times_all=measure)
+        self.reducer: Reducer | None = None  # set before the first pass
+        self.findings: Findings | None = None  # of the last dry run, which may be handed in before the first ``plan``
         self._gradients: Gradients | None = None
-        self._decision: Decision | None = None
-        self._traces: list[Trace] = []
-        self._minimum: int | None = None
-        self._steps = 0
-        self._is_mid_step = False
+        self._has_dry_run = False
+        self._attempts: Counter[Hashable] = Counter()  # at tracing a kind of which nothing was kept
+        self._stepped: set[int] = set()  # the script's optimizers, since its last pass
+        self.script_passes = 0  # that have come to their end
+        self._stepped_at = self._passes_per_step = 0  # in those: when the last step came, and after how many
+        self._last_traced: PassKind | None = None
 
-    def build(self, factory: Callable[[], nn.Module]) -> nn.Module:
+    # The model
+
+    def build(self, factory: Callable[[], nn.Module], moves: bool = True) -> nn.Module:
         """Call the factory within the budget, and put the model on the device."""
         with self.runtime.building():
-            model = factory().to(self.device)
-        self._adopt(model)
+            model = factory()
+            # A model's own ``to`` may return nothing, or refuse as a quantized one's does.
+            if moves and any(tensor.device != self.device for tensor in (*model.parameters(), *model.buffers())):
+                model.to(self.device)
+        if self.options.strategy.name == "offload":
+            check_slices(self.options.strategy.slices, len(find_units(model)))
+        self._register(model)
         return model
 
-    @property
-    def is_shape_only(self) -> bool:
-        """Whether large operators are run by their shapes alone, so that their results and times mean nothing."""
-        return self.enforcer.is_shape_only
+    def attach(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        shape: StepShape,
+        name: str = "model",
+        whole_peak: int | None = None,
+    ) -> None:
+        """Take over the optimizer's steps. SGD and Adam get sparse gradients as dense ones.
+
+        If the model is a part of the one that was built, ``whole_peak`` is what a share is a share of.
+        """
+        check_needs_no_closure(optimizer)
+        if model is not self.tensors.model:
+            self._register(model)
+        self.tensors.add(optimizer)
+        self._optimizer = optimizer
+        self._drive = partial(Drive, optimizer=optimizer, shape=shape, name=name, whole_peak=whole_peak)
+        self.limits.has_updated = lambda: self.has_updated
+
+    def initialize(self, model: nn.Module, forward: Callable[[], object]) -> None:
+        """Give a model's lazy modules, if it has any, their weights, as PyTorch asks before they are trained."""
+        if _is_lazy(model):
+            modes = {module: module.training for module in model.modules()}
+            with self.runtime.on(), torch.no_grad():
+                model.eval()
+                forward()
+            for module, training in modes.items():
+                module.training = training
+
+    def _register(self, model: nn.Module) -> None:
+        runtime = self.runtime
+        self.tensors = TensorRegistry(runtime, model)
+        self.plans = Plans(runtime, self.limits, self.tensors, self.options, self.costs)
+        self.passes = Passes(runtime, self.limits, self.tensors, self.plans, self.report)
+        self.overrun = Overrun(runtime, self.limits, self.tensors, self.options.budget)
+        with runtime.interceptor.paused():
+            self.tensors.adopt()
+
+    # Passes that the controller drives
+
+    def plan(self, work: Work, leaves_no_mark: bool = False) -> Any:
+        """Plan ahead for the largest of some passes, or raise BudgetTooSmall. Returns the work's notes, or None.
+
+        Call first with the passes of the first three steps, and again between steps with those of a batch that is
+        larger than any before. Where there can be no dry run, real passes are traced as they come instead.
+        """
+        drive = self._take_gradients()
+        self._set_bypassed(False)
+        findings, self.findings = None if self._has_dry_run else self.findings, None
+        self._has_dry_run, dry_run = True, DryRun(self, work)
+        is_here = self._plan_only or self.limits.is_by_shapes  # Such a model will not be trained.
+        findings = dry_run.here() if is_here else findings or dry_run.in_fork()
+        if findings is None and leaves_no_mark:
+            findings, is_here = dry_run.here(), True
+        self.findings = findings
+        with self.runtime.interceptor.paused():
+            self.plans.traces_larger |= not (findings and self._take_findings(findings, is_here))
+            if drive.reducer and None not in self.plans.kinds:
+                drive.reducer.adapt([], self.runtime, drive.gradients)
+        return findings and findings.notes
+
+    def retrace(self, key: Hashable) -> None:
+        """The next pass with this key is larger than its plan allows for."""
+        if key in self.plans.kinds:
+            self.plans.kinds[key].needs_trace = True
+
+    def covers(self, growth: float, key: Hashable = None) -> bool:
+        """Whether a pass with up to ``growth`` times the largest traced one's activations needs no new plan."""
+        kind = self.plans.kinds.get(key)
+        return growth <= 1 or bool(kind and kind.decision and self.limits.covers(kind.decision, growth))
+
+    def will_trace(self, key: Hashable = None) -> bool:
+        return self.plans.expected(key, 0) is None
+
+    def backward(self, forward: Forward, *, last: bool, key: Hashable = None, size: float = 0) -> Tensor:
+        """One forward and backward pass. Gradients add up in ``.grad``, which the caller may change between passes.
+
+        In a step's ``last`` pass weights may be updated at once, so the learning rates must be set before it.
+        """
+        if self._gradients is None and _is_lazy(self.tensors.model):  # Its weights come with this pass.
+            with self.unplanned():
+                loss = forward()
+            return self._drive_pass(lambda: loss, self._take_gradients(), None, last)
+        drive = self._take_gradients()
+        self._leave_bypass_if_woken()
+        if kind := self.plans.expected(key, size):
+            return self._drive_pass(forward, drive, kind, last)
+        self._set_bypassed(False)
+        with self.runtime.interceptor.paused():
+            recording = self.plans.recording(key, key, size, is_driven=True)
+        with self._refusing_after(recording.kind):
+            loss = self._drive_pass(forward, drive, recording, last)
+            recording.kind.traces[0].number = max(2, self.plans.steps + 1) * drive.shape.passes - 1
+            self.limits.measure_floor()
+            with self.runtime.interceptor.paused():
+                if self.overrun.is_under_way or not self.plans.keep(recording.kind):
+                    self.plans.check_feasible(recording.kind, self.overrun.is_under_way)
+                    self.limits.go_without_plan()
+                else:
+                    self.plans.decide(recording.kind)
+                    self.passes.follow(self.plans.kinds[key], after_trace=True)
+        return loss
+
+    def trace(self, recording: Recording, forward: Forward) -> Trace:
+        """One pass of a dry run. Its gradients are dropped as they arrive."""
+        assert self.plans.drive
+        self._drive_pass(forward, self.plans.drive, recording, last=False, is_dry_run=True)
+        return recording.kind.traces.pop()
+
+    def step(self, *, skip: bool = False) -> None:
+        """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
+        gradients = self._gradients
+        assert gradients, "a pass comes first"
+        self._leave_bypass_if_woken()
+        with self.runtime.on(), self.without_refusal():  # Half an update could not be saved or taken back.
+            gradients.step(skip)
+        self.plans.steps += 1
+        self.tensors.note_step(self._optimizer)
+        self.passes.is_mid_step, self.report.has_stepped = False, True
+        may_bypass = self.plans.steps >= COUNTED_STEPS and self._has_nothing_to_do() and self.limits.may_bypass()
+        self._set_bypassed(may_bypass and (self.runtime.is_bypassed or self.runtime.bring_all_back()))
 
     @property
     def has_updated(self) -> bool:
         """Whether the step under way, or one that an error ended, has begun to change weights or optimizer state."""
         return bool(self._gradients and self._gradients.has_updated)
 
-    @property
-    def is_stale(self) -> bool:
-        """Whether other parameters are trained than were planned for."""
-        return bool(self._gradients and self._gradients.is_stale)
-
-    def initialize(self, model: nn.Module, forward: Forward) -> None:
-        """Give a model's lazy modules, if it has any, their weights."""
-        initialize_lazy_modules(self.runtime, model, forward)
-
-    def attach(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, shape: StepShape, whole_peak: int | None = None
-    ) -> None:
-        """Take charge of a model and its optimizer. SGD and Adam get sparse gradients as dense ones.
-
-        If the model is a part of a larger one, ``whole_peak`` is what a share is a share of.
-        """
-        check_needs_no_closure(optimizer)
-        self._whole_peak = whole_peak
-        self._model, self._optimizer, self._shape = model, optimizer, shape
-        if self._options.strategy.name == "offload":
-            check_slices(self._options.strategy.slices, len(find_units(model)))
-
-    def plan(self, forwards: Sequence[Forward], sizes: Sequence[int] | None = None, name: str = "model") -> None:
-        """Profile passes, undo them, and plan for the largest; or raise BudgetTooSmall.
-
-        Each forward returns the loss, and ``sizes`` ranks their inputs. Call first with the passes of the first three
-        steps, and again between steps with those of a batch that is larger than any before.
-        """
-        runtime, strategy = self.runtime, self._options.strategy
+    def _take_gradients(self) -> Drive:
+        """Hook the parameters that are trained now. If those are others than before, every plan is void."""
         if self._gradients and self._gradients.is_stale:
+            self._set_bypassed(False)
             self._gradients.close()
-            self._gradients, self._traces = None, []
+            self._gradients = None
+            self.plans.kinds.clear()
         if self._gradients is None:
-            self.initialize(self._model, forwards[0])
             if self.reducer:
                 self.reducer.divide()
-            self._gradients = Gradients(runtime.interceptor, self._model, self._optimizer, strategy.step_on_host)
+            on_host = self.options.strategy.step_on_host
+            self._gradients = Gradients(self.runtime.interceptor, self.tensors.model, self._optimizer, on_host)
             self._gradients.reducer = self.reducer
-        self._set_idle(False)
-        self._adopt(self._model, self._gradients.weights)
-        units = find_regions(self._model) if strategy.name == "region" else find_units(self._model)
-        profiler = Profiler(
-            runtime, self._model, units, self._gradients, self.costs, self._options.hardware.is_other_gpu
-        )
-        self._depth = DepthGuard([module for unit in units for module in unit.modules], runtime.wake)
+            self._blocks = [module for unit in find_units(self.tensors.model) for module in unit.modules]
+            self.plans.drive = self._drive(self._gradients, reducer=self.reducer)
+        assert self.plans.drive
+        return self.plans.drive
 
-        def profile(forwards: Sequence[Forward]) -> list[Trace]:
-            profiler.recorder_type = recorder_for(runtime)
-            with self.enforcer.profiling():
-                return profiler.profile(forwards, sizes, self._shape.passes, self._steps * self._shape.passes)
+    def _drive_pass(
+        self, forward: Forward, drive: Drive, way: PassKind | Recording | None, last: bool, is_dry_run: bool = False
+    ) -> Tensor:
+        runtime, passes, gradients, is_whole = self.runtime, self.passes, drive.gradients, False
+        decision = way.decision if isinstance(way, PassKind) else None
+        may_be_bypassed = isinstance(way, PassKind) and way.moves_nothing
+        early = decision.plan.early if last and decision else ()
+        with runtime.on(), gradients.collecting(early, is_dry_run), runtime.naming_unseen_reads():
+            passes.start(way, last, is_dry_run)
+            passes.is_mid_step = not (last or is_dry_run)
+            try:
+                with (
+                    self._counting_calls()
+                    if may_be_bypassed
+                    else GpuOperators()
+                    if self._for_other_gpu
+                    else nullcontext()
+                ):
+                    loss = forward()
+                if decision is None:
+                    _check_loss(loss)
+                passes.note_backward()
+                gradients.backward(loss)
+                is_whole = True
+            finally:
+                passes.finish(is_whole)
+            return loss.detach()
+
+    @contextmanager
+    def _refusing_after(self, kind: PassKind) -> Iterator[None]:
+        """Around a real pass that is traced. If an operator does not fit, it goes on by shapes to find the minimum."""
+        overrun, is_real = self.overrun, self.runtime.device.asynchronous  # A GPU has no shapes to go on by.
+        with self.runtime.on():
+            buffers, generators = SavedBuffers(self.tensors.model.named_buffers), generator_state(self.device)
+        try:
+            with nullcontext() if is_real else overrun.handling(lambda: Way.BY_SHAPES):
+                try:
+                    yield
+                except Exception as error:
+                    if isinstance(error, BudgetTooSmall) or not overrun.has_faked:
+                        raise
+                    raise overrun.refuse(before_backward=True) from None
+        except BudgetTooSmall as refusal:
+            self.report.minimum, self.passes.is_mid_step = refusal.minimum_bytes, False
+            self.plans.take_back(kind)
+            for weight in self.tensors.parameters:
+                weight.grad = None
+            restore_generators(generators, self.device)
+            with self.runtime.on(), self.without_refusal():
+                buffers.restore()
+            raise
+
+    def _take_findings(self, findings: Findings, is_here: bool) -> bool:
+        """False if they are of another model than this one."""
+        limits, plans, kind, floor = self.limits, self.plans, findings.kind, findings.floor
+        limits.dry_run_peak, limits.share_bytes = max(limits.dry_run_peak, findings.peak), findings.share_bytes
+        if not is_here:
+            limits.measure_floor()
+            if self.runtime.device.asynchronous:  # This process may have more in its context, such as NCCL.
+                floor = max(floor, limits.process.floor + findings.floor_growth)
+        unloaded, limits.process.floor = max(floor - limits.process.floor, not is_here), floor
+        if findings.refusal:
+            self.report.minimum = findings.refusal.minimum_bytes
+            raise findings.refusal
+        self.tensors.adopt()
+        assert kind and kind.decision and plans.drive
+        if not is_here and kind.layout != self.tensors.layout:
+            return False
+        self.runtime.kernels.estimates.inherit(findings.measured)
+        self.runtime.storages.has_met_other_layouts |= findings.has_met_other_layouts
+        plans.chains, kind.earlier = findings.chains, plans.kinds.get(None)
+        plans.keep(kind)
+        if is_here or (
+            not plans.drive.reducer and replace(kind.decision.problem.shape, update_bytes=0) == plans.drive.shape
+        ):
+            plans.accept(kind, kind.decision)
+        else:
+            plans.decide(kind)
+        is_first = limits.decision is None
+        self.passes.follow(kind, unloaded=unloaded)
+        if not limits.is_by_shapes:
+            plans.place(kind)
+        if is_first:
+            self.report.reset()
+        return True
+
+    # Passes that a script runs itself
+
+    def begin(self, entry: Hashable, size: int, may_refuse: bool) -> None:
+        """A pass whose first module is ``entry``. It switches the runtime on, or off if the pass is bypassed."""
+        tensors, plans, passes, paused = self.tensors, self.plans, self.passes, self.runtime.interceptor.paused
+        with paused():
+            tensors.refresh()
+            key = entry, any(weight.grad is not None for weight in tensors.parameters), frozenset(self._stepped)
+            self._stepped.clear()
+            way: PassKind | Recording | None = plans.expected(key, size)
+            may_bypass = False
+            if isinstance(way, PassKind) and self.runtime.kernels.are_real:
+                self._ready_plan(way, may_refuse)
+                way = plans.expected(key, size)
+                may_bypass = bool(way and way.moves_nothing) and self.limits.may_bypass()
+        if not (may_bypass and passes.bypass()):
+            if not passes.watch():
+                way = None
+            elif way is None and self._is_worth_tracing(key):
+                with paused():
+                    if not plans.kinds:
+                        tensors.find_optimizers()
+                    way = plans.recording(key, entry, size, is_driven=False)
+        passes.start(way, is_last=self.script_passes - self._stepped_at + 1 >= self._passes_per_step)
+
+    def end(self, is_whole: bool) -> None:
+        """The pass under way, if there is one. Only a whole one is learnt from."""
+        if not self.passes.is_under_way:
+            return
+        kind = self.passes.finish(is_whole)
+        self.script_passes += is_whole
+        if kind and any(operator.backward for operator in kind.traces[0].operators):
+            kind.traces[0].number = 1
+            if self.plans.keep(kind):
+                self._last_traced = kind
+                if not self.runtime.kernels.are_real:
+                    self.plans.take_back(kind)
+        self.runtime.interceptor.rows.follow(self.plans.tiling())
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        """After one that the script has taken."""
+        with self.runtime.interceptor.paused():
+            self.runtime.interceptor.update_plan.after_step()
+        if not self._stepped:
+            self.plans.steps += 1
+            self._stepped_at, self._passes_per_step = self.script_passes, self.script_passes - self._stepped_at
+        self._stepped.add(id(optimizer))
+        if self.tensors.note_step(optimizer):
+            for kind in self.plans.kinds.values():
+                kind.is_decided = False
+
+    def strategy_minimum(self) -> int:
+        """What the strategy needs for the last traced pass. For ``auto`` the largest operator's need will do."""
+        return (
+            self.plans.minimum(self._last_traced) if self._last_traced and self.options.strategy.name != "auto" else 0
+        )
+
+    def _is_worth_tracing(self, key: Hashable) -> bool:
+        """Passes that nothing is kept of, such as those with no backward, are traced ever more rarely."""
+        if key in self.plans.kinds or not self.runtime.kernels.are_real:
+            return True
+        self._attempts[key] += 1
+        return self._attempts[key].bit_count() == 1
+
+    def _ready_plan(self, kind: PassKind, may_refuse: bool) -> None:
+        if may_refuse:
+            self.limits.check()
+        # Until an optimizer has stepped, its state is unknown.
+        is_due = not kind.is_decided and bool(self.plans.steps or not self.tensors.optimizers)
+        if is_due:
+            self.limits.measure_floor()
+            try:
+                self.plans.decide(kind)
+            except BudgetTooSmall:
+                # A plan cannot move what an earlier pass made, so eviction on demand may do with less, as it just did.
+                if may_refuse and (self.options.strategy.name != "auto" or self.options.budget.share is not None):
+                    raise
+                kind.is_decided = True
+        if (kind := self.plans.kinds[kind.key]).decision:
+            self.passes.follow(kind, after_trace=is_due)
+
+    # Bypassing driven passes
+
+    def _has_nothing_to_do(self) -> bool:
+        kinds = self.plans.kinds.values()
+        return bool(kinds) and not self.report.times_all and all(kind.moves_nothing for kind in kinds)
+
+    @contextmanager
+    def _counting_calls(self) -> Iterator[None]:
+        """A driven pass has no listener, so its blocks are hooked."""
+        is_counting = True
+
+        # A function, since a model that copies itself copies its hooks, and would copy a method's object too.
+        def count(*_: object) -> None:
+            if is_counting and self.passes.note_call():
+                self.runtime.wake()
 
         try:
-            decision = self.splitting.plan(forwards, profile, partial(self._pose, name))
-        except BudgetTooSmall as refusal:
-            self._minimum = refusal.minimum_bytes
-            raise
-        self._install(decision)
+            with ExitStack() as hooks:
+                for block in self._blocks:
+                    hooks.enter_context(block.register_forward_pre_hook(count))
+                yield
+        finally:
+            is_counting = False
 
-    def backward(self, forward: Forward, *, last: bool) -> Tensor:
-        """One forward and backward pass. Gradients add up in ``.grad``, which the caller may change between passes.
+    def _leave_bypass_if_woken(self) -> None:
+        """If tensors left the device while the runtime was woken, it stays on until a step has brought them back."""
+        runtime = self.runtime
+        if runtime.has_woken:
+            runtime.has_woken = False
+            if runtime.is_bypassed and not runtime.is_all_resident():
+                self._set_bypassed(False)
 
-        In a step's ``last`` pass weights may be updated at once, so the learning rates must be set before it.
-        """
-        assert self._decision and self._gradients, "plan comes first"
-        self._resume_if_woken()
-        if not (self._is_mid_step or self.runtime.is_idle):
-            self.runtime.arrange(self._gradients)
-        self._is_mid_step = not last
-        with self._counting_depth():
-            loss = self.runtime.run_pass(forward, self._gradients, last)
-        self.enforcer.after_pass()
-        return loss
+    def _set_bypassed(self, is_bypassed: bool) -> None:
+        assert self._gradients
+        self.runtime.is_bypassed, self._gradients.is_managed = is_bypassed, not is_bypassed
 
-    def step(self, *, skip: bool = False) -> None:
-        """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
-        assert self._decision and self._gradients, "plan comes first"
-        self._resume_if_woken()
-        with self.runtime.on(), self.without_refusal():  # Half an update could not be saved or taken back.
-            self._gradients.step(skip)
-        self._steps += 1
-        self._is_mid_step = False
-        may_idle = self._steps >= COUNTED_STEPS and self._has_nothing_to_do() and self.enforcer.may_look_away()
-        if may_idle and not self.runtime.is_idle:
-            self.runtime.arrange(self._gradients, reclaim=True)
-            may_idle = self.runtime.is_all_resident()
-        self._set_idle(may_idle)
-
-    def check(self) -> None:
-        """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
-        self.enforcer.check()
+    # Work between passes
 
     def managed(self) -> AbstractContextManager[None]:
         """Weights, gradients and optimizer state may be absent, so touch them only in here, one tensor at a time.
 
         ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
         """
-        self._resume_if_woken()
+        self._leave_bypass_if_woken()
         return self.runtime.on()
 
     @contextmanager
     def unplanned(self) -> Iterator[None]:
-        """Like ``managed``, for work of any size, such as validation. It may come before ``plan``, or without one."""
-        if self._decision is None:
-            self.enforcer.go_without_plan()
-        with self.runtime.on(watching=True), self.splitting.unplanned():
+        """Like ``managed``, for work of any size, such as validation, which may need tiles where training does not."""
+        if self.limits.decision is None:
+            self.limits.go_without_plan()
+        with self.runtime.on(watching=True), self.tiling():
             yield
 
-    def covers(self, growth: float) -> bool:
-        """Whether a pass with up to ``growth`` times the largest profiled one's activations needs no new plan."""
-        return self.enforcer.covers(growth)
+    @contextmanager
+    def tiling(self) -> Iterator[None]:
+        """Call with the runtime on."""
+        rows = self.runtime.interceptor.rows
+        before = rows.rule
+        rows.follow(before or self.plans.tiling())
+        try:
+            yield
+        finally:
+            rows.let_go()
+            rows.follow(before)
+
+    def check(self) -> None:
+        """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""
+        self.limits.check()
 
     def without_refusal(self) -> AbstractContextManager[None]:
         """For an exchange that other processes wait on. If it passes the budget, ``check`` stops the run later."""
-        return self.enforcer.without_refusal()
-
-    def minimum_for(self, run: Callable[[], None]) -> int:
-        """A budget in which ``run``'s operators fit, or 0 if that is unknown. The model must not be used again."""
-        return self.enforcer.minimum_for(run)
-
-    def describe(self) -> str:
-        assert self._decision, "plan comes first"
-        return plan_report.describe(self._decision, self.usage())
-
-    def write_plan(self, folder: Path, *, picture: bool = False) -> None:
-        assert self._decision, "plan comes first"
-        plan_report.write_json(self._decision, self.usage(), folder / "plan.json")
-        if self._options.strategy.save_log:
-            write_log(self._decision.problem.one_pass, folder / "operators.jsonl")
-        if picture:
-            self.enforcer.clear_space(_DRAWING_BYTES)
-            plan_report.draw(self._decision, self.usage(), folder / "plan.png")
-
-    def usage(self) -> Usage:
-        enforcer, decision = self.enforcer, self._decision
-        usage = Usage(
-            enforcer.budget_bytes, self._minimum, enforcer.process_budget.floor or None, self._device.peak_bytes()
-        )
-        if decision:
-            usage.predicted_peak_bytes = enforcer.predicted_peak
-            usage.predicted_step_seconds = decision.step_seconds
-            usage.tensor_peak_bytes = self.runtime.ledger.peak_bytes if self._steps or self._measure else None
-        return usage
-
-    def memory_now(self) -> int:
-        return self._device.used_bytes()
-
-    def tensor_bytes(self) -> int:
-        """Bytes of the job's tensors that are on the device now."""
-        with self.runtime.interceptor.paused():
-            return self.runtime.ledger.resident_bytes
-
-    def reset_measures(self) -> None:
-        runtime, ledger = self.runtime, self.runtime.ledger
-        ledger.peak_bytes = self.tensor_bytes()
-        runtime.kernels.seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
-        if ledger.candidates:
-            ledger.candidates.scoring_seconds = 0.0
-
-    def timings(self) -> Timings:
-        runtime, ledger = self.runtime, self.runtime.ledger
-        scoring = ledger.candidates.scoring_seconds if ledger.candidates else 0.0
-        return Timings(runtime.kernels.seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring)
-
-    def timed(self, call: Callable[[], float]) -> tuple[float, float]:
-        """A call's result, and the seconds that the device spent on it."""
-        return self._device.timed(call)
+        return self.limits.without_refusal()
 
     def synchronize(self) -> None:
-        self._device.synchronize()
+        self.runtime.device.synchronize()
 
     def close(self, *, keep_tensors: bool = False) -> None:
         """Remove the hooks and give up the spill file. Without ``keep_tensors`` the model must not be used again."""
@@ -280,66 +498,14 @@ class Controller:
             self._gradients.close()
         self.runtime.close(keep_tensors)
 
-    def _adopt(self, model: nn.Module, more: Sequence[Tensor] = ()) -> None:
-        tensors = [t for t in (*model.parameters(), *model.buffers(), *more) if not nn.parameter.is_lazy(t)]
-        self.runtime.adopt(list(dict.fromkeys(tensors)), may_copy=not self.enforcer.is_shape_only)
 
-    def _pose(self, name: str, traces: list[Trace]) -> Problem:
-        """The problem of the largest pass so far. It also settles what a share comes to."""
-        assert self._gradients
-        strategy, share, gradients = self._options.strategy, self._options.budget.share, self._gradients
-        plain = plain_traces(traces)
-        if self.reducer:
-            traces, plain = (self.reducer.adapt(each, self.runtime, gradients) for each in (traces, plain))
-        if share is not None and self._steps < COUNTED_STEPS:
-            earlier = self.enforcer.share_bytes if self._decision else 0
-            self.enforcer.share_bytes = max(earlier, share * (self._whole_peak or ordinary_peak(plain, self._shape)))
-        may_be_early = strategy.step_in_backward and gradients.is_streamable and not self._shape.whole_gradients
-        early = early_parameters(traces + self._traces) if may_be_early and self._shape.updates else set()
-        alike = [trace for trace in traces + self._traces if bool(trace.whole) == bool(traces[0].whole)]
-        largest = max(alike, key=lambda trace: live_bytes(trace, workspace=True).max())
-        shape = replace(self._shape, update_bytes=self._update_bytes())
-        return Problem(largest, shape, early & gradients.may_update_early, self.costs, strategy, name)
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
-    def _install(self, decision: Decision) -> None:
-        assert self._gradients
-        runtime, enforcer, problem = self.runtime, self.enforcer, decision.problem
-        self._traces = [problem.one_pass]
-        runtime.ledger.forced_bytes = 0
-        is_first, self._decision, self._minimum = self._decision is None, decision, decision.minimum_bytes
-        enforcer.follow(decision, self._gradients)
-        if not enforcer.is_shape_only:
-            runtime.install(decision.plan, problem.trace_of(decision.plan), self._gradients)
-        runtime.kernels.time_all(self._measure)
-        runtime.storages.times_replays = self._measure
-        if is_first:
-            self.reset_measures()
 
-    def _update_bytes(self) -> int:
-        assert self._gradients
-        if self._gradients.is_streamable or not self._shape.updates:
-            return 0
-        is_tight = not self.enforcer.process_budget.is_ample(4 * elementwise_bytes(self._gradients.weights))
-        with self.runtime.interceptor.paused():
-            return update_bytes(self._optimizer, may_try_any=is_tight)
-
-    def _has_nothing_to_do(self) -> bool:
-        assert self._decision
-        return self._decision.plan.is_empty and not (self._measure or self._decision.plan.step_in_backward)
-
-    def _counting_depth(self) -> AbstractContextManager[None]:
-        if not self._has_nothing_to_do():
-            return nullcontext()
-        return self._depth.counting(is_watched=not self.runtime.is_idle)
-
-    def _resume_if_woken(self) -> None:
-        """If tensors left the device while the runtime was awake, it stays so until a step has brought them back."""
-        runtime = self.runtime
-        if runtime.has_woken:
-            runtime.has_woken = False
-            if runtime.is_idle and not runtime.is_all_resident():
-                self._set_idle(False)
-
-    def _set_idle(self, is_idle: bool) -> None:
-        assert self._gradients
-        self.runtime.is_idle, self._gradients.is_managed = is_idle, not is_idle
+def _check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ConfigError(f"The loss is {found}. It must be a tensor of one element: take its mean or its sum.")
+    if not loss.requires_grad:
+        raise ConfigError("The loss does not depend on any weight that needs a gradient. Check for detach or no_grad.")

@@ -49,6 +49,9 @@ class Cpu(Device):
     def confine(self, comfort: float, ceiling: float) -> None:
         self._comfort, self._ceiling, self._credit = min(comfort, ceiling), ceiling, 0.0
 
+    def after_fork(self) -> None:
+        self._heap = Heap()
+
     def reduce_fragmentation(self) -> None:
         self._heap.stock_scraps()
 

@@ -44,6 +44,9 @@ class Device(ABC):
     def confine(self, comfort: float, ceiling: float) -> None:
         """Give kept memory back on passing ``comfort``, and report a shortfall on passing ``ceiling``."""
 
+    def after_fork(self) -> None:  # noqa: B027
+        """In a forked process that goes on using the device, and has none of its threads."""
+
     def reduce_fragmentation(self) -> None:  # noqa: B027
         """From now on, at a small cost in time, where the allocator can."""
 

@@ -93,7 +93,7 @@ class Tier(Protocol):
 class PoolAllocator(Generic[Region]):
     """Carve ranges out of large regions, and reuse those given back. Sizes fall in classes an eighth apart.
 
-    Before a region is added, the ranges that were given back are joined with their neighbours. What profiling left
+    Before a region is added, the ranges that were given back are joined with their neighbours. What tracing left
     behind in one size then serves the plan's tensors of another.
     """
 

@@ -8,7 +8,7 @@ from .costs import FREE
 from .step import StepShape, deliveries, with_updates
 from .timeline import live_bytes
 
-# Where the operators depend on the data, updated weights lead to somewhat other passes than the profiled ones.
+# Where the operators depend on the data, updated weights lead to somewhat other passes than the traced ones.
 DRIFT = 0.02
 
 

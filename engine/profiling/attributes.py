@@ -22,7 +22,7 @@ from ..compat.modules import ScriptTable, script_attributes
 from ..compat.ownership import base_of, owns_storage, storage_key
 from ..compat.tensors import version_of
 from ..runtime.operators import is_plain
-from .reachable import ATOMS, Globals, cell_values, class_values, reachable, slot_values, slots_of
+from .reachable import ATOMS, Globals, cell_values, class_values, slot_values, slots_of
 
 _MOST_COPIED_BYTES = 16 * 2**20
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -91,10 +91,6 @@ class Attributes:
         fits = self._copied_bytes + nbytes <= _MOST_COPIED_BYTES
         self._copied_bytes += nbytes * fits
         return fits
-
-
-def held_tensors(model: nn.Module) -> list[Tensor]:
-    return [item for item in reachable(model) if issubclass(type(item), Tensor) and has_storage(item)]
 
 
 def has_storage(tensor: Tensor) -> bool:

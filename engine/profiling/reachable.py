@@ -1,4 +1,4 @@
-"""Find the Python objects that a pass could change: those that a model holds, and those that a loss function names.
+"""Find the Python objects that a pass could change: those that a model holds, and those that its code names.
 
 Whatever a module holds is looked into. Outside modules, the objects of installed libraries are left alone, apart from
 containers and optimizers: a logger or a data loader shares its state with threads and processes that run on.
@@ -20,7 +20,6 @@ from torch.optim import Optimizer
 
 from ..compat.graph import accumulation_hooks, gradient_hooks
 from ..compat.modules import MODULE_INTERNALS
-from .iterators import is_iterator
 
 ATOMS = (type(None), bool, int, float, str, bytes)
 # A model may hold a whole vocabulary or dataset. What is nearest to its modules comes first.
@@ -45,11 +44,6 @@ def reachable(model: nn.Module) -> Iterator[Any]:
     """The model's modules and tensors, what they hold, and the variables of their code."""
     own = _own(model)
     return _walk(own, own, in_module=True, through_code=True)
-
-
-def reachable_outside(model: nn.Module, function: object) -> Iterator[Any]:
-    """A function's bound arguments and variables, and what they lead to, short of the model."""
-    return _walk([function], [function, *_own(model)], in_module=False, through_code=True)
 
 
 def reachable_from(roots: Iterable[Any], modules: Sequence[nn.Module]) -> Iterator[Any]:
@@ -108,8 +102,6 @@ def _walk(roots: list[Any], known: list[Any], in_module: bool, through_code: boo
         elif _may_enter(item, in_module):
             yield item
             found += [(part, in_module) for part in _parts(item)]
-        elif is_iterator(item):
-            yield item
         for part, is_held in found:
             if not issubclass(type(part), ATOMS) and id(part) not in seen and len(seen) < most:
                 seen[id(part)] = part

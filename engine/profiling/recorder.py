@@ -1,18 +1,19 @@
 """Write down a pass as it runs under the runtime, as a trace for the planners."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from ..compat.autograd import next_node_number, running_node_number
 from ..compat.taps import HIDDEN_VIEWS
+from ..planning.costs import Costs
 from ..residency.graph import Value
 from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
 from ..runtime.events import Event
-from .rollback import Rollback
+from .pricing import modelled_seconds
 
 
 class Recorder:
@@ -23,14 +24,22 @@ class Recorder:
         weights: dict[Value, Storage],
         units: list[str],
         parameters: list[Parameter],
-        rollback: Rollback | None,
-        model_seconds: Callable[[Event], float | None],
+        costs: Costs,
+        is_modelled: bool,
+        *,
+        on_peak: Callable[[int], None] = lambda nbytes: None,
     ) -> None:
+        """If ``is_modelled``, times come from operators' arithmetic and ``costs``, and not from the clock.
+
+        ``on_peak`` is told the bytes that are alive, resident or not, whenever they are the most so far.
+        """
         self._indices = {value: index for index, value in enumerate(weights)}
         self._values = list(weights)
         self._storages = [replace(storage) for storage in weights.values()]
-        self._units, self._parameters = units, parameters
-        self._rollback, self._model_seconds = rollback, model_seconds
+        self._units, self._parameters, self._weights = units, parameters, len(weights)
+        self._costs, self._is_modelled, self._on_peak = costs, is_modelled, on_peak
+        self._alive = self._peak = sum(value.nbytes for value in weights if value.live)
+        on_peak(self._peak)
         self._operators: list[Operator] = []
         self._timed: list[tuple[Operator, Estimate]] = []
         self._made: set[Value] = set()
@@ -40,18 +49,10 @@ class Recorder:
         self._is_half = False
         self._views = 0
         self.in_backward = False
-        self.reads_data = False  # whether the operators that run may depend on the values in the tensors
-
-    def before_write(self, value: Value) -> None:
-        if self._rollback and value not in self._made:
-            self._rollback.keep(value)
-
-    def before_draw(self, generator: torch.Generator) -> None:
-        if self._rollback:
-            self._rollback.keep_generator(generator)
+        self._reads_data = False
 
     def escape(self) -> None:
-        self.reads_data = True
+        self._reads_data = True
 
     def operator(self, event: Event) -> None:
         if event.info.name in HIDDEN_VIEWS:
@@ -74,15 +75,18 @@ class Recorder:
             backward=self.in_backward,
         )
         self._views = 0
-        self.reads_data |= event.info.reads_data
+        self._reads_data |= event.info.reads_data
         self._is_half |= getattr(event.result, "dtype", None) in (torch.float16, torch.bfloat16)
         if event.estimate:
             operator.workspace = event.estimate.workspace
-            if (seconds := self._model_seconds(event)) is None:
-                self._timed.append((operator, event.estimate))
+            if self._is_modelled or event.estimate.seconds is None:
+                operator.seconds = modelled_seconds(event, self._costs)
             else:
-                operator.seconds = seconds
+                self._timed.append((operator, event.estimate))
         self._operators.append(operator)
+        if self._alive > self._peak:
+            self._peak = self._alive
+            self._on_peak(self._peak)
 
     def delivery(self, parameter: int, gradient: Sequence[Value]) -> None:
         reads = self._name(gradient)
@@ -97,12 +101,10 @@ class Recorder:
     def death(self, value: Value) -> None:
         if value in self._indices and self._operators:
             self._operators[-1].frees += (self._indices[value],)
+            self._alive -= value.nbytes
 
-    def trace(self, abandoned: Collection[Value | None]) -> Trace:
-        """Units are numbered in the order of their first use, and those never used come last.
-
-        The ``abandoned`` values have been replaced in the model, and live on only to be put back.
-        """
+    def trace(self) -> Trace:
+        """Units are numbered in the order of their first use, and those never used come last."""
         order = [*self._visited, *(unit for unit in range(len(self._units)) if unit not in self._visited)]
         number = {unit: place for place, unit in enumerate(order)}
         for operator in self._operators:
@@ -110,23 +112,24 @@ class Recorder:
         for value, storage in zip(self._values, self._storages, strict=True):
             storage.units = tuple(sorted(number[unit] for unit in storage.units))
             storage.nbytes, storage.pinned = value.nbytes, value.payload.exposed
-        for index in (index for value, index in self._indices.items() if value in abandoned):
-            self._storages[index].kind = Kind.INPUT
-            if reader := next((op for op in reversed(self._operators) if index in op.reads), None):
-                reader.frees += (index,)
-            else:
-                self._storages[index].nbytes = 0
+        # A buffer that the model has replaced, or a gradient that the script has cleared, is not the plan's to move.
+        read = {index for operator in self._operators for index in operator.reads}
+        for index in (index for index, value in enumerate(self._values[: self._weights]) if not value.live):
+            self._storages[index] = Storage(self._storages[index].nbytes if index in read else 0, Kind.INPUT)
         # The least time among the calls of one shape leaves out first-call costs and other programs' turns.
         for operator, estimate in self._timed:
             operator.seconds = estimate.seconds or 0.0
         units = [self._units[unit] for unit in order]
-        return Trace(self._storages, self._operators, units, self._parameters, is_half=self._is_half)
+        return Trace(
+            self._storages, self._operators, units, self._parameters, is_half=self._is_half, reads_data=self._reads_data
+        )
 
     def _name(self, values: Sequence[Value]) -> tuple[int, ...]:
         for value in values:
             if value not in self._indices:
                 self._indices[value] = len(self._storages)
                 self._values.append(value)
+                self._alive += value.nbytes
                 self._storages.append(Storage(value.nbytes, Kind.ACTIVATION if value in self._made else Kind.INPUT))
         return tuple(self._indices[value] for value in values)
 

@@ -1,8 +1,4 @@
-"""Which of the coming passes to profile.
-
-The choice depends on neither the strategy nor the clock. State that profiling cannot put back is then at least the
-same under every strategy.
-"""
+"""Which of the coming passes a dry run traces."""
 
 from collections.abc import Sequence
 
@@ -27,7 +23,7 @@ class Trials:
         self.todo = [later for later in self.todo if later == kept or self._sizes[later] > max(size, fullest)]
 
     def number(self, place: int) -> int:
-        """From the start of the run, the pass that a trial stands for: a later one, if that is not profiled itself."""
+        """From the start of the run, the pass that a trial stands for: a later one, if that is not traced itself."""
         is_alike = place <= self._fullest and self._sizes[place] == self._sizes[self._fullest]
         return self._done + (2 * self._per_step - 1 if is_alike and self._fullest not in self.todo else place)
 

@@ -3,9 +3,8 @@
 A share and a slowdown are measured against plain training, whose operators may be too large to run even once.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -18,23 +17,18 @@ from ..residency.trace import Trace
 from ..runtime.events import Event
 from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
 from ..runtime.rows.deferred import Contents, Deferred
-from ..runtime.rows.rule import Rule
 from ..runtime.runtime import Runtime
 from ..runtime.storages import Holding
 from .recorder import Recorder
 
 
-def recorder_for(runtime: Runtime) -> Callable[..., Recorder]:
-    return partial(PiecesRecorder, runtime) if isinstance(runtime.interceptor.rows.rule, Rule) else Recorder
-
-
 class PiecesRecorder(Recorder):
     """Its trace has the other as ``whole``. There, each deferred result has a value that stands for its storage."""
 
-    def __init__(self, runtime: Runtime, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, runtime: Runtime, *args: Any, on_peak: Callable[[int], None]) -> None:
+        super().__init__(*args)
         self._runtime, self._rows = runtime, runtime.interceptor.rows
-        self._whole = Recorder(*args, **kwargs)
+        self._whole = Recorder(*args, on_peak=on_peak)
         self._deferred: WeakKeyDictionary[Contents, Value] = WeakKeyDictionary()
         self._filled: dict[Value, Value] = {}  # for a real storage, the deferred result that it has come to hold
         self._dying: list[Value] = []
@@ -61,10 +55,10 @@ class PiecesRecorder(Recorder):
         self._dying += self._in_whole([value])
         super().death(value)
 
-    def trace(self, abandoned: Collection[Value | None]) -> Trace:
+    def trace(self) -> Trace:
         self._catch_up()
         self._rows.witness = None
-        return replace(super().trace(abandoned), whole=self._whole.trace(abandoned))
+        return replace(super().trace(), whole=self._whole.trace())
 
     def unsplit(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         with self._runtime.interceptor.paused():

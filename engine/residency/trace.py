@@ -101,6 +101,7 @@ class Trace:
     number: int = 0  # of the pass that it stands for, from the start of the run
     whole: "Trace | None" = None  # the same pass with no operator in pieces, if this one has any
     is_half: bool = False  # whether it computes in 16 bits
+    reads_data: bool = False  # whether the operators that run may depend on the values in the tensors
 
     @cached_property
     def persistent(self) -> list[int]:

@@ -25,10 +25,15 @@ class Estimate:
     packing_seconds: float | None = None  # of a mask: to turn it into bits, and about the same back
 
 
+# What one process can tell another: estimates by their key's text, and the excesses.
+Measured = tuple[dict[str, Estimate], dict[str, float]]
+
+
 class Estimates:
     def __init__(self, is_for_gpu: bool = False) -> None:
         self._is_for_gpu = is_for_gpu
-        self._known: dict[Hashable, Estimate] = {}
+        self._known: dict[tuple[OperatorInfo, Hashable, Hashable], Estimate] = {}
+        self._inherited: dict[str, Estimate] = {}
         # Some kernels return buffers that their shape functions leave out: the most seen, over what was inferred.
         self._excess: dict[str, float] = {"aten.mkldnn_rnn_layer.default": 12}
 
@@ -38,8 +43,18 @@ class Estimates:
         if estimate is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
-            estimate = self._known[key] = self._first(info, args, kwargs)
+            inherited = self._inherited.pop(_text(*key), None) if self._inherited else None
+            estimate = self._known[key] = inherited or self._first(info, args, kwargs)
         return estimate
+
+    def measured(self) -> Measured:
+        return {_text(*key): estimate for key, estimate in self._known.items()}, self._excess
+
+    def inherit(self, measured: Measured) -> None:
+        """Take what a dry run has measured, in place of the bounds that hold until then."""
+        inherited, self._excess = measured
+        self._inherited = dict(inherited)
+        self._known.clear()
 
     def correct(self, info: OperatorInfo, estimate: Estimate, nbytes: int) -> None:
         """Learn from a call that allocated something else than was expected."""
@@ -56,6 +71,10 @@ class Estimates:
         inferred = _output_bytes(info, args, kwargs) if info.allocates else 0
         nbytes = int(inferred * self._excess.get(info.name, 1))
         return Estimate(nbytes, workspace_bound(info, args, inferred), inferred=inferred)
+
+
+def _text(info: OperatorInfo, *signatures: Hashable) -> str:
+    return f"{info.name}{signatures}"
 
 
 def _ends_on_host(items: tuple[Any, ...]) -> bool:

@@ -27,8 +27,8 @@ from .storages import Storages
 
 
 class Executor:
-    # Whether gradients are only looked at, in a pass that will be undone.
-    is_trial = False
+    # Whether gradients are only looked at, in a dry run.
+    is_dry_run = False
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
@@ -223,7 +223,7 @@ class Executor:
     def _refuse_stale_read(self, values: list[Value]) -> None:
         name = next(self.storages.updated[value] for value in values if value in self.storages.updated)
         raise Unsupported(
-            f"{name} was used after its gradient was complete, which the profiled steps did not do, so updating "
+            f"{name} was used after its gradient was complete, which the traced steps did not do, so updating "
             "it during backward is not exact. Rerun with strategy.step_in_backward=false."
         )
 

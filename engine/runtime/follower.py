@@ -125,5 +125,5 @@ class Follower(Executor):
 
     def _recipe_to_keep(self, event: Event, estimate: Estimate) -> Recipe | None:
         if event.info.is_random and self._plan.packs_masks and self.kernels.are_real:
-            keep_as_bits(event, estimate, self.storages, is_trial=False)
+            keep_as_bits(event, estimate, self.storages, is_traced=False)
         return event.recipe

@@ -86,11 +86,11 @@ class Gradients:
         return [self._interceptor.storages.value_of(state) for state in self.states(self.weights[index])]
 
     @contextmanager
-    def collecting(self, early: Collection[int] = (), is_trial: bool = True) -> Iterator[None]:
+    def collecting(self, early: Collection[int] = (), is_dry_run: bool = True) -> Iterator[None]:
         """Around one pass. The parameters in ``early`` are updated as their gradient arrives."""
         self._sums, self._early = {}, early
-        self._shows_sums = not is_trial
-        if is_trial:
+        self._shows_sums = not is_dry_run
+        if is_dry_run:
             self._hide_sums()
         try:
             yield
@@ -163,7 +163,7 @@ class Gradients:
         interceptor = self._interceptor
         interceptor.rows.before_write(weight)
         executor = interceptor.executor
-        if is_wrapper(gradient) and index in sums and not executor.is_trial:
+        if is_wrapper(gradient) and index in sums and not executor.is_dry_run:
             gradient = sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
         is_only_kept = not (self.reducer or index in sums or index in self._early or index in self.absent_sums)
         if is_only_kept and executor.skips(DELIVER):
@@ -171,7 +171,7 @@ class Gradients:
             return
         with interceptor.paused():
             executor.deliver(index, gradient)
-            if executor.is_trial:
+            if executor.is_dry_run:
                 return
             total = self._add(index, gradient, sums.pop(index, None))
             # The loss function may yet clear what its own backward gave.
@@ -212,7 +212,7 @@ class Gradients:
     def _update_early(self, index: int, gradient: Tensor) -> None:
         if index in self._done:
             raise Unsupported(
-                f"{self._names[index]} got a second gradient in one pass, which the profiled steps did not show, so "
+                f"{self._names[index]} got a second gradient in one pass, which the traced steps did not show, so "
                 "updating it during backward is not exact. Rerun with strategy.step_in_backward=false."
             )
         self._done.add(index)

@@ -39,7 +39,7 @@ def update_lists(
 ) -> bool:
     """Do what ``update(*lists, **options)`` does, and say so; or decline, if the executor has to see its operators."""
     # It must see what is to be undone or run by its shapes, and tensors that are new or have no one storage.
-    if interceptor.executor.is_trial or not interceptor.kernels.are_real or not _are_plain(lists):
+    if interceptor.executor.is_dry_run or not interceptor.kernels.are_real or not _are_plain(lists):
         return False
     weights = list(zip(*filter(None, lists), strict=True))
     if temporaries and not all(map(_fits_windows, weights)):

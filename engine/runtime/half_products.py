@@ -1,6 +1,6 @@
-"""A quick stand-in, for trial passes, for half-precision matrix products on a CPU that has no such arithmetic.
+"""A quick stand-in, for dry runs, for half-precision matrix products on a CPU that has no such arithmetic.
 
-PyTorch's own kernel is then up to a hundred times slower than float32's, and profiling GPT-2 would take minutes.
+PyTorch's own kernel is then up to a hundred times slower than float32's, and tracing GPT-2 would take minutes.
 The stand-in agrees with it to rounding, and the real kernel is measured on a few rows.
 """
 

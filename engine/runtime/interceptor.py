@@ -70,6 +70,9 @@ class Interceptor:
             if collecting:
                 gc.enable()
 
+    def resume_after_fork(self) -> None:
+        self.looks_away, self.tap.handler = False, self._dispatch
+
     @contextmanager
     def using(self, executor: Executor) -> Iterator[None]:
         before = self.executor, self.tap.handler

@@ -21,8 +21,8 @@ from .storages import Storages, storage_of
 _CHUNK = 2**20
 
 
-def keep_as_bits(event: Event, estimate: Estimate, storages: Storages, is_trial: bool) -> None:
-    """If a recorded operator has just drawn a large mask, give it a recipe that reads bits. A trial only times that."""
+def keep_as_bits(event: Event, estimate: Estimate, storages: Storages, is_traced: bool) -> None:
+    """If a recorded operator has just drawn a large mask, give it a recipe that reads bits. A trace only times it."""
     # A recipe with no inputs has replaced the whole of a contiguous storage.
     if event.info.base != "bernoulli_" or event.recipe is None or event.recipe.inputs:
         return
@@ -31,10 +31,10 @@ def keep_as_bits(event: Event, estimate: Estimate, storages: Storages, is_trial:
         return
     storages.ledger.make_room(_packed_bytes(mask))
     bits, seconds = storages.device.timed(lambda: pack(mask))
-    if estimate.packing_seconds is None or (is_trial and seconds < estimate.packing_seconds):
+    if estimate.packing_seconds is None or (is_traced and seconds < estimate.packing_seconds):
         estimate.packing_seconds = seconds
     event.packing = Packing(bits.nbytes, estimate.packing_seconds)
-    if not is_trial:
+    if not is_traced:
         value = storages.enter(storage_of(bits), storages.ledger.transient)
         storages.hold(value, True)
         event.recipe = Recipe([value], Unpacking(event.info, mask.dtype))

@@ -17,7 +17,7 @@ class Reducer(Protocol):
         """Leave the optimizer with this process's share. Called once the weights have shapes, before each plan."""
 
     def adapt(self, traces: Sequence[Trace], runtime: "Runtime", gradients: "Gradients") -> list[Trace]:
-        """The profiled passes, as they will be when their gradients are taken."""
+        """The traced passes, as they will be when their gradients are taken."""
 
     def take(self, weight: Tensor, gradient: Tensor) -> bool:
         """Take a weight's gradient, or decline, and it is kept as usual. The runtime is paused."""

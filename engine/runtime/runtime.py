@@ -1,9 +1,8 @@
-"""The residency runtime as a whole: switch it on, give it a plan, and run passes under that plan."""
+"""The residency runtime as a whole: switch it on or bypass it, and put tensors on the device or off it."""
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 
@@ -16,12 +15,8 @@ from ..compat.tensors import inner_tensors
 from ..memory.device import Device
 from ..memory.tier import ABSENT, Tier
 from ..residency.graph import Value
-from ..residency.plan import Plan
-from ..residency.trace import Kind, Trace
 from ..spec.errors import Unsupported
 from .builder import READ_BETWEEN_SHEDS, Builder, MappedReads, is_borrowed
-from .follower import Follower
-from .gradients import Gradients
 from .interceptor import Interceptor
 from .kernels import Kernels
 from .list_operators import split_list_operators
@@ -48,11 +43,9 @@ class Runtime:
         self.kernels = Kernels(device)
         self.interceptor = Interceptor(self.storages, self.kernels)
         split_list_operators(self.interceptor)
-        self.is_idle = self.has_woken = False
+        self.is_bypassed = self.has_woken = False
         self.keeps_fast_paths = False  # for a script, whose validation must give its own bits
         self.weights: list[Value] = []
-        self._plan = Plan("none")
-        self._follower: Follower | None = None
         self._patches: ExitStack | None = None  # while it is prepared
         self._is_on = self._is_guarded = False
         self._thread: tuple[int, int] | None = None
@@ -82,7 +75,7 @@ class Runtime:
     def on(self, watching: bool = False) -> Iterator[None]:
         """Within this, any operator finds its inputs resident and the budget kept. It may be entered again.
 
-        An idle runtime looks at no operator, unless told ``watching``.
+        A bypassed runtime sees no operator, unless told ``watching``.
         """
         if self._is_on:
             if watching:
@@ -94,7 +87,7 @@ class Runtime:
             self._is_on = True
             stack.callback(setattr, self, "_is_on", False)
             stack.callback(self.storages.let_go)
-            if self.is_idle and not watching:
+            if self.is_bypassed and not watching:
                 interceptor.looks_away = True
                 stack.enter_context(interceptor.tap.idle(self.wake))
             else:
@@ -104,7 +97,7 @@ class Runtime:
             yield
 
     def wake(self) -> None:
-        """Watch the operators from here on, in work that an idle runtime did not expect."""
+        """Watch the operators from here on, in work that a bypassed runtime did not expect."""
         if self._is_on and self.interceptor.looks_away and self._is_here() and self.interceptor.tap.wake():
             self._watch()
 
@@ -113,14 +106,14 @@ class Runtime:
         with self.on(), loading_on_this_thread(), self.interceptor.using(Builder(self.storages, self.kernels)):
             yield
 
-    def adopt(self, tensors: Sequence[Tensor], may_copy: bool = True) -> None:
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
         """Take a model's parameters and buffers as the persistent values that plans name."""
         views: dict[Value, list[Tensor]] = {}
         with self.interceptor.paused():
             for tensor in filter(is_plain, chain.from_iterable(map(inner_tensors, tensors))):
                 views.setdefault(self.storages.value_of(tensor), []).append(tensor)
             # Memory that is borrowed, as from a mapped checkpoint, is not ours to free.
-            borrowed = [value for value in views if may_copy and is_borrowed(value)]
+            borrowed = [value for value in views if self.kernels.are_real and is_borrowed(value)]
             self._copy_in([(value, views[value]) for value in borrowed])
             self.weights = [self.storages.value_of(group[0]) for group in views.values()]
             for value in self.weights:
@@ -130,62 +123,44 @@ class Runtime:
         with self.interceptor.paused():
             return all(value.resident and not (value.pending or value.saved) for value in self.storages.values())
 
-    def install(self, plan: Plan, trace: Trace, gradients: Gradients) -> None:
-        """Put every persistent tensor where the plan wants it."""
-        self._plan = plan
-        self._follower = Follower(self.storages, self.kernels, plan, trace, self.weights)
-        gradients.reach_update = self._follower.reach_update
-        absent = [trace.storages[index] for index in plan.absent]
-        gradients.absent_states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
-        gradients.absent_sums = {s.owner for s in absent if s.kind is Kind.GRADIENT and s.owner is not None}
-        self.ledger.follow(plan)
-        self.arrange(gradients, reclaim=True)
-
-    def arrange(self, gradients: Gradients, reclaim: bool = False) -> None:
-        """Undo what was spilled or loaded on demand since the last step."""
+    def bring_all_back(self) -> bool:
+        """Before the runtime is bypassed. Says whether every tensor is on the device, with no copy elsewhere."""
         with self.interceptor.paused():
-            homes = {value: index in self._plan.absent for index, value in enumerate(self.weights) if value.live}
-            for index, weight in enumerate(gradients.weights):
-                for number, state in enumerate(gradients.states(weight)):
-                    homes[self.storages.value_of(state)] = number < gradients.absent_states[index]
-        self.rehome(homes, reclaim)
+            away = [value for value in self.storages.values() if value.live and (value.saved or not value.resident)]
+        self.rehome(dict.fromkeys(away, False), reclaim=True)
+        return self.is_all_resident()
 
-    def rehome(self, homes: dict[Value, bool], reclaim: bool = False) -> None:
-        """Put each value on the slow tier, where it maps to True, or else on the device."""
+    def rehome(self, homes: dict[Value, bool], reclaim: bool = False, keeping_copies: Collection[Value] = ()) -> None:
+        """Put each value on the slow tier, where it maps to True, or else on the device.
+
+        To ``reclaim`` is to give up the slow tier's copies of those on the device, but for ``keeping_copies``.
+        """
         storages, ledger = self.storages, self.ledger
         with self.interceptor.paused():
-            # The slow tier's copy of a weight that the plan moves stays, so a frozen one is written only once.
-            moved = {self.weights[index] for index in self._plan.named if index < len(self.weights)} if reclaim else ()
             for value, is_absent in sorted(homes.items(), key=lambda home: not home[1]):
                 queue = ledger.streamed if is_absent else ledger.persistent
                 if value.queue is not queue:
                     storages.settle(value, queue)
                 if is_absent:
                     ledger.spill(value)
-                elif not value.resident or (reclaim and value.payload.slot and value not in moved):
+                elif not value.resident or (reclaim and value.payload.slot and value not in keeping_copies):
                     ledger.acquire([value])
                     try:
-                        if reclaim and value not in moved:
+                        if reclaim and value not in keeping_copies:
                             storages.reclaim(value)
                     finally:
                         ledger.unlock([value])
-            if reclaim:  # A new plan has no room for what trial passes or earlier steps have left.
+            if reclaim:  # A new plan has no room for what earlier steps have left.
                 ledger.admit(0)
 
-    def run_pass(self, forward: Callable[[], Tensor], gradients: Gradients, last: bool) -> Tensor:
-        """One forward and backward pass, perhaps a step's last. However it ends, every live tensor can be read."""
-        self.ledger.replay_seconds = 0.0
-        early = self._plan.early if last else ()
-        with self.on(), gradients.collecting(early, is_trial=False), self.naming_unseen_reads():
-            try:
-                with self._following(gradients.state_values if last else None):
-                    loss = forward()
-                    gradients.backward(loss)
-                loss = loss.detach()
-            finally:
-                with self.interceptor.paused():
-                    self.storages.end_pass()
-        return loss
+    def take_over_after_fork(self, tier: Tier) -> None:
+        """Go on in a forked process, which reads the slow tier that it has inherited and writes to this one."""
+        self.storages.tier = tier
+        self.device.after_fork()
+        self.interceptor.resume_after_fork()
+        for value in self.storages.values():
+            if value.resident and not value.pending and value.payload.slot and not value.payload.slot.addressable:
+                value.payload.slot, value.saved = None, False
 
     @contextmanager
     def naming_unseen_reads(self) -> Iterator[None]:
@@ -207,17 +182,6 @@ class Runtime:
         self.device.close()
         self.storages.tier.close()
 
-    @contextmanager
-    def _following(self, states_of: Callable[[int], Sequence[Value]] | None) -> Iterator[None]:
-        if self.is_idle or self._follower is None:
-            yield
-            return
-        self._follower.begin_pass(states_of)
-        with self.interceptor.using(self._follower):
-            yield
-            with self.interceptor.paused():
-                self._follower.end_pass()
-
     def _copy_in(self, borrowed: list[tuple[Value, list[Tensor]]]) -> None:
         reads = MappedReads()
         for value, _ in borrowed:
@@ -233,7 +197,7 @@ class Runtime:
     def _watch(self) -> None:
         assert self._patches is not None
         self.interceptor.looks_away = False
-        self.has_woken |= self.is_idle
+        self.has_woken |= self.is_bypassed
         if not self._is_guarded:
             self._is_guarded = True
             self._patches.enter_context(guarded(self.interceptor))

@@ -16,10 +16,10 @@ from .storages import Storages
 
 
 class Tracer(Executor):
-    def __init__(self, storages: Storages, kernels: Kernels, observer: Observer, is_trial: bool = True) -> None:
-        """A trial will be undone, so its results need not be exact."""
+    def __init__(self, storages: Storages, kernels: Kernels, observer: Observer, is_dry_run: bool) -> None:
+        """A dry run's results are thrown away, so they need not be exact."""
         super().__init__(storages, kernels)
-        self._observer, self.is_trial = observer, is_trial
+        self._observer, self.is_dry_run = observer, is_dry_run
 
     def skips(self, name: str) -> bool:
         return False
@@ -31,7 +31,8 @@ class Tracer(Executor):
         self._observer.delivery(parameter, [] if gradient.is_sparse else [self.storages.value_of(gradient)])
 
     def before_write(self, value: Value) -> None:
-        self._observer.before_write(value)
+        if self.is_dry_run:  # Its place on the slow tier may be that of the process that trains.
+            self.storages.reclaim(value)
 
     def on_read(self) -> None:
         self._observer.escape()
@@ -52,14 +53,12 @@ class Tracer(Executor):
         return self._meet_in_pass(storage)
 
     def _call(self, event: Event, estimate: Estimate) -> Any:
-        if event.generator:
-            self._observer.before_draw(event.generator)
-        return self.kernels.measure(event.info, event.args, event.kwargs, estimate, is_exact=not self.is_trial)
+        return self.kernels.measure(event.info, event.args, event.kwargs, estimate, is_exact=not self.is_dry_run)
 
     def _recipe_to_keep(self, event: Event, estimate: Estimate) -> Recipe | None:
         """The observer learns what could be replayed. Nothing is, unless the slow tier runs short."""
         if event.info.is_random and self.kernels.are_real:
-            keep_as_bits(event, estimate, self.storages, is_trial=True)
+            keep_as_bits(event, estimate, self.storages, is_traced=True)
         if not ((recipe := event.recipe) and self.kernels.are_real and self.ledger.wants_recipes()):
             return None
         event.recipe = Recipe(list(recipe.inputs))  # The ledger changes its inputs where it writes in place.

@@ -1,1 +1,1 @@
-"""A file per strategy: a profile goes in, a plan comes out."""
+"""A file per strategy: a trace goes in, a plan comes out."""

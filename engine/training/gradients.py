@@ -85,7 +85,7 @@ class ShardedGradients(WholeGradients):
     def _measure(self, weight: int, gradient: Tensor) -> None:
         if weight in self._batch:
             raise Unsupported(
-                "A weight got a second gradient in one pass, which the profiled steps did not show. The first was sent "
+                "A weight got a second gradient in one pass, which the traced steps did not show. The first was sent "
                 "already, so AdaScale cannot measure their sum. Rerun with shard=false."
             )
         self._batch[weight] = squared_norm(gradient)

@@ -5,7 +5,7 @@ targets that its loss will have, before the model has run.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,10 +31,21 @@ _COPIES = frozenset(["contiguous", "clone", "detach", "to", "cuda", "cpu"])
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a tensor from the tensors of a batch."""
+    """How to make a tensor from the tensors of a batch. It pickles, so that a dry run can hand it on."""
 
-    make: Callable[[dict[Keys, Tensor]], Tensor]
+    function: Callable[..., Tensor] | None  # None takes the batch's tensor at the keys in ``args``
+    args: tuple[Any, ...]  # with a recipe in the place of each tensor
+    kwargs: dict[str, Any] = field(default_factory=dict)
     is_shifted: bool = False  # it leaves out the first position, as the targets of a causal model do
+
+    def make(self, tensors: dict[Keys, Tensor]) -> Tensor:
+        if self.function is None:
+            return tensors[self.args]
+        first, *more = _made(self.args, tensors)
+        if self.function.__name__ not in _WRITES:
+            return self.function(first, *more, **_made(self.kwargs, tensors))
+        self.function(copy := first.clone(), *more, **_made(self.kwargs, tensors))
+        return copy
 
 
 @dataclass(frozen=True)
@@ -50,14 +61,14 @@ class LossCall:
 
 
 class LabelTracer(TorchFunctionMode):
-    """It runs no operator that the runtime sees, so the watched pass is profiled like any other."""
+    """It runs no operator that the runtime sees, so the watched pass is traced like any other."""
 
     def __init__(self, data: Any) -> None:
         super().__init__()
         self.calls: list[LossCall] = []
         self._recipes = WeakIdKeyDictionary()
         for keys, tensor in tensors_by_keys(data):
-            self._recipes[tensor] = Recipe(lambda tensors, keys=keys: tensors[keys])  # type: ignore[misc]
+            self._recipes[tensor] = Recipe(None, keys)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
@@ -84,14 +95,14 @@ class LabelTracer(TorchFunctionMode):
         name, source = getattr(func, "__name__", ""), self._recipes[args[0]]
         if name in _WRITES or (name.endswith("_") and not name.startswith("_")):
             del self._recipes[args[0]]
-            if name in _WRITES and (recipe := self._replayed(_on_a_copy(func), source, args, kwargs)):
+            if name in _WRITES and (recipe := self._replayed(func, source, args, kwargs)):
                 self._recipes[args[0]] = recipe
         elif not isinstance(result, Tensor) or result.is_floating_point():
             return
         elif name in _COPIES and (result.dtype == torch.bool) == (args[0].dtype == torch.bool):
             self._recipes[result] = source
         elif name in ("view", "reshape") and result.dim() == 1:
-            self._recipes[result] = Recipe(lambda tensors: source.make(tensors).flatten(), source.is_shifted)
+            self._recipes[result] = Recipe(torch.flatten, (source,), is_shifted=source.is_shifted)
         elif name in _REPLAYED and (recipe := self._replayed(func, source, args, kwargs)):
             self._recipes[result] = recipe
 
@@ -104,14 +115,9 @@ class LabelTracer(TorchFunctionMode):
         is_foreign = any(tensor not in self._recipes for tensor in tensors_in((args[1:], kwargs)))
         if is_one_sample or is_foreign or not all(map(_suits_any_length, parts)):
             return None
-        rest = map_tensors((args[1:], kwargs), self._recipes.__getitem__)
-
-        def make(tensors: dict[Keys, Tensor]) -> Tensor:
-            more, keywords = _made(rest, tensors)
-            return func(source.make(tensors), *more, **keywords)
-
+        more, keywords = map_tensors((args[1:], kwargs), self._recipes.__getitem__)
         is_shift = func.__name__ == "__getitem__" and any(part.start == 1 for part in parts)
-        return Recipe(make, source.is_shifted or is_shift)
+        return Recipe(func, (source, *more), keywords, source.is_shifted or is_shift)
 
 
 def _suits_any_length(part: slice) -> bool:
@@ -125,12 +131,3 @@ def _made(value: Any, tensors: dict[Keys, Tensor]) -> Any:
     if isinstance(value, dict):
         return {key: _made(item, tensors) for key, item in value.items()}
     return type(value)(_made(item, tensors) for item in value) if isinstance(value, list | tuple) else value
-
-
-def _on_a_copy(write: Any) -> Callable[..., Tensor]:
-    def written(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        write(copy := tensor.clone(), *args, **kwargs)
-        return copy
-
-    written.__name__ = write.__name__
-    return written

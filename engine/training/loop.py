@@ -122,7 +122,9 @@ class Loop:
                     rate_factor = schedule(int(state.schedule_step), length.schedule_steps)
                 check_workers(session)
                 session.plan(window.read_ahead())
-            with recovery.during_a_step(reads_data=len(window.ready) < window.own):
+            with recovery.during_a_step(
+                may_stop_midway=len(window.ready) < window.own or session.controller.plans.traces_larger
+            ):
                 outcome = stepper.run(window, rate_factor)
             session.controller.synchronize()
             self._record(window, outcome, time.perf_counter() - started)
@@ -199,7 +201,7 @@ class Loop:
             self._history.flush()
         self._session.tracker.warn_of_failure()
         if outcome.loss is not None and console.due(done := length.share_done(state)):
-            speed, memory = self._speed.samples_per_second or 0.0, self._session.controller.memory_now()
+            speed, memory = self._speed.samples_per_second or 0.0, self._session.controller.report.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)
 
     def _warn_of_waste(self, length: Length, schedule: Schedule) -> None:

@@ -89,11 +89,11 @@ class Recovery:
             raise
 
     @contextlib.contextmanager
-    def during_a_step(self, reads_data: bool) -> Iterator[None]:
-        """Take back a step that has updated nothing yet, and its buffers too if it ``reads_data`` between passes."""
+    def during_a_step(self, may_stop_midway: bool) -> Iterator[None]:
+        """Take back a step that has updated nothing yet, and its buffers too if it ``may_stop_midway``."""
         session = self._session
         state, generators = self._state.to_json(), generator_state(session.controller.device)
-        buffers = self._copy_buffers() if reads_data else {}
+        buffers = self._copy_buffers() if may_stop_midway else {}
         try:
             yield
         except TightfitError as error:

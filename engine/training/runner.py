@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 from ..batches.batch import Batch, Microbatch
-from ..control.controller import Controller, StepShape
+from ..control.controller import Controller
 from ..distributed.ranks import Ranks
 from ..distributed.replicas import Replicas
+from ..planning.step import StepShape
 from ..saving.model_part import ModelPart
 from ..spec.job import Job
 from .objective import Objective
@@ -31,10 +32,10 @@ class Runner(ModelPart, Protocol):
     """
 
     def build(self, sample: Batch, shape: StepShape) -> None:
-        """Seed, build the model and the optimizer, and attach them to the controller. ``sample`` is a spare batch."""
+        """Seed, build the model and the optimizer, and attach them to the controller. ``sample`` stays as it is."""
 
-    def plan(self, batches: Sequence[Batch], factor: float) -> None:
-        """Plan for these spare batches: those of the first steps, and later any that is larger than them all."""
+    def plan(self, batches: Sequence[Batch], factor: float, validation: Batch | None) -> None:
+        """Plan for the batches of the first steps, and later for any that is larger. The batches stay as they are."""
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
         """Add to ``.grad`` the gradient of each micro-batch's loss times its factor. They are those of one batch.

@@ -1,10 +1,12 @@
 """Pair a model's outputs with their labels, for the accuracy and the other metrics."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .reduction import Reduction, labels_of
 
@@ -61,3 +63,16 @@ def predictions_of(output: Any, data: Any, reduction: Reduction) -> Predictions 
 
 def field_of(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train()  # some modules undo in train() what they did in eval()
+        for module, training in modes:
+            module.training = training

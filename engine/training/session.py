@@ -10,15 +10,17 @@ from pathlib import Path
 import torch
 
 from ..adascale.gain import GainEstimator
-from ..batches.batch import Batch, Dimensions, growth
+from ..batches.batch import Batch, Dimensions, Microbatch, growth
 from ..batches.iterator import BatchIterator, Position, Shard
 from ..batches.loading import Reader, split_data
-from ..control.controller import COUNTED_STEPS, Controller, StepShape
+from ..control.controller import Controller
+from ..control.plans import COUNTED_STEPS
 from ..data.info import DataInfo, data_info
 from ..distributed.ranks import Ranks
 from ..memory.process import shed_library_pages
 from ..memory.select import name_for_process
 from ..models.assembly import assemble, load_data
+from ..planning.step import StepShape
 from ..runtime.randomness import derive_seed, generators_kept, seed_all
 from ..saving.weights import load_weights
 from ..spec.errors import ConfigError, as_fault
@@ -29,6 +31,7 @@ from .loss_scale import LossScale
 from .metrics import Metrics
 from .objective import Objective
 from .runner import MakeRunner
+from .scoring import evaluating
 from .signals import Interrupted, Signals
 from .state import RunState
 
@@ -99,8 +102,8 @@ class Session:
         job, shard = self.job, self.runner.shard
         whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or shard.replicas > 1
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
-        with self.ranks.together(), self.train.spares([sample]) as (spare,):
-            self.runner.build(spare, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
+        with self.ranks.together():
+            self.runner.build(sample, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
         if shard.replica:
             seed_all(derive_seed(job.seed, "replica", shard.replica))  # or all would draw the same dropout masks
         if job.adascale is not None:
@@ -111,7 +114,7 @@ class Session:
             self.objective.reduction = replace(own, **self.ranks.gather(own.outline())[0])
         self.stop_if_signalled()
 
-    def plan(self, batches: Sequence[Batch]) -> None:
+    def plan(self, batches: Sequence[Batch], validation: Sequence[Batch] = ()) -> None:
         """Plan for the batches, unless the plan that there is covers them. Every process calls it."""
         all_dimensions = [batch.dimensions for batch in batches]
         if self.is_pipeline:  # Only the first stage's batches are computed on, and random crops may differ in size.
@@ -121,23 +124,33 @@ class Session:
         if places and self._planned and self._covers(max(growths)):
             places = []
         larger = [batches[min(place, len(batches) - 1)] for place in places]
+        unlike = next((batch for batch in validation if growth(batch.dimensions, all_dimensions) > 1), None)
         with self.ranks.together():
             if larger:
-                with as_fault(), generators_kept(self.controller.device), self.train.spares(larger) as spares:
-                    self.runner.plan(spares, self.state.loss_factor / self.runner.shard.width)
+                with as_fault(), generators_kept(self.controller.device):
+                    self.runner.plan(larger, self.state.loss_factor / self.runner.shard.width, unlike)
                 self._planned |= {all_dimensions[place] for place in places}
 
     def plan_run(self, batches: list[Batch], steps: int | None) -> None:
         """Plan for a run's first batches and, where the data knows it, for the largest that ``steps`` steps can bring.
 
-        The run is then profiled once, and a budget that is too small is refused now. A share is of the first steps.
+        The run is then traced once, and a budget that is too small for it or for its validation is refused now.
+        A share is of the first steps.
         """
+        validation: list[Batch] = []
         with self.ranks.together():
             if self.job.memory.budget.share is None:
                 reach = None if steps is None else steps * self.runner.shard.width
                 batches = batches + self.train.largest_batch(reach)
-        self.plan(batches)
+                validation = [] if self.val is None else self.val.largest_batch()
+        self.plan(batches, validation)
         is_divided = self.job.microbatches * self.runner.shard.width > 1
+        with self.ranks.together(), as_fault(), generators_kept(self.controller.device):
+            # With no dry run, nothing has shown yet how the loss counts its labels, which the first step must know.
+            if is_divided and self.objective.is_watching and not self.is_pipeline:
+                with evaluating(self.runner.model):
+                    self.runner.evaluate([Microbatch(batches[0].split(self.job.microbatches)[0].clone(), 1.0)])
+                self.metrics.reset()
         if is_divided and self.objective.reduction.is_guessed:
             self.console.warn(
                 "The loss makes its targets in a way that cannot be followed, so the parts of a step are weighted by "

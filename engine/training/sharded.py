@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from ..batches.batch import Batch
 from ..batches.iterator import Shard
-from ..control.controller import Controller, StepShape
+from ..control.controller import Controller
 from ..distributed.ranks import Ranks
 from ..distributed.sharding.reducer import ShardReducer
 from ..distributed.sharding.share import connect
+from ..planning.step import StepShape
 from ..spec.budget import format_bytes
 from ..spec.job import Job
 from .gradients import ShardedGradients

@@ -5,16 +5,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
-import torch
-from torch import nn
-
 from ..batches.batch import Dimensions, Microbatch, growth
 from ..batches.iterator import BatchIterator, Position
 from ..runtime.randomness import generators_kept
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall, ConfigError, as_fault
 from ..spec.result import Result
-from .scoring import Score
+from .scoring import Score, evaluating
 from .session import Session
 from .weighting import take_weighed
 
@@ -71,7 +68,8 @@ def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSm
                     runner.evaluate([Microbatch(piece, 1.0) for piece in batch.split(session.job.microbatches)])
 
     if not session.is_pipeline:  # whose stages would write what they receive into memory that is not there
-        minimum = max(minimum, session.controller.minimum_for(evaluate_the_largest))
+        limits = session.controller.limits
+        minimum = max(minimum, limits.process.budget_for(limits.largest_operator(evaluate_the_largest)))
     minimum = int(session.ranks.max([minimum])[0])
     return BudgetTooSmall(
         f"budget={session.job.memory.budget} is too small for validation. "
@@ -118,18 +116,5 @@ def _one_pass(session: Session, workers: int) -> Iterator[BatchIterator]:
     """The validation set's batches, with the model set to evaluate them."""
     assert session.val is not None
     iterator = BatchIterator(session.val, replace(session.runner.shard, accumulate=1), workers, Position(), epochs=1)
-    with contextlib.closing(iterator), _evaluating(session.runner.model), generators_kept(session.controller.device):
+    with contextlib.closing(iterator), evaluating(session.runner.model), generators_kept(session.controller.device):
         yield iterator
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train()  # some modules undo in train() what they did in eval()
-        for module, training in modes:
-            module.training = training

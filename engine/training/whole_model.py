@@ -10,19 +10,21 @@ from torch import Tensor, nn
 
 from ..batches.batch import Batch, Microbatch
 from ..batches.iterator import Shard
-from ..control.controller import Controller, StepShape
+from ..control.controller import Controller
+from ..control.dry_run import Work
 from ..distributed.buckets import connect
 from ..distributed.ranks import Ranks
 from ..distributed.reducing.all_reduce import AllReducer
 from ..distributed.reducing.reducer import BucketReducer
 from ..distributed.replicas import Replicas
+from ..planning.step import StepShape
 from ..runtime.randomness import seed_all
 from ..spec.errors import ConfigError
 from ..spec.job import Job
 from .gradients import WholeGradients
 from .objective import Objective
 from .optimizers import build_optimizer
-from .scoring import Score
+from .scoring import Score, evaluating
 
 
 def build_model(job: Job, controller: Controller) -> nn.Module:
@@ -48,21 +50,28 @@ class WholeModelRunner:
 
     def build(self, sample: Batch, shape: StepShape) -> None:
         self.model = build_model(self._job, self._controller)
+        self._controller.initialize(
+            self.model, lambda: self._loss(sample.split(self._job.microbatches)[0].clone(), 1.0)
+        )
         self.optimizer = build_optimizer(self._job, self.model)
-        self._controller.attach(self.model, self.optimizer, shape)
+        self._controller.attach(self.model, self.optimizer, shape, self._job.name)
         self._controller.reducer = self._reducer = self._make_reducer()
 
-    def plan(self, batches: Sequence[Batch], factor: float) -> None:
+    def plan(self, batches: Sequence[Batch], factor: float, validation: Batch | None) -> None:
         pieces = [piece for batch in batches for piece in batch.split(self._job.microbatches)]
         forwards = [partial(self._loss, piece, factor) for piece in pieces]
-        self._controller.plan(forwards, [piece.nbytes for piece in pieces], self._job.name)
+        objective, validate = self._objective, partial(self._validate, validation) if validation else None
+        work = Work(forwards, [piece.nbytes for piece in pieces], validate, lambda: objective.reduction)
+        if (reduction := self._controller.plan(work)) and objective.is_watching:
+            objective.reduction, objective.is_watching = reduction, False
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
         terms = []
         for number, (piece, factor) in enumerate(microbatches, 1):
             is_final = number == len(microbatches)
             with self._reducer.around_pass(is_final) if self._reducer else nullcontext():
-                terms.append(self._controller.backward(partial(self._loss, piece, factor), last=last and is_final))
+                forward = partial(self._loss, piece, factor)
+                terms.append(self._controller.backward(forward, last=last and is_final, size=piece.nbytes))
         return terms
 
     def gradients(self) -> WholeGradients:
@@ -89,11 +98,15 @@ class WholeModelRunner:
         return True
 
     def describe(self) -> str:
-        return self._controller.describe()
+        return self._controller.report.describe()
 
     def write_plan(self, folder: Path | None, *, picture: bool) -> None:
         if folder is not None:
-            self._controller.write_plan(folder, picture=picture)
+            self._controller.report.write_plan(folder, picture=picture)
+
+    def _validate(self, batch: Batch) -> None:
+        with evaluating(self.model):
+            self.evaluate([Microbatch(piece, 1.0) for piece in batch.split(self._job.microbatches)])
 
     def _make_reducer(self) -> BucketReducer | None:
         if self._ranks.size == 1:

@@ -1,7 +1,6 @@
 """`fit`, inside a user's own loop."""
 
 import contextlib
-import io
 import re
 from collections import UserDict
 from dataclasses import make_dataclass
@@ -218,13 +217,13 @@ def test_an_unfinished_window_stays_in_the_gradients():
 @pytest.mark.parametrize("container", [UserDict, SimpleNamespace, make_dataclass("Rows", ["x"])])
 def test_a_larger_batch_in_any_container_gets_a_new_plan(container):
     model = build()
-    model.register_forward_pre_hook(lambda _, inputs: print(len(inputs[0]), file=log))
-    with io.StringIO() as log, fit(model, sgd_of(model), strategy="offload") as fitted:
+    plans = []
+    with fit(model, sgd_of(model), strategy="offload") as fitted:
         for rows in (8, 8, 32):
             batch = container(x=torch.randn(rows, 64))
             fitted.step(lambda batch: model(batch["x"] if container is UserDict else batch.x).sum(), batch)
-        calls = log.getvalue().split()
-    assert calls.count("32") > 1
+            plans.append(fitted._controller.limits.decision)
+    assert plans[0] is plans[1] is not plans[2]
 
 
 def test_lbfgs_is_sent_to_the_other_form():
@@ -251,7 +250,7 @@ def test_a_loops_own_fused_step_is_exact_on_weights_that_have_left():
 
 def test_a_large_whole_number_is_bytes():
     with fit(build, torch.optim.AdamW, 2**33, host_budget=2**30, spill_cache=False) as fitted:
-        options = fitted._controller._options
+        options = fitted._controller.options
     assert (options.budget.size, options.host_budget, options.spill_cache) == (2**33, 2**30, False)
 
 

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from tightfit.engine import fit
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
 from tightfit.engine.memory import process
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.spec.budget import MIB, Budget
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 from tightfit.engine.strategies import auto, region
@@ -119,7 +121,7 @@ def test_memory_does_not_creep():
         )
         controller.attach(model, torch.optim.AdamW(model.parameters()), StepShape())
         forwards = [lambda rows=rows: model(torch.ones(rows, 16)).square().mean() for rows in range(512, 480, -1)]
-        controller.plan(forwards[:1])
+        controller.plan(Work(forwards[:1]))
         used = []
         for step in range(1000):
             controller.backward(forwards[step % len(forwards)], last=True)
@@ -156,10 +158,9 @@ def test_the_wide_models_are_planned_under_4000_mib_with_no_weights_allocated(bu
         assert sum(weight.numel() for weight in model.parameters()) == count
         controller.attach(model, torch.optim.Adam(model.parameters()), StepShape())
         tokens = torch.randint(1024, (64, length))
-        controller.plan(
-            [lambda: model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits.sum()]
-        )
-        problem = controller._decision.problem
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+        controller.plan(Work([lambda: model(**inputs).logits.sum()]))
+        problem = controller.limits.decision.problem
         plan = region.plan(problem, Room(0.95 * 4000 * MIB, counts_workspace=False))
         assert problem.simulate(plan).peak < 4000 * MIB < problem.ordinary.peak
         assert any("need_offload: True" in line for line in plan.lines)

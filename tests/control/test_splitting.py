@@ -11,8 +11,10 @@ from torch.nn import functional as F
 
 from tightfit.engine import fit
 from tightfit.engine.control import splitting
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
 from tightfit.engine.planning.baseline import ordinary_peak
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.runtime.rows import rule
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.errors import BudgetTooSmall
@@ -50,7 +52,7 @@ def batches(lengths=(64, 64, 41)):
 
 
 def plan_of(trained):
-    return trained.controller._decision.plan
+    return trained.controller.limits.decision.plan
 
 
 @pytest.mark.parametrize("autocast", [None, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
@@ -61,15 +63,15 @@ def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
     assert ours.tensor_peak <= 0.4 * none.tensor_peak < 3 * LOGITS
     assert plan_of(ours).by_rows
     assert not plan_of(none).by_rows
-    assert f"rows of {CLASSES:,} values run in" in ours.controller.describe()
+    assert f"rows of {CLASSES:,} values run in" in ours.controller.report.describe()
 
 
 @pytest.mark.parametrize(("autocast", "products"), [(None, True), (torch.bfloat16, False)])
 def test_the_pass_that_plain_training_would_run_is_known_without_running_it(autocast, products):
     data = batches((64,))
     ours = train_fitted(Language, data, "auto", "40%", autocast=autocast, split_products=products)
-    derived = splitting.plain_traces([ours.controller._decision.problem.one_pass])
-    real = train_fitted(Language, data, "none", autocast=autocast).controller._decision.problem.one_pass
+    derived = splitting.plain_traces([ours.controller.limits.decision.problem.one_pass])
+    real = train_fitted(Language, data, "none", autocast=autocast).controller.limits.decision.problem.one_pass
     assert ordinary_peak(derived, StepShape()) == pytest.approx(ordinary_peak([real], StepShape()), rel=0.001)
 
 
@@ -118,7 +120,7 @@ def own_script(block):
             del logits
         with torch.inference_mode():
             seen.append(F.cross_entropy(model(**batch).flatten(0, 1), batch["tokens"].flatten()))
-        peak = fitted and fitted._supervisor.learner._runtime.ledger.peak_bytes
+        peak = fitted and fitted._controller.runtime.ledger.peak_bytes
         return [*seen, *model.parameters()], fitted and fitted.describe(), peak
 
 
@@ -146,13 +148,13 @@ def refusal(**strategy):
         model = controller.build(Language)
         controller.attach(model, torch.optim.SGD(model.parameters()), StepShape())
         with pytest.raises(BudgetTooSmall) as raised:
-            controller.plan([lambda: model(**batches()[0])])
+            controller.plan(Work([lambda: model(**batches()[0])]))
         assert controller.runtime.interceptor.rows.rule is None
     return str(raised.value)
 
 
 def test_a_refusal_names_split_products_only_where_they_are_off_and_would_help(monkeypatch):
     assert "split_products" not in refusal()  # These logits are nothing beside Python and PyTorch.
-    monkeypatch.setattr(splitting, "_WORTH_NAMING", 2)
+    monkeypatch.setattr("tightfit.engine.control.dry_run._WORTH_NAMING", 2)
     assert "With strategy.split_products=true" in refusal()
     assert "split_products" not in refusal(split_products=True)

@@ -175,7 +175,7 @@ def test_a_kernels_own_buffers_are_measured(open_gpu):
 
 def test_a_process_has_all_that_is_free_on_its_own_gpu(open_gpu):
     with closing(Controller(MemoryOptions(device="cuda", local_processes=4))) as controller:
-        assert controller.usage().budget_bytes == total()
+        assert controller.report.usage().budget_bytes == total()
 
 
 def test_what_cannot_be_pinned_goes_to_the_disk(card, open_gpu, caplog):

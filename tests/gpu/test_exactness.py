@@ -99,7 +99,7 @@ def test_attention_can_be_recomputed():
     data = batches(32, 64, 128, steps=3)
     run = train_fitted(build, data, "checkpoint", device="cuda")
     assert run.losses == pytest.approx(train_plain(build, data, device="cuda").losses, rel=1e-4)
-    operators = run.controller._decision.problem.one_pass.operators
+    operators = run.controller.limits.decision.problem.one_pass.operators
     attention = [op for op in operators if "_scaled_dot_product" in op.name and not op.backward]
     assert attention and all(op.needs is not None for op in attention)
 

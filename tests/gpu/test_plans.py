@@ -8,7 +8,9 @@ import torch
 from harness import adamw, loss_of
 from torch import nn
 
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import MemoryOptions
 
@@ -30,7 +32,7 @@ def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(bud
         def forward():
             return loss_of(model, batch, "cuda")
 
-        controller.plan([forward] * 2, [1, 1])
+        controller.plan(Work([forward] * 2, [1, 1]))
         for number in range(8):
             torch.cuda.synchronize()
             started = time.perf_counter()
@@ -41,7 +43,9 @@ def test_a_planned_step_never_waits_on_the_host_and_takes_its_predicted_time(bud
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             torch.cuda.current_stream().synchronize()
-        assert time.perf_counter() - started == pytest.approx(controller.usage().predicted_step_seconds, rel=0.25)
+        assert time.perf_counter() - started == pytest.approx(
+            controller.report.usage().predicted_step_seconds, rel=0.25
+        )
 
 
 def test_pinned_memory_is_unlocked_when_the_job_ends(dry):
@@ -49,6 +53,6 @@ def test_pinned_memory_is_unlocked_when_the_job_ends(dry):
     with closing(Controller(MemoryOptions(budget=parse_budget("20%"), device="cuda"))) as controller:
         model = controller.build(mlp)
         controller.attach(model, adamw(model.parameters()), StepShape())
-        controller.plan([lambda: loss_of(model, batch, "cuda")])
+        controller.plan(Work([lambda: loss_of(model, batch, "cuda")]))
         during = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] <= during - 256 * 2**20

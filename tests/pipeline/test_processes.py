@@ -91,9 +91,9 @@ def fill_the_process(model, x):
     receive = links.Links.receive
 
     def receive_when_full(self, side, size):
-        links.Links.receive, enforcer = receive, self._controller.enforcer
-        enforcer.process_budget.size = 1
-        enforcer._device.confine(1, 1)
+        links.Links.receive, limits = receive, self._controller.limits
+        limits.process.size = 1
+        limits._device.confine(1, 1)
         return receive(self, side, size)
 
     if os.environ["RANK"] == "1":

@@ -111,7 +111,7 @@ def test_a_pass_that_differs_from_its_plan_keeps_the_result_and_the_limit(strate
     share = "95%" if strategy == "region" else "60%"
     ours = train_fitted(build, data, strategy, share, adamw, **({"max_recompute": 99.0} if strategy == "dtr" else {}))
     assert_identical(ours, train_plain(build, data, adamw))
-    assert ours.tensor_peak <= ours.controller.enforcer.share_bytes
+    assert ours.tensor_peak <= ours.controller.limits.share_bytes
 
 
 def test_an_error_in_a_load_on_the_fast_path_is_raised(monkeypatch):

@@ -48,6 +48,6 @@ def test_dtr_replays_masks_from_bits_exactly_and_within_its_share(monkeypatch, a
 
 def test_a_log_keeps_what_a_mask_costs_to_replay(tmp_path):
     controller = train_fitted(build, batches()[:2], "dtr", "60%", save_log=True).controller
-    controller.write_plan(tmp_path)
+    controller.report.write_plan(tmp_path)
     masks = [operator for operator in read_log(tmp_path / "operators.jsonl").operators if operator.packing]
     assert [(operator.needs, operator.packing.nbytes) for operator in masks] == [((), 7883)] * 16

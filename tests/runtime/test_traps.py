@@ -209,7 +209,7 @@ def test_views_of_a_sparse_tensor_keep_to_the_plan():
     case = lambda: Net(views_a_sparse_tensor), batches()
     ours = train_fitted(*case, "checkpoint")
     assert_identical(ours, train_plain(*case))
-    assert ours.controller.runtime._follower.has_kept_to_plan
+    assert ours.controller.plans.kinds[None].follower.has_kept_to_plan
 
 
 def drops_layers(net, layer, h):
@@ -267,7 +267,7 @@ def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting(either
         return Net(lambda net, layer, h: h * (1 + 0.1 * h).prod(1, keepdim=True))
 
     none = train_fitted(build, batches(6), "none")
-    assert none.controller.runtime.is_idle
+    assert none.controller.runtime.is_bypassed
     assert_identical(train_fitted(build, batches(6), "offload"), none)
 
 

@@ -33,6 +33,17 @@ def test_each_strategy_is_exact_in_less_memory(name):
     assert_identical(none, plain)
     for strategy, (budget, options, share) in STRATEGIES.items():
         run = train_fitted(*small_case(name), strategy, budget, **options)
+        assert run.controller.findings is not None
+        assert_identical(run, plain)
+        assert run.tensor_peak <= share * none.tensor_peak, strategy
+
+
+@pytest.mark.parametrize("name", hard_models.CASES)
+def test_it_is_exact_when_the_first_real_pass_is_traced(name):
+    plain, none = baselines(name, "cpu")
+    for strategy in ("offload", "auto"):
+        budget, options, share = STRATEGIES[strategy]
+        run = train_fitted(*small_case(name), strategy, budget, dry_run=False, **options)
         assert_identical(run, plain)
         assert run.tensor_peak <= share * none.tensor_peak, strategy
 

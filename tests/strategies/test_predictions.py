@@ -9,7 +9,9 @@ import pytest
 import torch
 from harness import adamw, assert_identical, loss_of, train_fitted, train_plain
 
-from tightfit.engine.control.controller import Controller, StepShape
+from tightfit.engine.control.controller import Controller
+from tightfit.engine.control.dry_run import Work
+from tightfit.engine.planning.step import StepShape
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.options import Hardware, MemoryOptions
 
@@ -56,7 +58,7 @@ def last_step(budget, toy_gpu, build=llama, **shape):
         model = controller.build(build)
         controller.attach(model, adamw([w for w in model.parameters() if w.requires_grad]), StepShape(**shape))
         forwards = [lambda batch=batch: loss_of(model, batch, "cuda") for batch in on_gpu]
-        controller.plan(forwards[:1], [1])
+        controller.plan(Work(forwards[:1], [1]))
         losses = []
         for forward in forwards:
             torch.cuda.current_stream().synchronize()
@@ -72,9 +74,9 @@ def last_step(budget, toy_gpu, build=llama, **shape):
             copied=[counts.uploaded_bytes, counts.downloaded_bytes],
             host_waits=counts.host_waits + counts.device_waits,
             forced=controller.runtime.ledger.forced_bytes,
-            peak=controller.usage().tensor_peak_bytes,
-            plan=controller._decision.plan,
-            predicted=controller._decision.outcome,
+            peak=controller.report.usage().tensor_peak_bytes,
+            plan=controller.limits.decision.plan,
+            predicted=controller.limits.decision.outcome,
         )
 
 

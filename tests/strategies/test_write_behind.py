@@ -54,9 +54,11 @@ def slow_writer(monkeypatch):
 def test_a_plan_that_writes_behind_is_exact_and_keeps_its_share(slow_writer, strays, spill_cache):
     case = lambda: Net(strays), [(torch.randn(ROWS, WIDTH), torch.arange(ROWS) % 4) for _ in range(5)]
     run = train_fitted(*case, "auto", "50%", spill_cache=spill_cache)
-    assert "save" in [action for actions in run.controller._decision.plan.actions.values() for action, _ in actions]
+    assert "save" in [
+        action for actions in run.controller.limits.decision.plan.actions.values() for action, _ in actions
+    ]
     assert_identical(run, train_plain(*case))
-    assert run.tensor_peak <= run.controller.enforcer.share_bytes
+    assert run.tensor_peak <= run.controller.limits.share_bytes
 
 
 @pytest.mark.parametrize("mapped", [True, False])

@@ -185,12 +185,12 @@ class Ranked(Growing):
     ],
     ids=["once more", "not where memory is ample", "ahead where the data knows it", "not if the run ends before"],
 )
-def test_a_larger_batch_is_profiled(tmp_path, monkeypatch, strategy, keys, longest):
+def test_a_larger_batch_is_traced(tmp_path, monkeypatch, strategy, keys, longest):
     plan, profiled = WholeModelRunner.plan, []
 
-    def noting(self, batches, factor):
+    def noting(self, batches, *more):
         profiled.append(max(batch.data[0].shape[1] for batch in batches))
-        plan(self, batches, factor)
+        plan(self, batches, *more)
 
     monkeypatch.setattr(WholeModelRunner, "plan", noting)
     trained(toy(tmp_path, model=pooled, memory=memory(strategy), **{"steps": 12} | keys))
@@ -220,11 +220,11 @@ def test_a_refusal_in_the_middle_of_a_step_saves_the_step_before(tmp_path, monke
     job = partial(noisy, model=lambda: mlp().insert(2, nn.Dropout()), accumulate=2)
     backward, calls = Controller.backward, []
 
-    def refusing(self, forward, last):
+    def refusing(self, forward, last, size):
         calls.append(last)
         if len(calls) == 6:
             raise BudgetTooSmall("budget is too small.", 123456789)
-        return backward(self, forward, last=last)
+        return backward(self, forward, last=last, size=size)
 
     with monkeypatch.context() as patch:
         patch.setattr(Controller, "backward", refusing)

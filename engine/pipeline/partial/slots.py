@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ...compat.modules import buffer_table
 from ...profiling.attributes import has_storage
 from ...profiling.reachable import is_helper, reachable_from
-from ...profiling.rollback import Snapshot, copies_of
 from .absent import Absent
+from .snapshot import Snapshot, copies_of
 
 Slot = tuple[nn.Module, str]
 

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ...control.controller import Usage
-from ...control.plan_report import FORMAT
+from ...control.report import FORMAT, Usage
 from ...distributed.ranks import Ranks
 from ...spec.budget import format_bytes
 from ...spec.job import Job

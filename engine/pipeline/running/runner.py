@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from ...batches.batch import Batch, Microbatch
 from ...batches.iterator import Shard
-from ...control.controller import Controller, StepShape
+from ...control.controller import Controller
+from ...control.dry_run import Work
 from ...distributed.ranks import Ranks
+from ...planning.step import StepShape
 from ...profiling.units import find_units
 from ...runtime.randomness import derive_seed, generators_kept, seed_all
 from ...runtime.updates import is_streamable
@@ -62,15 +64,15 @@ class PipelineRunner:
         self._tied = TiedWeights(self.model, self._layout, ranks.rank)
         self._held = self._held_tensors()
         self.optimizer = build_optimizer(job, self.model, self.holds)
-        controller.attach(self._held, self.optimizer, shape, whole_peak=self._layout.ordinary_peak)
+        controller.attach(self._held, self.optimizer, shape, job.name, whole_peak=self._layout.ordinary_peak)
         if not ranks.first:  # with one seed, layers of one shape would draw the same dropout masks on every stage
             seed_all(derive_seed(job.seed, "stage", ranks.rank))
 
-    def plan(self, batches: Sequence[Batch], factor: float) -> None:
+    def plan(self, batches: Sequence[Batch], factor: float, validation: Batch | None) -> None:
         # The largest in samples, in bytes and in length: mostly one batch.
         largest = {max(range(len(batches)), key=lambda i: batches[i].dimensions[axis]) for axis in range(3)}
         dry_runs = [self._dry_run(batches[index], factor) for index in self._ranks.gather(sorted(largest))[0]]
-        self._controller.plan(dry_runs, name=self._job.name)
+        self._controller.plan(Work(dry_runs), leaves_no_mark=True)
 
     def train(self, microbatches: Sequence[Microbatch], *, last: bool) -> list[Tensor]:
         stage = self._stage
@@ -129,7 +131,9 @@ class PipelineRunner:
         units, controller = find_units(self.model), self._controller
         with self._controller.managed():
             loss = partial(self._loss, 1.0)
-            cutter = Cutter(self.model, units, hooks, loss, pieces, controller.device, lambda: controller.is_shape_only)
+            cutter = Cutter(
+                self.model, units, hooks, loss, pieces, controller.device, lambda: controller.limits.is_by_shapes
+            )
             return cutter.layout(job.memory, self._ranks.size, len(pieces), scale, job.command == "plan")
 
     def _held_tensors(self) -> nn.Module:
@@ -169,7 +173,7 @@ class PipelineRunner:
 
     def _gather_plan(self) -> dict[str, Any]:
         weight_bytes = sum(map(stored_bytes, self._held.parameters()))
-        return gather_plan(self._job, self._layout, self._ranks, self._controller.usage(), weight_bytes)
+        return gather_plan(self._job, self._layout, self._ranks, self._controller.report.usage(), weight_bytes)
 
 
 def _copies_per_weight(job: Job, device: torch.device) -> float:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...profiling.rollback import Snapshot
 from ...runtime.operators import is_plain
 from ...runtime.randomness import generator_state, restore_generators
 from ...spec.options import Strategy
@@ -19,6 +18,7 @@ from ..partial.counters import changed_among, plain_values
 from ..partial.cut import Gradients, Handover, Route, StagePass, backward_from
 from ..partial.module_hooks import ModuleHooks
 from ..partial.slots import Slot, cudnn_dropouts, slot_names, slots_named, snapshot_of
+from ..partial.snapshot import Snapshot
 from .batch_norm import DeferredBatchNorm
 
 Forward = Callable[[Any], Any]  # a micro-batch's data -> its loss or score

@@ -233,7 +233,7 @@ class RowSplitter:
         pieces = pieces_for(elements, node.height // node.least_rows if node and node.least_rows else None)
         if isinstance(self.rule, Rule):
             pieces = max(pieces, self.rule.pieces)
-            if self.witness:  # Smaller batches will run the operators of the largest that was profiled.
+            if self.witness:  # Smaller batches will run the operators of the largest that was traced.
                 self.rule.pieces = pieces
         return pieces
 

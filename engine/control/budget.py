@@ -6,7 +6,7 @@ from ..spec.budget import MIB
 
 # Never planned into: what arrives between two readings of the meter, such as the next batch.
 _GUARD, _GUARD_SHARE = 10 * MIB, 0.01
-# What the floor grows by after profiling (the optimizer's, validation's and saving's code), and malloc's loose ends.
+# What the floor grows by after a trace (the optimizer's, validation's and saving's code), and malloc's loose ends.
 _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
@@ -50,7 +50,7 @@ class ProcessBudget:
         """Up to here, freed memory is kept for reuse."""
         return min(int(expected_peak * (1 if self.is_gpu_share else 1 + _LEEWAY)), self.ceiling)
 
-    def is_ample(self, tensor_peak: int) -> bool:
+    def is_ample(self, tensor_peak: float) -> bool:
         """Whether the budget holds with no watch on each operator, however the allocator fragments."""
         return self.floor + 2 * tensor_peak + 256 * MIB <= self.ceiling
 

@@ -1,22 +1,22 @@
-"""Profiling leaves no mark: whatever a loss function changes, it changes once per step, as in a plain loop."""
+"""Tracing leaves no mark: whatever a loss function changes, it changes once per step, as in a plain loop."""
 
 import contextlib
 import itertools
+import os
 import random
 import threading
-import warnings
 from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+from harness import assert_identical, train_fitted, train_plain
 from torch import nn
 
 from tightfit.engine import fit
-from tightfit.engine.profiling.reachable import reachable_outside
-from tightfit.engine.profiling.rollback import Rollback
 
 CALLS = 0
 
@@ -214,22 +214,83 @@ ITERATORS = {
 
 
 @pytest.mark.parametrize("make", ITERATORS.values(), ids=ITERATORS)
-@pytest.mark.parametrize("takes", [True, False])
-def test_a_loss_that_takes_from_an_iterator_is_warned(make, takes):
-    model, iterator = nn.Linear(2, 2), make()
-    rollback = Rollback(SimpleNamespace(interceptor=SimpleNamespace(paused=torch.no_grad), ledger=None), model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with rollback.trial(forward := lambda: takes and next(iterator)):
-            forward()
-    assert ["Call next() outside" in str(warning.message) for warning in caught] == [True] * takes
+def test_a_loss_may_take_from_an_iterator(make):
+    def case(model):
+        iterator = make()
+        return lambda x: (next(iterator), model(x).square().mean())[1], lambda: next(iterator)
+
+    assert_as_plain(case)
 
 
-def test_state_that_is_shared_with_a_thread_or_a_loader_is_not_turned_back():
-    class Logger:
-        def __init__(self):
-            self.pending, self.writer = [], threading.Thread()
+class Drawing(nn.Linear):
+    """Its output is scaled by whatever ``draw`` gives at each call."""
 
-    logger, batches, history = Logger(), iter(torch.utils.data.DataLoader(range(3))), []
-    found = {id(item) for item in reachable_outside(nn.Identity(), lambda: (logger, batches, history))}
-    assert [id(item) in found for item in (logger.pending, vars(batches), history)] == [False, False, True]
+    def __init__(self, draw):
+        super().__init__(4, 2)
+        self.draw = draw
+
+    def forward(self, x):
+        return super().forward(x) / (1 + self.draw())
+
+
+def counted_in(array):
+    def draw():
+        array[0] += 1
+        return float(array[0])
+
+    return draw
+
+
+def from_a_file(folder, stack):
+    (folder / "numbers").write_text("".join(f"{number}\n" for number in range(20)))
+    file = stack.enter_context((folder / "numbers").open("rb", buffering=0))
+    return lambda: int(file.readline())
+
+
+def from_a_pipe(folder, stack):
+    reading, writing = os.pipe()
+    stack.callback(os.close, reading)
+    os.write(writing, bytes(range(20)))
+    os.close(writing)
+    return lambda: os.read(reading, 1)[0]
+
+
+def from_a_thread(folder, stack):
+    pool, numbers = stack.enter_context(ThreadPoolExecutor(1)), itertools.count()
+    pool.submit(int).result()
+    return lambda: pool.submit(next, numbers).result()
+
+
+def by_a_log(folder, stack):
+    log = stack.enter_context((folder / "log").open("wb", buffering=0))
+    return lambda: log.write(b"x") * (folder / "log").stat().st_size
+
+
+DRAWS = {
+    "generator": lambda *_: (number for number in range(20)).__next__,
+    "array": lambda *_: counted_in(numpy.zeros(5_000_000, "f4")),
+    "memmap": lambda folder, _: counted_in(numpy.memmap(folder / "bank", "f4", "w+", shape=8)),
+    "file": from_a_file,
+    "pipe": from_a_pipe,
+    "thread": from_a_thread,
+    "log": by_a_log,
+}
+
+
+@pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
+def test_a_dry_run_leaves_no_mark(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("tightfit.engine.profiling.forking._STALLED_SECONDS", 1)
+    batches = [(torch.randn(3, 4), torch.tensor([0, 1, 1]))] * 3
+    with contextlib.ExitStack() as stack:
+        plain = train_plain(lambda: Drawing(make(tmp_path, stack)), batches)
+        assert_identical(train_fitted(lambda: Drawing(make(tmp_path, stack)), batches, "none"), plain)
+
+
+def test_a_dry_run_does_not_write_to_the_buffers_that_have_left():
+    def build():
+        return nn.Sequential(nn.Linear(4, 4096), nn.BatchNorm1d(4096), *(nn.Linear(4096, 4096) for _ in range(2)))
+
+    batches = [(torch.randn(3, 4), torch.tensor([0, 1, 1]))] * 2
+    run = train_fitted(build, batches, "offload")
+    assert run.controller.findings is not None
+    assert_identical(run, train_plain(build, batches))

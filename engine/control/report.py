@@ -1,15 +1,20 @@
-"""A decided plan for people to read: its text, plan.json and plan.png."""
+"""What a job took and what its plan predicts: figures for result.json, the plan in words, plan.json and plan.png."""
 
 import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ..planning.operator_log import write_log
+from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, format_bytes
+from ..spec.options import MemoryOptions
+from .budget import ProcessBudget
 from .decision import Decision
-from .process_budget import ProcessBudget
+from .limits import Limits
 
 FORMAT = 1
+_DRAWING_BYTES = 96 * 2**20
 
 
 @dataclass
@@ -25,7 +30,85 @@ class Usage:
     predicted_step_seconds: float | None = None
 
 
-def describe(decision: Decision, usage: Usage) -> str:
+@dataclass
+class Timings:
+    """Seconds since the last reset."""
+
+    base_compute: float = 0.0
+    remat_compute: float = 0.0
+    search: float = 0.0
+    cost: float = 0.0
+
+
+class Report:
+    def __init__(self, runtime: Runtime, limits: Limits, options: MemoryOptions, times_all: bool) -> None:
+        """With ``times_all``, every operator of a planned step is timed."""
+        self._runtime, self._limits, self._options, self.times_all = runtime, limits, options, times_all
+        self.minimum: int | None = None  # of the last plan or refusal
+        self.has_stepped = False
+        self._traced_peak = 0  # of the tensors, in real passes that had no plan
+
+    def follow(self, decision: Decision) -> None:
+        self.minimum = decision.minimum_bytes
+        self._runtime.kernels.time_all(self.times_all)
+        self._runtime.storages.times_replays = self.times_all
+
+    def usage(self) -> Usage:
+        limits, runtime = self._limits, self._runtime
+        peak = max(runtime.device.peak_bytes(), limits.dry_run_peak)
+        usage = Usage(limits.budget_bytes, self.minimum, limits.process.floor or None, peak)
+        if limits.decision:
+            usage.predicted_peak_bytes = limits.predicted_peak
+            usage.predicted_step_seconds = limits.decision.step_seconds
+        if self.has_stepped or (limits.decision and self.times_all):
+            usage.tensor_peak_bytes = max(runtime.ledger.peak_bytes, self._traced_peak)
+        return usage
+
+    def describe(self) -> str:
+        """The plan that was followed last."""
+        if self._limits.decision is None:
+            return "There is no plan yet: tensors leave the device on demand."
+        return _describe(self._limits.decision, self.usage())
+
+    def write_plan(self, folder: Path, *, picture: bool = False) -> None:
+        """If there is one yet."""
+        if (decision := self._limits.decision) is None:
+            return
+        _write_json(decision, self.usage(), folder / "plan.json")
+        if self._options.strategy.save_log:
+            write_log(decision.problem.one_pass, folder / "operators.jsonl")
+        if picture:
+            self._limits.clear_space(_DRAWING_BYTES)
+            _draw(decision, self.usage(), folder / "plan.png")
+
+    def memory_now(self) -> int:
+        return self._runtime.device.used_bytes()
+
+    def tensor_bytes(self) -> int:
+        """Bytes of the job's tensors that are on the device now."""
+        with self._runtime.interceptor.paused():
+            return self._runtime.ledger.resident_bytes
+
+    def timings(self) -> Timings:
+        runtime, ledger = self._runtime, self._runtime.ledger
+        scoring = ledger.candidates.scoring_seconds if ledger.candidates else 0.0
+        return Timings(runtime.kernels.seconds, runtime.storages.replay_seconds, ledger.search_seconds, scoring)
+
+    def reset(self) -> None:
+        """Start the tensors' peak and the timings anew."""
+        runtime, ledger = self._runtime, self._runtime.ledger
+        ledger.peak_bytes, self._traced_peak, ledger.forced_bytes = self.tensor_bytes(), 0, 0
+        runtime.kernels.seconds = runtime.storages.replay_seconds = ledger.search_seconds = 0.0
+        if ledger.candidates:
+            ledger.candidates.scoring_seconds = 0.0
+
+    def start_planned_peak(self) -> None:
+        """The ledger's peak is held against the plan, so it must not be that of the pass that was traced for it."""
+        ledger = self._runtime.ledger
+        self._traced_peak, ledger.peak_bytes = max(self._traced_peak, ledger.peak_bytes), ledger.resident_bytes
+
+
+def _describe(decision: Decision, usage: Usage) -> str:
     peak, floor = format_bytes(usage.predicted_peak_bytes or 0), format_bytes(usage.floor_bytes or 0)
     tensors, plain = format_bytes(decision.outcome.peak), format_bytes(decision.problem.plain.ordinary.peak)
     return "\n".join(
@@ -40,7 +123,7 @@ def describe(decision: Decision, usage: Usage) -> str:
     )
 
 
-def write_json(decision: Decision, usage: Usage, file: Path) -> None:
+def _write_json(decision: Decision, usage: Usage, file: Path) -> None:
     trace, plan = decision.problem.trace_of(decision.plan), decision.plan
     named = plan.absent | plan.named
     storages = {
@@ -64,7 +147,7 @@ def write_json(decision: Decision, usage: Usage, file: Path) -> None:
     file.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
 
 
-def draw(decision: Decision, usage: Usage, file: Path) -> None:
+def _draw(decision: Decision, usage: Usage, file: Path) -> None:
     from matplotlib.figure import Figure
 
     floor = usage.floor_bytes or 0
@@ -109,5 +192,5 @@ def _rest(decision: Decision, usage: Usage) -> str:
     size = format_bytes(max(peak - floor - outcome.peak, 0))
     unbounded = ProcessBudget(sys.maxsize, floor)
     if peak > unbounded.expected_peak(outcome.peak_with_workspace, decision.staying_bytes, decision.mapped_bytes):
-        return f"{size} more was taken before training, to start and to profile"
+        return f"{size} more was taken before training, to start and to trace"
     return f"{size} of kernels' workspace and freed memory kept for reuse"

@@ -1,28 +1,26 @@
-"""The tensors of a script that outlive a pass: weights, their gradients, and the state of its optimizers."""
+"""The tensors that outlive a pass: weights, their gradients, and the state of its optimizers."""
 
 import gc
-import weakref
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..compat.ownership import count_views, owns_storage
-from ..compat.tensors import address_of, inner_tensors, storage_of
-from ..memory.process import mappings
-from ..memory.tier import CAN_SWAP, swap
+from ..compat.ownership import owns_storage
+from ..compat.tensors import inner_tensors
 from ..profiling.reachable import reachable
 from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.graph import Value
-from ..residency.trace import SMALLEST_MOVED
-from ..runtime.builder import READ_BETWEEN_SHEDS, MappedReads, is_borrowed
+from ..residency.trace import DELIVER, SMALLEST_MOVED
 from ..runtime.operators import is_plain, tensors_in
 from ..runtime.runtime import Runtime
+from .borrowed import keep_other_views
 
 
-class Roster:
+class TensorRegistry:
     """Use it with the runtime paused."""
 
     def __init__(self, runtime: Runtime, model: nn.Module) -> None:
@@ -30,28 +28,37 @@ class Roster:
         self._optimizers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # with how many weights have state
         self.parameters: list[Tensor] = []  # the model's, then those that only an optimizer has
         self.states: list[list[Value]] = []  # for each parameter, those that can leave
-        self.sizes: list[int] = []  # of ``runtime.weights``
+        self._sizes: list[int] = []  # of ``runtime.weights``
         self._identities: set[int] = set()
         self._is_stale = False
+        self._hooks, self._hooked = ExitStack(), list[int]()
 
     @property
     def optimizers(self) -> list[Optimizer]:
         return list(self._optimizers)
 
     @property
-    def trainable(self) -> list[bool]:
-        return [weight.requires_grad for weight in self.parameters]
+    def layout(self) -> tuple[list[int], list[bool]]:
+        """The weights' sizes, and which parameters are trained. A trace holds while these do."""
+        return self._sizes, [weight.requires_grad for weight in self.parameters]
+
+    def indices_of(self, weights: Iterable[Tensor]) -> list[int]:
+        places = {weight: index for index, weight in enumerate(self.parameters)}
+        return [places[weight] for weight in weights]
 
     def __contains__(self, weight: object) -> bool:
         return id(weight) in self._identities
 
     def claims(self, weight: Tensor) -> bool:
-        """Whether it is on the roster, or will be after ``refresh``, since the model has got it meanwhile."""
+        """Whether it is registered, or will be after ``refresh``, since the model has got it meanwhile."""
         if weight in self:
             return True
         is_new = isinstance(weight, nn.Parameter) and any(weight is own for own in self.model.parameters())
         self._is_stale |= is_new
         return is_new
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._optimizers.setdefault(optimizer, -1)
 
     def find_optimizers(self) -> None:
         """Those that have a weight of the model. One that was resumed has its state before it takes a step."""
@@ -60,7 +67,7 @@ class Roster:
         for found in [item for item in gc.get_objects() if id(type(item)) in kinds]:
             # A trainer's wrapper only hands on the groups of the real one.
             if {"param_groups", "state"} <= vars(found).keys() and not weights.isdisjoint(map(id, _weights_of(found))):
-                self._optimizers.setdefault(found, -1)
+                self.add(found)
 
     def stepping_order(self) -> list[int]:
         """The indices of the trained parameters, in the order in which the optimizers go through them."""
@@ -89,9 +96,9 @@ class Roster:
         gradients = [weight.grad for weight in self.parameters if weight.grad is not None]
         buffers = [item for item in self.model.buffers() if not nn.parameter.is_lazy(item) and owns_storage(item)]
         for tensors in ([*gradients, *(tensor for state in states for tensor in state)], [*self.parameters, *buffers]):
-            _keep_other_views(runtime, tensors)
+            keep_other_views(runtime, tensors)
             runtime.adopt(tensors)
-        self.sizes = [value.nbytes for value in runtime.weights]
+        self._sizes = [value.nbytes for value in runtime.weights]
         self.states = [list(dict.fromkeys(map(runtime.storages.value_of, state))) for state in states]
         for value in (value for state in self.states for value in state):
             runtime.storages.settle(value, runtime.ledger.streamed)  # The next pass needs the weights sooner.
@@ -119,29 +126,25 @@ class Roster:
         needs = (update_bytes(optimizer, may_try_any=True) for optimizer in self.optimizers)
         return max(elementwise_bytes(self.parameters), *needs, 0)
 
+    def hook(self, trained: list[int], anew: bool = False) -> None:
+        """Tell the executor when these parameters' gradients are ready, in a backward that a script runs."""
+        weights = [self.parameters[index] for index in trained]
+        if anew or self._hooked != list(map(id, weights)):
+            self.unhook()
+            self._hooked = list(map(id, weights))
+            for number, weight in enumerate(weights):
+                if weight.is_leaf:
+                    self._hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._ready, number)))
 
-def _keep_other_views(runtime: Runtime, tensors: list[Tensor]) -> None:
-    """The runtime moves a tensor off borrowed memory, and the script's other views, as in a state_dict, would stay.
+    def unhook(self) -> None:
+        self._hooks.close()
+        self._hooked = []
 
-    So the pages of a file are replaced under all the views at once. Any other memory may be an array's, and stays.
-    """
-    parts = {id(part): part for tensor in tensors for part in inner_tensors(tensor) if is_plain(part)}
-    counts = Counter(map(storage_of, parts.values()))
-    viewed = {storage for storage, count in counts.items() if not storage.resizable() and count_views(storage) > count}
-    if not viewed:
-        return
-    storages, reads = runtime.storages, MappedReads()
-    files = [range(start, end) for start, end, _, path in mappings() if path.startswith("/")]
-    for part in parts.values():
-        if (storage := storage_of(part)) not in viewed or not is_borrowed(value := storages.value_of(part)):
-            continue
-        if part.is_cpu and CAN_SWAP and any(address_of(storage) in file for file in files):
-            runtime.ledger.make_room(0, value.nbytes + min(value.nbytes, READ_BETWEEN_SHEDS))
-            swap(storage, pages := reads.clone(storage))
-            weakref.finalize(storage, UntypedStorage.nbytes, pages)  # An array over them must not outlive its mapping.
-            storages.settle(value, runtime.ledger.persistent)
-        else:
-            storages.pin(value)
+    def _ready(self, number: int, weight: Tensor) -> None:
+        interceptor = self._runtime.interceptor
+        if weight.grad is not None and not interceptor.executor.skips(DELIVER):
+            with interceptor.paused():
+                interceptor.executor.deliver(number, weight.grad)
 
 
 def _subclasses(kind: type) -> list[type]:

@@ -1,0 +1,206 @@
+"""Trace and plan passes ahead of training, in a process that is thrown away.
+
+So the minimum, and a plan for the longest batch, are known before the first step, and nothing has to be undone.
+On the CPU that process is a fork of the one that trains. CUDA does not survive a fork, so for a GPU the command forks
+before it starts CUDA, and that process builds a model of its own.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy.random
+from torch import Tensor
+
+from ..compat.operator_traits import CUDNN_DROPOUT_STATE
+from ..profiling.attributes import Attributes
+from ..profiling.forking import call_in_fork
+from ..profiling.reachable import reachable
+from ..profiling.trials import Trials
+from ..residency.trace import Trace
+from ..runtime.estimates import Measured
+from ..runtime.rows.rule import ChainFinder
+from ..spec.budget import format_bytes
+from ..spec.errors import BudgetTooSmall
+from .kinds import PassKind, Recording
+from .limits import FIRST_CALLS
+from .refusal import on_products
+from .splitting import Chains
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+Forward = Callable[[], Tensor]
+# A first pass is slowed by cold caches. One whose tensors add up to less than this is run again, for its times.
+_WORTH_REPEATING = 2 * 2**30
+_WORTH_NAMING = 0.95
+# What a fork may take of the machine beyond the budget, as a share of it, before tensors make way.
+_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a dry run runs."""
+
+    forwards: Sequence[Forward]  # each returns the loss
+    sizes: Sequence[int] | None = None  # ranks their inputs
+    validate: Callable[[], None] | None = None  # other work that must fit too
+    notes: Callable[[], Any] = lambda: None  # what else the caller wants to know of them, as something that pickles
+
+
+@dataclass
+class Findings:
+    """What a dry run hands to the process that trains."""
+
+    kind: PassKind | None  # decided, unless there is a refusal
+    refusal: BudgetTooSmall | None
+    chains: Chains
+    share_bytes: float
+    floor: int
+    floor_growth: int
+    peak: int
+    measured: Measured
+    has_met_other_layouts: bool
+    notes: Any
+
+
+class _ChainsFound(Exception):
+    """Ends a pass after its forward, which has shown its chains."""
+
+
+class DryRun:
+    def __init__(self, controller: "Controller", work: Work) -> None:
+        self._controller, self._work = controller, work
+        self._runtime, self._limits, self._plans = controller.runtime, controller.limits, controller.plans
+
+    def in_fork(self) -> Findings | None:
+        """None if it failed there for any other cause than the budget. The real pass then shows that cause."""
+        device, limits = self._runtime.device, self._limits
+        if device.asynchronous:
+            return None
+        with self._runtime.interceptor.paused():
+            # This process keeps its tensors while the fork fills a budget of its own.
+            spare = max(device.free_bytes() + device.used_bytes() - limits.process.size, 0)
+            self._runtime.ledger.evict(int(self._runtime.ledger.resident_bytes - spare - _SLACK * limits.process.size))
+            limits.make_space(FIRST_CALLS)
+            device.trim(thorough=limits.decision is None)
+        peak = limits.peak()
+
+        def run() -> Findings:
+            self._runtime.take_over_after_fork(device.open_tier(self._controller.options))
+            limits.dry_run_peak = peak
+            return self.here()
+
+        return call_in_fork(run)
+
+    def here(self) -> Findings:
+        """In a process that will not train, or for passes that leave no mark."""
+        limits, plans, kind, refusal = self._limits, self._plans, None, None
+        limits.measure_floor()
+        floor = limits.process.floor
+        try:
+            kind = self._plan()
+        except BudgetTooSmall as error:
+            refusal = self._with_advice(error)
+        if self._work.validate:
+            needed = limits.largest_operator(self._work.validate)
+            minimum = limits.process.budget_for(needed)
+            if needed > limits.process.room and minimum > ((refusal and refusal.minimum_bytes) or 0):
+                least = kind.decision.minimum_bytes if kind and kind.decision else 0
+                kind, refusal = None, limits.refusal(" for validation", needed, least)
+            elif kind and kind.decision:
+                kind.decision = replace(kind.decision, minimum_bytes=max(kind.decision.minimum_bytes, minimum))
+        return Findings(
+            kind and replace(kind, follower=None, named=[]),
+            refusal,
+            plans.chains,
+            limits.share_bytes,
+            limits.process.floor,
+            limits.process.floor - floor,
+            limits.peak(),
+            self._runtime.kernels.estimates.measured(),
+            self._runtime.storages.has_met_other_layouts,
+            self._work.notes(),
+        )
+
+    def _plan(self) -> PassKind:
+        plans = self._plans
+        while True:
+            kind = self._trace()
+            self._limits.measure_floor()
+            with self._runtime.interceptor.paused():
+                plans.decide(kind)
+            if not (kind := plans.kinds[None]).needs_trace:
+                return kind
+
+    def _trace(self) -> PassKind:
+        """Passes that have only found their chains are traced again, in tiles."""
+        while True:
+            with self._runtime.interceptor.paused():
+                recording = self._plans.recording(
+                    None, None, max(self._work.sizes or (), default=math.inf), is_driven=True
+                )
+            with suppress(_ChainsFound):
+                self._trace_all(recording)
+            if self._plans.keep(recording.kind):
+                return recording.kind
+
+    def _trace_all(self, recording: Recording) -> None:
+        """As many of the passes as may differ."""
+        controller, runtime, forwards, sizes = self._controller, self._runtime, self._work.forwards, self._work.sizes
+        assert self._plans.drive
+        passes, traces = self._plans.drive.shape.passes, recording.kind.traces
+        trials = Trials(sizes or [0] * len(forwards), passes, self._plans.steps * passes)
+        with runtime.interceptor.paused():
+            state = Attributes([random, numpy.random, *reachable(controller.tensors.model)])
+        while trials.todo:
+            place = trials.todo.pop(0)
+            forward = partial(_until_chains_show, forwards[place], recording.kind)
+            trace = controller.trace(recording, forward)
+            repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
+            is_better = bool(traces) and _seeds_cudnn(traces[-1]) and (not sizes or sizes[place] >= sizes[0])
+            traces[len(traces) - (repeats or is_better) :] = [trace]
+            with runtime.interceptor.paused():
+                may_differ = not sizes or any(state.changed()) or (trace.reads_data and not repeats)
+            if not runtime.kernels.are_real:
+                trials.todo.clear()
+            elif not may_differ:
+                is_quick = runtime.device.asynchronous or sum(s.nbytes for s in trace.storages) < _WORTH_REPEATING
+                trials.skip_the_like_of(place, again=place == 0 and is_quick)
+            trace.number = trials.number(place)
+
+    def _with_advice(self, refusal: BudgetTooSmall) -> BudgetTooSmall:
+        """Say what splitting products would buy."""
+        plans, found = self._plans, self._plans.chains.found
+        if found is None or found.splits_products:
+            return refusal
+        floor, plans.chains, plans.splits_products = self._limits.process.floor, Chains(), True
+        plans.kinds.clear()
+        kind = self._trace()
+        self._limits.process.floor = floor
+        with self._runtime.interceptor.paused():
+            lower = plans.minimum(kind)
+        if lower > _WORTH_NAMING * (refusal.minimum_bytes or 0):
+            return refusal
+        gain = f"and the minimum is about {format_bytes(lower, round_up=True)}"
+        return BudgetTooSmall(f"{refusal}{on_products(gain)}", refusal.minimum_bytes)
+
+
+def _until_chains_show(forward: Forward, kind: PassKind) -> Tensor:
+    loss = forward()
+    if isinstance(kind.rule, ChainFinder) and kind.rule.has_deferred:
+        raise _ChainsFound
+    return loss
+
+
+def _outline(trace: Trace) -> tuple[list[str], list[int]]:
+    return [operator.name for operator in trace.operators], [storage.nbytes for storage in trace.storages]
+
+
+def _seeds_cudnn(trace: Trace) -> bool:
+    """Only a first pass does, so no later one would follow its plan."""
+    return any(CUDNN_DROPOUT_STATE in operator.name for operator in trace.operators)
