@@ -20,6 +20,8 @@ from .tier import Tier
 # or after this share of the way to the ceiling, if that is more.
 _MOST_CREDIT, _CREDIT_SHARE = 32 * MIB, 0.125
 _WORTH_TRIMMING = 8 * MIB
+# Of the libraries' pages that are shed, about this much is the code that runs, and is back within an operator.
+_RETURNING = 16 * MIB
 
 
 class Cpu(Device):
@@ -30,10 +32,11 @@ class Cpu(Device):
         self._credit = 0.0
         self._overhead = 0  # resident bytes beyond the tensors, just after the last trim
         self._shed_at = 0
+        self._returning = self._overhead_returned = 0  # shed pages that are still to come back, and the overhead then
         self._heap = Heap()
 
     def used_bytes(self) -> int:
-        return process.resident_bytes()
+        return process.resident_bytes() + self._returning
 
     def peak_bytes(self) -> int:
         return process.peak_resident_bytes()
@@ -64,6 +67,8 @@ class Cpu(Device):
         kept = used - tensor_bytes - self._overhead
         if used + nbytes > self._ceiling or (used + nbytes > self._comfort and kept > _WORTH_TRIMMING):
             used = self._lower(nbytes, tensor_bytes)
+        self._returning = min(max(self._overhead_returned - (used - tensor_bytes), 0), self._returning)
+        used += self._returning
         self._heap.prepare()
         self._credit = min(self._comfort - used - nbytes, max(_MOST_CREDIT, _CREDIT_SHARE * (self._ceiling - used)))
         return int(max(used + nbytes - self._ceiling, 0))
@@ -75,7 +80,9 @@ class Cpu(Device):
         if used + nbytes > self._ceiling and used - tensor_bytes > self._shed_at:
             self._shed_at = used - tensor_bytes + 2 * _WORTH_TRIMMING
             process.shed_library_pages()
-            used = process.resident_bytes()
+            used, before = process.resident_bytes(), used
+            self._returning = min(max(before - used, 0) + self._returning, _RETURNING)
+            self._overhead_returned = used - tensor_bytes + self._returning
         self._overhead = used - tensor_bytes
         return used
 
