@@ -47,7 +47,7 @@ _ROLES = {
 }
 _CALLS = ("tool_calls", "function_call")
 # Templates differ in the key under which they look for an answer's reasoning.
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # With which the formats of OpenAI, Axolotl and ms-swift leave one answer out of the loss.
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "content") | {"tool_call": "tool_calls"}
@@ -86,7 +86,8 @@ def read_conversation(record: Record) -> Conversation:
 
 
 def is_preference(record: Record) -> bool:
-    return all(_is_given(record.fields.get(name)) for name in _PREFERENCE)
+    answers = [record.fields.get(name) for name in _PREFERENCE]
+    return all(_is_given(answer) and not isinstance(answer, bool) for answer in answers)
 
 
 def _preferred_turns(record: Record) -> list[Any]:
@@ -114,7 +115,11 @@ def _is_given(value: Any) -> bool:
 def _turns(record: Record, layout: tuple[str, ...]) -> list[Any]:
     if len(layout) == 1:
         return _listed(record, record.fields, layout[0])
-    return _question(record, layout[0]) + _answer(record, layout[1])
+    question, answer = layout
+    if _is_listed(record.fields[question]):
+        return _question(record, question) + _answer(record, answer)
+    # An answer to a plain question is text, even where it looks like a list of messages.
+    return [*_question(record, question), {"role": "assistant", "content": record.fields[answer]}]
 
 
 def _question(record: Record, name: str) -> list[Any]:
@@ -179,8 +184,8 @@ def _message(record: Record, turn: Any) -> dict[str, Any]:
         content = _join_parts(record, content, keys)
     marks = [keys.pop(key) for key in _WEIGHT_KEYS if key in keys]
     keys["weight"] = next((mark for mark in marks if mark != 1), 1)
-    if reasoning := next((keys[key] for key in REASONING_KEYS if isinstance(keys.get(key), str) and keys[key]), None):
-        keys |= dict.fromkeys(REASONING_KEYS, record.text(reasoning, "an answer's reasoning"))
+    if reasoning := next((keys[key] for key in _REASONING_KEYS if isinstance(keys.get(key), str) and keys[key]), None):
+        keys |= dict.fromkeys(_REASONING_KEYS, record.text(reasoning, "an answer's reasoning"))
     if "function_call" in keys and "tool_calls" not in keys:  # OpenAI's earlier format, which no template reads
         keys["tool_calls"] = [{"type": "function", "function": keys.pop("function_call")}]
     keys["tool_calls"] = [_tool_call(record, call) for call in _tools(record, keys, "tool_calls")]

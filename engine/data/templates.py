@@ -3,6 +3,7 @@
 A template is arbitrary Jinja. What it does with a message is found out by rendering it with a marker in its place.
 """
 
+import contextlib
 import itertools
 import json
 import operator
@@ -17,7 +18,8 @@ from .records import shown
 
 _MARKER = "Q7marker7Q"
 _THOUGHT = re.compile(r"\s*(?:<think>)?\s*(.*?)\s*</think>", re.DOTALL)
-_CALLS, _LATER_CALLS, _RESULTS = "tool_calls", "all but the first of an answer's tool_calls", "tool messages"
+_CALLS, _LATER_CALLS = "tool_calls", "all but the first of an answer's tool_calls"
+_ESSENTIAL = (_CALLS, _LATER_CALLS, "tool messages", "assistant messages")
 
 
 @dataclass
@@ -60,8 +62,8 @@ class Template:
         message = conversation.messages[at]
         inline = _THOUGHT.match(message["content"]) if "</think>" in message["content"] else None
         thought = inline[1] if inline else str(message.get("reasoning", "")).strip()
-        # A short thought may be spelt by the answer, so the tag that closes it must be there too.
-        if thought and (thought not in text[start:] or (inline and "</think>" not in text[start:])):
+        said = message["content"][inline.end() if inline else 0 :].strip()  # which may spell a short thought
+        if thought and thought not in text[start:].replace(said, "", 1):
             if prompt.rstrip().endswith("</think>") or not (inline or "</think>" in str(self._tokenizer.chat_template)):
                 notes.setdefault("The template leaves out reasoning", conversation.place)
             else:  # DeepSeek-R1's drops it even from the last answer, though the model generates it.
@@ -94,12 +96,14 @@ class Template:
     def _find_end(self) -> tuple[int | None, str]:
         tokenizer = self._tokenizer
         added = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items() if str(token).strip()}
-        roles = (("user", "Hello"), ("assistant", _MARKER), ("user", "Thanks"))
-        probe = Conversation("", [{"role": role, "content": text} for role, text in roles], [1], None)
-        try:
-            closing, following = (self._apply(probe, count).partition(_MARKER)[2] for count in (2, 3))
-        except ConfigError:  # It asks for more than these messages, and the data's own rows will show what.
-            return None, ""
+        roles = (("system", "Help"), ("user", "Hello"), ("assistant", _MARKER), ("user", "Thanks"))
+        for turns in (roles[1:], roles):  # Some templates refuse a system message, and others need one.
+            probe = Conversation("", [{"role": role, "content": text} for role, text in turns], [], None)
+            with contextlib.suppress(ConfigError):
+                closing, following = (self._apply(probe, len(turns) - n).partition(_MARKER)[2] for n in (1, 0))
+                break
+        else:
+            return tokenizer.eos_token_id, ""
         if found := [number for number, text in added.items() if text in closing]:
             first = min(found, key=lambda number: closing.index(added[number]))
             return tokenizer.eos_token_id if tokenizer.eos_token_id in found else first, ""
@@ -136,12 +140,11 @@ class Template:
                     continue
             except ConfigError:  # To miss the part, it has to read it.
                 continue
-            if kind in (_CALLS, _LATER_CALLS, _RESULTS):
+            if kind in _ESSENTIAL:
+                fix = "Give each call an answer of its own, choose" if kind == _LATER_CALLS else "Choose"
                 raise ConfigError(
                     f"{conversation.place}: the chat template leaves out {kind}, so the model would learn to "
-                    "answer without them. Choose a model whose template shows them, or set data.template."
-                    + " Or give each call an answer of its own."
-                    * (kind == _LATER_CALLS)
+                    f"answer without them. {fix} a model whose template shows them, or set data.template."
                 )
             notes[f"The template leaves out {kind}"] = conversation.place
 
@@ -169,7 +172,7 @@ def _alterations(conversation: Conversation) -> Iterator[tuple[str, int, Convers
             yield _CALLS, at, _changed(conversation, at, tool_calls=None)
             if len(calls) > 1:
                 yield _LATER_CALLS, at, _changed(conversation, at, tool_calls=calls[:-1])
-        if message["content"].strip() and (calls or message["role"] in ("system", "tool")):
+        if message["content"].strip() and (at == answer or message["role"] in ("system", "tool")):
             kind = "the text beside tool calls" if calls else f"{message['role']} messages"
             yield kind, answer, _changed(conversation, at, content=message["content"] + "0")
 

@@ -59,6 +59,11 @@ def test_each_layout_gives_the_templates_tokens_and_counts_the_answers(tmp_path,
     assert counted(rows) == ANSWERS
 
 
+def test_an_answer_that_is_json_stays_text(tmp_path, load):
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": "Extract.", "completion": '[{"value": 3}]'}])
+    assert counted(load(path)["train"]) == ['[{"value": 3}]<end>\n']
+
+
 def test_every_answer_counts_unless_its_weight_is_zero(tmp_path, load):
     unweighted = [turns("b", "B")[0], turns("b", "B")[1] | {"weight": 0}]
     lines = [
@@ -365,6 +370,11 @@ def test_tokens_are_made_again_only_when_their_file_or_template_changes(tmp_path
             {"messages": [turns("a", "")[0], {"role": "tool", "content": "wet"}, turns("", "b")[1]]},
             {"own_template": CHATML.replace("in messages", "in messages if m.role != 'tool'")},
             "line 1: the chat template leaves out tool messages",
+        ),
+        (
+            {"messages": turns("a", "b")},
+            {"own_template": CHATML.replace("m.content", "m.content | map(attribute='text') | join")},
+            "line 1: the chat template leaves out assistant messages",
         ),
         ({"messages": []}, {}, "has no row to use"),
         ({"messages": turns(None, "a")}, {}, "1 without a question or an answer"),

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from tightfit.launcher.config.upgrade import upgraded_config
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -46,3 +48,21 @@ def test_a_stored_key_that_is_gone_keeps_its_meaning(configs):
 def test_every_target_that_its_options_name_still_imports():
     names = (FIXTURES / "format1_targets.txt").read_text().split()
     assert len(names) > 25 and all(callable(pkgutil.resolve_name(name)) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("data", "gained", "earlier"),
+    [
+        ("chat", ["label"], {}),
+        ("table", [], {}),
+        ("text", ["text", "val_path", "subset", "split", "encoding"], {"pattern": "*.txt", "val_fraction": 0.01}),
+    ],
+)
+def test_its_fine_tuning_options_become_todays(configs, data, gained, earlier):
+    [today] = configs("model=hf", "model.name=any", "adapter=lora", f"data={data}", "data.path=/rows.txt")
+    stored = {"tensorboard": False, "save_every": None, "dry_run": False}
+    for group in ("data", "adapter"):
+        keys = (key for key in today[group] if key not in gained)
+        stored[group] = {"suits" if key.endswith("_defaults") else key: today[group][key] for key in keys}
+    stored["data"] |= earlier
+    assert all(upgraded_config(stored)[group] == today[group] for group in ("data", "adapter"))

@@ -126,3 +126,18 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ConfigError, match=re.escape("pip install 'tightfit[hf]'")):
         hf.load("openai-community/gpt2")
+
+
+def test_a_model_that_needs_its_own_code_is_told_why_it_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}')
+    with pytest.raises(ConfigError, match=r"needs Python code that comes with it.*_target_ of your own"):
+        hf.load(str(tmp_path))
+
+
+def test_a_gated_model_is_met_with_advice_to_log_in(monkeypatch):
+    def gate(*_, **__):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gate)
+    with pytest.raises(ConfigError, match=r"someone/locked is gated.*HF_TOKEN"):
+        hf.load("someone/locked")
