@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from toy_chats import saved_model
 from toy_jobs import metric, run
 
+from tightfit.launcher.jobs.inputs import Inputs
 from tightfit.launcher.jobs.worker import build_job
 
 ROOT = Path(__file__).parents[2]
@@ -24,8 +25,9 @@ def example(options, tmp_path, monkeypatch):
         monkeypatch.chdir(ROOT)
         keys += (f"model.name={base}", "device=cpu", "threads=1", "budget=auto")
         config, folder = options(*keys, job=f"examples/{name}.yaml").config, tmp_path / "run"
+        (folder / ".hydra").mkdir(parents=True)
         order = {"command": "train", "name": "hf", "config": config, "folder": folder, "continues": False}
-        result = run(build_job(order | {"weights": None}))
+        result = run(build_job(order | {"weights": None, "templates": {}}, Inputs(folder, ROOT)))
         assert result.status == "ok", result.error
         return folder
 
