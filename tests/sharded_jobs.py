@@ -56,13 +56,12 @@ class SharesGradients(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.last = deep()[:-1], nn.Linear(WIDTH, 3)
-        self.one, self.other = (nn.Parameter(torch.zeros(2 * WIDTH)) for _ in range(2))
-        self.aside = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.one, self.other = (nn.Parameter(torch.zeros(WIDTH * WIDTH)) for _ in range(2))  # a bucket each
 
     def forward(self, x):
-        h = self.body(x[:2])
-        aside = self.aside[1](self.aside[0](h.detach()))
-        return self.last(h + self.one.view(h.shape) + self.other.view(h.shape)) + aside[:, :3]
+        h = self.body(x[:1]).repeat(WIDTH, 1)
+        h = h + self.one.view(h.shape) + self.other.view(h.shape)
+        return self.last(h.tanh())[: len(x)]
 
 
 class NotesExchanges(nn.Module):

@@ -15,6 +15,13 @@ class UpdatePlan:
     def __init__(self) -> None:
         self.clear()
 
+    def clear(self) -> None:
+        self._reach: Reach = lambda parameter, first: None
+        self._by_weight: dict[Value, int] = {}
+        self._by_state: dict[Value, int] = {}
+        self._last: int | None = None
+        self._has_reached_last = False
+
     def expect(self, reach: Reach, updates: Iterable[tuple[int, Value, list[Value]]]) -> None:
         """After a step's last pass. Each update is a parameter's number, weight and state, in the planned order."""
         self.clear()
@@ -23,13 +30,6 @@ class UpdatePlan:
             self._by_weight.setdefault(weight, number)
             self._by_state.update((state, number) for state in states if state not in self._by_state)
             self._last = number
-
-    def clear(self) -> None:
-        self._reach: Reach = lambda parameter, first: None
-        self._by_weight: dict[Value, int] = {}
-        self._by_state: dict[Value, int] = {}
-        self._last: int | None = None
-        self._has_reached_last = False
 
     def before_update(self, weight: Value, first: Callable[[], None]) -> None:
         """``first`` is called before any copy starts, to finish the updates that wait in a group."""

@@ -61,8 +61,6 @@ class Updater:
             return self._in_windows(rule, operands)
         weight, persistent = operands[0], storages.ledger.persistent
         values = [storages.value_of(tensor, persistent) for tensor in operands]
-        if not rule.temporaries and (slot := values[_GRADIENT].payload.slot) and slot.is_copying:
-            slot.finish_copies()  # By its schema, a fused step may write the gradient that is being downloaded.
         absent, workspace = _absent_bytes(values), rule.temporaries * weight.nbytes
         if rule is not self._rule or not self._fits(self._absent + absent, self._workspace + workspace):
             self.flush()

@@ -38,7 +38,7 @@ GROUPS = ({"match": "*.bias", "weight_decay": 0},)
 EXACT = {
     "adamw": {"model": deep, "optimizer": ADAMW, "steps": 5},
     "awkward": {"model": Awkward, "optimizer": DECAYING, "steps": 6, "param_groups": GROUPS},
-    "shared-gradients": {"model": SharesGradients, "batch_size": 2, "steps": 5},
+    "shared-gradients": {"model": SharesGradients, "steps": 5},
     "muon": {"model": matrices, "optimizer": partial(torch.optim.Muon, lr=0.01)},
     "lazy-rmsprop": {"model": lazy, "optimizer": partial(torch.optim.RMSprop, lr=1e-4)},
 }
