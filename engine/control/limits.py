@@ -24,6 +24,8 @@ _UNSEEN_FLOOR = 64 * MIB
 _GPU_FIRST_CALLS = 1024 * MIB
 # What a GPU's floor does not show after a pass: the optimizer's kernels, and the allocator's partly used pages.
 _GPU_UNSEEN_FLOOR = 96 * MIB
+# Eviction on demand leaves more gaps in a GPU's memory than a plan does, so it gets this much of a share.
+_UNPLANNED_ON_GPU = 0.92
 # Of a GPU that is only described: its size unless the budget says, and a usual context with its libraries.
 _ANY_GPU, _GPU_CONTEXT = 2**40, 700 * MIB
 # These strategies do not adapt to a budget, so nothing before their plan should set a higher peak than it does.
@@ -121,14 +123,15 @@ class Limits:
             self._phase = _Phase.PLANNING
         if self.decision is not None or not self._is_lean or self.is_by_shapes:
             return lambda nbytes: None
+        usable = _UNPLANNED_ON_GPU if self._device.asynchronous else 1
         if self.share_bytes < math.inf:
-            ledger.limit = self.share_bytes - STRAYS
+            ledger.limit = usable * self.share_bytes - STRAYS
         elif not is_dry_run and ledger.limit == _LEAN:
             ledger.limit = 0
 
         def grow(nbytes: int) -> None:
             if not self.is_by_shapes:
-                ledger.limit = max(ledger.limit, share * nbytes - STRAYS)
+                ledger.limit = max(ledger.limit, usable * share * nbytes - STRAYS)
 
         return grow
 
