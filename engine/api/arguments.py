@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 from ..adascale.optimizer import AdaScale
 from ..spec.budget import MIB
 from ..spec.errors import ConfigError, Unsupported
-from ..spec.options import HEURISTICS, SOLVERS, STRATEGIES, Strategy
+from ..spec.job import Job
+from ..spec.keys import keys_of
+from ..spec.options import STRATEGIES, MemoryOptions, Strategy
 
+_KEYS = keys_of(Job) | keys_of(MemoryOptions) | keys_of(Strategy)
+# A pipeline and the operator log need a run's folder and processes, which only the launch command has.
 _OWN_OPTIONS = {
-    "auto": {"step_in_backward", "step_on_host", "split_products"},
-    "none": set(),
-    "checkpoint": {"step_in_backward"},
-    "offload": {"step_in_backward", "step_on_host", "slices", "checkpoint_activation", "prefetch"},
-    "region": {"step_in_backward", "step_on_host", "solver"},
-    "dtr": {"step_in_backward", "heuristic", "max_recompute"},
+    strategy: {name for name, key in _KEYS.items() if strategy in key.strategies and name != "save_log"}
+    for strategy in STRATEGIES
+    if strategy != "gpipe"
 }
 _OF_THE_STEP = ("step_in_backward", "step_on_host")
 _DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
@@ -32,8 +33,9 @@ def with_unit(size: object) -> object:
 
 def check_values(**values: Any) -> None:
     for key, value in values.items():
-        is_valid, wanted = _WANTED[key]
-        if not is_valid(value):
+        checked = _KEYS[key].check(key, value)  # which also takes a value as a config file spells it
+        if checked != value or (isinstance(checked, int) and type(value) is not type(checked)):
+            wanted = "True or False" if isinstance(checked, bool) else f"written {checked!r}"
             raise ConfigError(f"{key}={value!r} must be {wanted}.")
 
 
@@ -120,28 +122,3 @@ def kind_of(value: object) -> str:
 
 def _is_or_makes(value: object, kind: type) -> bool:
     return isinstance(value, kind) or (isinstance(value, type) and issubclass(value, kind))
-
-
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
-
-
-_FLAG = (lambda value: isinstance(value, bool), "True or False")
-_WANTED: dict[str, tuple[Any, str]] = {
-    "accumulate": (lambda value: _is_count(value, 1), "a whole number from 1"),
-    "clip_norm": (lambda value: value is None or _is_positive(value), "a number above 0"),
-    "spill_cache": _FLAG,
-    "step_in_backward": _FLAG,
-    "step_on_host": _FLAG,
-    "split_products": _FLAG,
-    "checkpoint_activation": _FLAG,
-    "slices": (lambda value: value is None or _is_count(value, 1), "a whole number from 1"),
-    "prefetch": (lambda value: _is_count(value, 0), "a whole number from 0"),
-    "solver": (lambda value: value in SOLVERS, " or ".join(SOLVERS)),
-    "heuristic": (lambda value: value in HEURISTICS, f"one of {', '.join(HEURISTICS)}"),
-    "max_recompute": (_is_positive, "a number above 0"),
-}

@@ -15,6 +15,7 @@ from ..planning.step import StepShape
 from ..spec.budget import parse_budget, parse_size
 from ..spec.errors import ConfigError
 from ..spec.options import MemoryOptions
+from ..spec.spelling import spelled_for_python
 from .arguments import (
     NEEDS_BLOCK,
     check_given,
@@ -29,7 +30,6 @@ from .events import Events
 from .fitted import Fitted
 from .listener import ScriptListener
 from .own_script import OwnScript
-from .spelling import spelled_for_python
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from ..batches.containers import tensors_in
 from ..compat.tensors import version_of
 from ..control.controller import Controller
 from ..spec.errors import BudgetTooSmall, ConfigError
+from ..spec.spelling import spelled_for_python
 from .arguments import NEEDS_BLOCK, kind_of
 from .listener import ScriptListener
-from .spelling import spelled_for_python
 
 
 class Fitted:

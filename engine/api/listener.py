@@ -25,11 +25,11 @@ from ..runtime.loader import Loader
 from ..runtime.operators import is_plain
 from ..runtime.pointer_guards import end_loans
 from ..spec.errors import ConfigError, Unsupported
+from ..spec.spelling import spelled_for_python
 from .arguments import check_not_parallel
 from .events import Events
 from .files import files_within_budget
 from .leaving import prepare_to_leave, warn_if_passed
-from .spelling import spelled_for_python
 
 OTHER_THREAD = (
     "The model is used on another thread than the one that opened the fit block, where it cannot be held to the "

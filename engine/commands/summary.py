@@ -12,7 +12,7 @@ from ..spec.budget import format_bytes
 from ..spec.job import Job
 from ..spec.result import Result
 from ..training.best import FOLDER as BEST_FOLDER
-from ..training.console import describe_figures
+from ..training.console import describe_metrics
 
 
 def training_summary(result: Result, job: Job, share: float | None) -> str:
@@ -27,7 +27,7 @@ def training_summary(result: Result, job: Job, share: float | None) -> str:
     lines = [
         _join(" | ", f"{_trained(result)} with strategy={result.strategy}", *quality),
         _join(" | ", _figure("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
-        describe_figures(result.metrics),
+        describe_metrics(result.metrics),
         _best(result, job),
         memory_summary(result, share),
         f"folder: {job.folder}",
@@ -36,7 +36,7 @@ def training_summary(result: Result, job: Job, share: float | None) -> str:
 
 
 def evaluation_summary(result: Result, job: Job, share: float | None) -> str:
-    figures = describe_figures({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
+    figures = describe_metrics({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
     return _join("\n", f"Scored {job.weights} | {figures}", memory_summary(result, share), f"folder: {job.folder}")
 
 

@@ -7,6 +7,7 @@ from ..planning.simulator import Outcome
 from ..residency.trace import Kind, Trace
 from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
+from ..spec.spelling import setting, strategies, worded
 from ..strategies.problem import Problem
 from .budget import ProcessBudget
 
@@ -17,10 +18,10 @@ def refusal(
     budget: Budget, process: ProcessBudget, cause: str, minimum: int, instead: str = "", advice: str = ""
 ) -> BudgetTooSmall:
     """``cause`` follows "is too small", ``instead`` is another way out, and ``advice`` ends the message."""
-    given = f"auto ({format_bytes(process.size)} is free)" if budget == Budget() else str(budget)
+    given = setting("budget", str(budget)) + f" ({format_bytes(process.size)} is free)" * (budget == Budget())
     return BudgetTooSmall(
-        f"budget={given} is too small{cause}. Rerun with budget={format_bytes(minimum, round_up=True)}, "
-        f"{instead}or lower batch_size.{advice}",
+        f"{given} is too small{cause}. Rerun with {setting('budget', format_bytes(minimum, round_up=True))}, "
+        f"{instead}or {worded('lower batch_size', 'use smaller batches')}.{advice}",
         minimum,
     )
 
@@ -31,18 +32,20 @@ def no_plan_fits(
     """``trace`` and ``lowest`` are of the plan that takes the least memory, and ``share`` is what that comes to."""
     name, parts = problem.options.name, _parts(lowest, process.floor, minimum)
     cause = (
-        f" for strategy={name}. The minimum is {format_bytes(minimum, round_up=True)}{share}. At its peak that holds: "
+        f" for {strategies(name)}. The minimum is {format_bytes(minimum, round_up=True)}{share}. "
+        "At its peak that holds: "
         f"{', '.join(f'{what} {n}MiB' for what, n in parts.items())}. {_largest_unit(trace)}"
     )
     advice = f" {_alternatives(problem, parts['activations and workspace'] * MIB)}"
     if process.floor > max(process.size, _LARGE_FLOOR) and not problem.costs.overlaps:
         advice += " The floor alone passes the budget: if the dataset is held in memory, read it from disk."
-    return refusal(budget, process, cause, minimum, "" if name == "auto" else "use strategy=auto, ", advice)
+    return refusal(budget, process, cause, minimum, "" if name == "auto" else f"use {strategies('auto')}, ", advice)
 
 
 def on_products(gain: str) -> str:
     """A sentence for the end of a refusal."""
-    return f" With strategy.split_products=true the logits never exist, {gain}; the result then agrees to rounding."
+    option = setting("strategy.split_products", True)
+    return f" With {option} the logits never exist, {gain}; the result then agrees to rounding."
 
 
 def _parts(lowest: Outcome, floor: int, minimum: int) -> dict[str, int]:
@@ -70,6 +73,7 @@ def _largest_unit(trace: Trace) -> str:
 
 def _alternatives(problem: Problem, activations: int) -> str:
     saving = f"save up to {format_bytes(activations / 2)}"
+    halving, bf16 = worded("Twice the microbatches", "Half the batch"), worded("precision=bf16", "autocast to bfloat16")
     if problem.one_pass.is_half:
-        return f"Twice the microbatches would {saving}, but they change the result slightly."
-    return f"Twice the microbatches, or precision=bf16, would each {saving}, but they change the result slightly."
+        return f"{halving} would {saving}, but they change the result slightly."
+    return f"{halving}, or {bf16}, would each {saving}, but they change the result slightly."

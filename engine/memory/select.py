@@ -6,6 +6,7 @@ import platform
 import torch
 
 from ..spec.errors import ConfigError
+from ..spec.spelling import setting
 from .cpu import Cpu
 from .cuda import Cuda
 from .device import Device
@@ -40,7 +41,8 @@ def select_device(name: str) -> Device:
     if kind not in ("auto", "cuda") or (number and not number.isdigit()):
         raise ConfigError(f"device={name} is not known. Use auto, cpu, cuda or cuda:N.")
     if not count:
-        raise ConfigError(f"device={name} needs a CUDA GPU, and PyTorch finds none. Use device=cpu or device=auto.")
+        given, cpu = setting("device", name), setting("device", "cpu")
+        raise ConfigError(f"{given} needs a CUDA GPU, and PyTorch finds none. Use {cpu}, or leave device out.")
     # Unless told which, the processes of one job take a GPU each, and a script keeps the one that it has set.
     index = int(number or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     if index >= count:

@@ -17,6 +17,7 @@ from ..compat.tensors import is_zero_tensor, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED
 from ..spec.errors import Unsupported
+from ..spec.spelling import setting
 from .estimates import Estimate
 from .events import Event
 from .kernels import Kernels
@@ -224,7 +225,7 @@ class Executor:
         name = next(self.storages.updated[value] for value in values if value in self.storages.updated)
         raise Unsupported(
             f"{name} was used after its gradient was complete, which the traced steps did not do, so updating "
-            "it during backward is not exact. Rerun with strategy.step_in_backward=false."
+            f"it during backward is not exact. Rerun with {setting('strategy.step_in_backward', False)}."
         )
 
 

@@ -19,6 +19,7 @@ from ..compat.tensors import is_wrapper
 from ..residency.graph import Value
 from ..residency.trace import DELIVER
 from ..spec.errors import Unsupported
+from ..spec.spelling import setting
 from .dense import has_gaps, without_gaps
 from .interceptor import Interceptor
 from .operators import is_plain
@@ -213,7 +214,7 @@ class Gradients:
         if index in self._done:
             raise Unsupported(
                 f"{self._names[index]} got a second gradient in one pass, which the traced steps did not show, so "
-                "updating it during backward is not exact. Rerun with strategy.step_in_backward=false."
+                f"updating it during backward is not exact. Rerun with {setting('strategy.step_in_backward', False)}."
             )
         self._done.add(index)
         group = self._optimizer.param_groups[self._groups[self.weights[index]]]

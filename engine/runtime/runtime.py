@@ -16,6 +16,7 @@ from ..memory.device import Device
 from ..memory.tier import ABSENT, Tier
 from ..residency.graph import Value
 from ..spec.errors import Unsupported
+from ..spec.spelling import strategies
 from .builder import READ_BETWEEN_SHEDS, Builder, MappedReads, is_borrowed
 from .interceptor import Interceptor
 from .kernels import Kernels
@@ -27,7 +28,7 @@ from .storages import Storages
 
 _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
-    "thread, in an extension, or by its address in C++. Use strategy=region or strategy=none."
+    "thread, in an extension, or by its address in C++."
 )
 _INSTEAD = {
     "flex_attention": "Use scaled_dot_product_attention with a mask; in transformers, attn_implementation='sdpa'.",
@@ -168,7 +169,7 @@ class Runtime:
             yield
         except RuntimeError as error:
             if ABSENT in str(error) or "data is not allocated yet" in str(error):
-                raise Unsupported(_UNSEEN_READ) from error
+                raise Unsupported(f"{_UNSEEN_READ} Use {strategies('region', 'none')}.") from error
             raise
 
     def close(self, keep_tensors: bool) -> None:

@@ -15,6 +15,7 @@ from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger, Queue
 from ..residency.trace import PIECE, SMALLEST_MOVED
 from ..spec.errors import Unsupported
+from ..spec.spelling import setting, strategies
 
 
 class Reference(weakref.ref[UntypedStorage]):
@@ -324,7 +325,8 @@ class Storages:
         if fresh.nbytes() != value.nbytes and fresh.device == self._where:
             raise Unsupported(
                 f"{recipe.call.info.name} gave another size when it was run again, so recomputing it is not exact. "
-                "Use strategy=region, or strategy=offload with strategy.checkpoint_activation=false."
+                f"Use {strategies('region')}, or {strategies('offload')} with "
+                f"{setting('strategy.checkpoint_activation', False)}."
             )
         if not value.live:
             value.payload = value.payload or Holding()

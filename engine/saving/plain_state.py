@@ -64,10 +64,11 @@ def save_state(model: nn.Module, built: Marks, name: str, tensors: dict[str, Ten
             continue
         unsaved = [key for key, value in members.items() if _is_iterator(value)]
         for key in _changed_keys(marks, built[path]):
-            now, before, own = marks.get(key), built[path].get(key), {}
+            now, before = marks.get(key), built[path].get(key)
             if now is None and not isinstance(holder, list | deque):
                 values.append({"path": path, "key": key})
             elif now and now.is_data and (now.kind not in _SPECIAL_DICTS or (before and before.kind is now.kind)):
+                own: dict[str, Tensor] = {}
                 entry = {"path": path, "key": key, "value": pack(members[key], f"{name}/{_label(path, key)}", own)}
                 entry["on_device"] = any(tensor.device.type != "cpu" for tensor in own.values())
                 values.append(entry | {"in_place": before is not None and before.identity == now.identity})

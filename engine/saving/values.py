@@ -81,7 +81,7 @@ def _pack_other(tensors: dict[str, Tensor], value: Any, name: str) -> dict[str, 
     if isinstance(value, numpy.number | numpy.bool_):
         return {"numpy": value.dtype.name, "value": pack(value.item(), name, tensors)}
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcSU":
-        tensors[name] = torch.from_numpy(numpy.require(value, requirements="CW").reshape(-1).view("u1"))
+        tensors[name] = torch.from_numpy(numpy.require(value, requirements=["C", "W"]).reshape(-1).view("u1"))
         return {"array": name, "type": value.dtype.str, "shape": list(value.shape)}
     if isinstance(value, GENERATORS):
         kind = next(index for index, each in enumerate(GENERATORS) if isinstance(value, each))
@@ -115,7 +115,9 @@ def _unpack_other(stored: Mapping[str, Stored], like: Tensor | None, value: dict
         return _generator(GENERATORS[value["generator"]], value["on"], unpack(value["state"], stored, None))
     if "items" in value:
         items = unpack(value["items"], stored, like)
-        return {"set": set, "frozenset": frozenset, "deque": partial(deque, maxlen=value["most"])}[value["in"]](items)
+        if value["in"] == "deque":
+            return deque(items, value["most"])
+        return set(items) if value["in"] == "set" else frozenset(items)
     if "bytes" in value or "complex" in value:
         return bytes.fromhex(value["bytes"]) if "bytes" in value else complex(*value["complex"])
     if "count" in value:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from .budget import parse_budget, parse_size
@@ -10,6 +11,7 @@ from .environment import conceal
 from .errors import ConfigError
 from .metric_names import BUILT_IN
 from .paths import AUTO, RUN_FOLDER, SWEEP_FOLDER, user_path
+from .spelling import worded
 from .words import fold, match, read_scalar, show, suggest
 
 Check = Callable[[str, Any], Any]
@@ -23,7 +25,7 @@ def _shown(value: Any) -> str:
 def _wrong(key: str, value: Any, wanted: str) -> ConfigError:
     hint = ""
     if isinstance(value, list):
-        hint = f" To sweep, run launch -m {key}={','.join(map(show, value[:3]))}."
+        hint = worded(f" To sweep, run launch -m {key}={','.join(map(show, value[:3]))}.", "")
     elif re.search(r"\d[, ']\d", str(value)):
         hint = " Write decimals with a point, and no commas or other separators."
     return ConfigError(f"{key}={_shown(value)} must be {wanted}.{hint}")
@@ -31,7 +33,8 @@ def _wrong(key: str, value: Any, wanted: str) -> ConfigError:
 
 def _as_number(value: Any) -> float | None:
     value = read_scalar(value.strip()) if isinstance(value, str) else value
-    return value if type(value) in (int, float) and abs(value) < 1e300 else None
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return value if is_number and abs(value) < 1e300 else None
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Check:
@@ -72,7 +75,7 @@ def optional(check: Check) -> Check:
 def flag(key: str, value: Any) -> bool:
     word = read_scalar(value.strip()) if isinstance(value, str) else value
     if word not in (True, False):
-        raise _wrong(key, value, "true or false")
+        raise _wrong(key, value, worded("true or false", "True or False"))
     return bool(word)
 
 

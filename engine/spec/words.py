@@ -30,7 +30,9 @@ def read_scalar(text: str) -> Any:
 
 def show(value: Any) -> str:
     """A value as one would type it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
+    )
 
 
 @functools.lru_cache(2**14)

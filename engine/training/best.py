@@ -26,14 +26,14 @@ class Best:
     def __init__(self, session: Session) -> None:
         job, directions = session.job, session.metrics.lower_is_better
         self._session, self._job, self._state = session, job, session.state
-        self.figure = job.keep_best or ("val_loss" if job.patience else None)
+        self.watched = job.keep_best or ("val_loss" if job.patience else None)
         self._kept: dict[str, Any] | None = None  # the metric, step and value of best/
-        metric = session.metrics.metric_of(self.figure or "val_loss")
+        metric = session.metrics.metric_of(self.watched or "val_loss")
         if metric is None:
-            raise ConfigError(f"keep_best={self.figure} is not one of {', '.join(directions)}. Add it to metrics.")
+            raise ConfigError(f"keep_best={self.watched} is not one of {', '.join(directions)}. Add it to metrics.")
         if directions[metric] is None:
             raise ConfigError(
-                f"keep_best={self.figure}: that metric does not say whether higher is better. "
+                f"keep_best={self.watched}: that metric does not say whether higher is better. "
                 "Set higher_is_better in its class."
             )
         self._sign = 1 if directions[metric] else -1
@@ -45,14 +45,14 @@ class Best:
 
     @property
     def is_out_of_patience(self) -> bool:
-        waited = self._state.validation.get("waited", 0) if self._state.validation.get("figure") == self.figure else 0
+        waited = self._state.validation.get("waited", 0) if self._state.validation.get("figure") == self.watched else 0
         return self._job.patience is not None and waited >= self._job.patience
 
     def take_over(self, run: Path) -> None:
         """The best weights of the run that this one continues."""
         session, ranks = self._session, self._session.ranks
         kept = ranks.gather(_read_record(run) if ranks.first and self._job.keep_best else None)[0]
-        if kept is None or kept["figure"] != self.figure:
+        if kept is None or kept["figure"] != self.watched:
             return
         if ranks.gather(run.resolve() != session.folder.resolve())[0]:
             folder, new = session.folder / FOLDER, session.folder / f".{FOLDER}.new"
@@ -65,23 +65,23 @@ class Best:
                     replace_folder(new, folder)
         self._note(kept)
 
-    def check(self, figures: Mapping[str, float | None]) -> None:
-        if self.figure is not None and figures.get(self.figure) is None:
-            found = ", ".join(name for name, value in figures.items() if value is not None)
+    def check(self, metrics: Mapping[str, float | None]) -> None:
+        if self.watched is not None and metrics.get(self.watched) is None:
+            found = ", ".join(name for name, value in metrics.items() if value is not None)
             advice = f"It gives {found}: choose among those" if found else "No label of its data counts: check them"
-            raise ConfigError(f"Validation gives no {self.figure}, which keep_best and patience follow. {advice}.")
+            raise ConfigError(f"Validation gives no {self.watched}, which keep_best and patience follow. {advice}.")
 
-    def observe(self, figures: Mapping[str, Any]) -> bool:
+    def observe(self, metrics: Mapping[str, Any]) -> bool:
         """Take this step's metrics. Returns whether they are the best so far."""
-        if self.figure is None:
+        if self.watched is None:
             return False
         session, state = self._session, self._state
-        now = {"figure": self.figure, "step": state.step, "value": figures[self.figure]}
+        now = {"figure": self.watched, "step": state.step, "value": metrics[self.watched]}
         if self._job.keep_best and self._beats(now, self._kept):
             save_weights(session.folder / FOLDER, session.runner, session.controller, session.ranks, session.info)
             self._note(now)
-        if state.validation.get("figure") != self.figure:
-            state.validation = {"figure": self.figure, "best": None, "waited": 0}
+        if state.validation.get("figure") != self.watched:
+            state.validation = {"figure": self.watched, "best": None, "waited": 0}
         if self._beats(now, self._best_so_far()):
             state.validation |= {"best": now, "waited": 0}
             return True
@@ -89,7 +89,7 @@ class Best:
         return False
 
     def _best_so_far(self) -> dict[str, Any] | None:
-        return self._state.validation.get("best") if self._state.validation.get("figure") == self.figure else None
+        return self._state.validation.get("best") if self._state.validation.get("figure") == self.watched else None
 
     def _beats(self, ours: dict[str, Any], theirs: dict[str, Any] | None) -> bool:
         value = ours["value"]

@@ -40,12 +40,12 @@ class Console:
 
     def progress(self, label: str, done: float, loss: float, samples_per_second: float, memory: int) -> None:
         self._shown_at, self._shown_tenth = time.monotonic(), int(done * LINES_PER_RUN)
-        figures = f"loss {loss:.4f} | {samples_per_second:.1f} samples/s | memory {format_bytes(memory)}"
+        status = f"loss {loss:.4f} | {samples_per_second:.1f} samples/s | memory {format_bytes(memory)}"
         if self._bar is None:
-            self.say(f"{label} | {figures}")
+            self.say(f"{label} | {status}")
             return
         with contextlib.suppress(OSError):
-            self._bar.update(self._bar.task_ids[0], description=label, completed=done, figures=figures)
+            self._bar.update(self._bar.task_ids[0], description=label, completed=done, status=status)
             self._bar.start()
             self._bar.refresh()
 
@@ -63,17 +63,17 @@ class Console:
                 stream.flush()
 
 
-def describe_figures(figures: Mapping[str, float | None]) -> str:
+def describe_metrics(metrics: Mapping[str, float | None]) -> str:
     """Those of a validation, by val_NAME."""
-    return " | ".join(f"valid {name.removeprefix('val_')} {v:.4f}" for name, v in figures.items() if v is not None)
+    return " | ".join(f"valid {name.removeprefix('val_')} {v:.4f}" for name, v in metrics.items() if v is not None)
 
 
 def _progress_bar() -> Any:
     import rich.console
     from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
-    columns = ("{task.description}", BarColumn(bar_width=None), "{task.fields[figures]}", TimeRemainingColumn())
+    columns = ("{task.description}", BarColumn(bar_width=None), "{task.fields[status]}", TimeRemainingColumn())
     # Rich's shared console remembers whether the output was a terminal when another library first used it.
     bar = Progress(*columns, console=rich.console.Console(), auto_refresh=False, transient=True)
-    bar.add_task("", total=1.0, figures="")
+    bar.add_task("", total=1.0, status="")
     return bar

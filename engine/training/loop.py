@@ -27,7 +27,7 @@ BAD_LOSSES_ALLOWED = 10
 
 
 def train(session: Session, result: Result) -> None:
-    """Fills in the result's training figures, as far as the run got."""
+    """Fills in the result's training metrics, as far as the run got."""
     with session.ranks.together():
         schedule = session.job.scheduler()
         loop = Loop(session, result)
@@ -140,7 +140,7 @@ class Loop:
             self._result.stopped_early = True
             session.console.say(
                 f"Stopping at step {state.step}: {self._job.patience} validations gave no new best "
-                f"{validator.best.figure} (patience)."
+                f"{validator.best.watched} (patience)."
             )
         self._warn_of_waste(length, schedule)
 
@@ -187,16 +187,16 @@ class Loop:
         state.step, state.position = state.step + 1, window.end
         if outcome.loss is not None:
             state.loss, state.bad_losses = outcome.loss, 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
-        figures = {**vars(outcome), "step_seconds": seconds}
+        metrics = {**vars(outcome), "step_seconds": seconds}
         if outcome.gain is None:
             state.schedule_step += 1
         else:
             state.schedule_step += 0 if outcome.skipped else outcome.gain
-            figures["invariant_step"] = state.schedule_step
+            metrics["invariant_step"] = state.schedule_step
         self._skipped += bool(outcome.skipped)
         self._unlabelled += outcome.loss is None
         self._speed.add(window.samples, seconds)
-        self._history.add(state.step, figures)
+        self._history.add(state.step, metrics)
         if not self._validator.follows(length):
             self._history.flush()
         self._session.tracker.warn_of_failure()

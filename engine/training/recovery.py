@@ -44,7 +44,7 @@ class Recovery:
         if isinstance(self._every, timedelta):
             is_due = self._ranks.max([time.monotonic() - self._tried_at >= self._every.total_seconds()])[0]
         else:
-            is_due = self._every and self._state.step % self._every == 0
+            is_due = self._every is not None and self._state.step % self._every == 0
         # A checkpoint of weights that are no longer numbers would push out the last good one.
         if is_due and not self._state.bad_losses:
             self._save_or_warn()
@@ -53,7 +53,7 @@ class Recovery:
         """So that the run can be extended. Checkpoints by time were insurance, and are not needed beside this one."""
         folder, step = self._session.folder, self._state.step
         is_saved = self.saved_step == step and self._ranks.max([checkpoint_path(folder, step).exists()])[0]
-        is_saved = is_saved or (self._every and self._save_or_warn())
+        is_saved = is_saved or (self._every is not None and self._save_or_warn())
         if is_saved and isinstance(self._every, timedelta) and self._ranks.first:
             prune(folder, step, keep=1)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..spec.errors import BudgetTooSmall
 from ..spec.result import Result
 from .best import Best
-from .console import describe_figures
+from .console import describe_metrics
 from .history import History
 from .length import Length
 from .recovery import Recovery
@@ -39,14 +39,14 @@ class Validator:
             return True
         if self._job.eval_every:
             return state.step % self._job.eval_every == 0
-        return (length.by_epochs or self.best.figure is not None) and state.position.batch == 0
+        return (length.by_epochs or self.best.watched is not None) and state.position.batch == 0
 
     def run_if_due(self, length: Length) -> None:
         state = self._state
         if self.follows(length) and state.validation.get("step") != state.step:
             figures, is_best = self._run()
             where = f"step {state.step}" if self._job.eval_every else f"epoch {state.position.epoch}"
-            if described := describe_figures(figures):
+            if described := describe_metrics(figures):
                 self._session.console.say(f"{where} | {described}{' | best so far' * is_best}")
 
     def run_last(self) -> None:

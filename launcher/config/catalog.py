@@ -145,7 +145,7 @@ class _Folders(SearchPathPlugin):
 
 
 class SavedFiles(ConfigSource):
-    """A config folder read by our YAML reader, since Hydra's misreads a byte spec mark and refuses UTF-16."""
+    """A config folder read by our YAML reader, since Hydra's misreads a byte order mark and refuses UTF-16."""
 
     @staticmethod
     def scheme() -> str:

@@ -1,4 +1,4 @@
-"""Carry out one spec from start to end: run it, compare it and hold it to its gates."""
+"""Carry out one job from start to end: run it, compare it and hold it to its gates."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -14,7 +14,7 @@ from ..jobs.console import say
 from .folder import refuse_foreign_files
 from .plots import frontier_png, losses_png
 from .rows import Row, override_keys, read_rows, varying_keys
-from .table import figures, short_table, terminal_table, write_summary
+from .table import result_cells, short_table, terminal_table, write_summary
 
 _TEMPLATE = Path(__file__).parent.parent / "report.html"
 
@@ -77,7 +77,7 @@ def _fastest_table(rows: list[Row], keys: list[str]) -> str:
             lines.append([budget, "", "no job ran within it", *[""] * len(shown)])
         else:
             settings = f"strategy={best.result.strategy} {best.label([key for key in keys if key != 'strategy'])}"
-            lines.append([budget, str(best.number), settings, *(figures(best)[name] for name in shown)])
+            lines.append([budget, str(best.number), settings, *(result_cells(best)[name] for name in shown)])
     return _table(["budget", "job", "settings", *shown], lines)
 
 

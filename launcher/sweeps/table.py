@@ -51,7 +51,7 @@ def _cell(value: Any) -> Any:
 def short_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and cells, without the columns that are empty throughout."""
     keys = [key for key in varying_keys(rows) if key != "strategy"]
-    shown = [figures(row) for row in rows]
+    shown = [result_cells(row) for row in rows]
     columns = [
         ("job", [str(row.number) for row in rows]),
         ("strategy", [row.result.strategy or "" for row in rows]),
@@ -63,7 +63,7 @@ def short_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     return [name for name, _ in columns], [list(cells) for cells in zip(*(cells for _, cells in columns), strict=True)]
 
 
-def figures(row: Row) -> dict[str, str]:
+def result_cells(row: Row) -> dict[str, str]:
     result, refused = row.result, row.result.status == "infeasible"
     planned = result.status == "ok" and not row.measured
     return {

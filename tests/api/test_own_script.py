@@ -14,10 +14,10 @@ from torch.nn import functional as F
 from watching import is_watched
 
 from tightfit.engine import BudgetTooSmall, ConfigError, Unsupported, fit
-from tightfit.engine.api.spelling import in_python
 from tightfit.engine.control import controller
 from tightfit.engine.residency.ledger import Ledger
 from tightfit.engine.runtime.follower import Follower
+from tightfit.engine.spec.spelling import setting, spelled_for_python
 
 SCRIPTS = [
     own_scripts.scaled_and_clipped,
@@ -260,16 +260,13 @@ def test_the_budget_is_for_the_device_that_the_script_chooses(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("message", "python"),
+    ("key", "value", "command", "python"),
     [
-        ("Rerun with strategy.step_in_backward=false.", "Rerun with step_in_backward=False."),
-        (
-            "budget=50% fails for strategy=dtr. Use budget=1.5GB,",
-            'budget="50%" fails for strategy="dtr". Use budget="1.5GB",',
-        ),
-        ("budget=4000 needs a unit; slices=3", "budget=4000 needs a unit; slices=3"),
-        ("Use the launch command with strategy=gpipe.", "Use the launch command with strategy=gpipe."),
+        ("strategy.step_in_backward", False, "strategy.step_in_backward=false", "step_in_backward=False"),
+        ("budget", "50%", "budget=50%", 'budget="50%"'),
     ],
 )
-def test_a_message_is_spelled_for_python(message, python):
-    assert in_python(message) == python == in_python(python)
+def test_advice_is_spelled_for_its_reader(key, value, command, python):
+    with spelled_for_python():
+        assert setting(key, value) == python
+    assert setting(key, value) == command

@@ -11,14 +11,18 @@ from ...compat.memory import bar_access
 from ...compat.tensors import storage_of
 from ...compat.wrappers import Wrapper
 from ...spec.errors import Unsupported
+from ...spec.spelling import strategies
 from ..operators import OperatorInfo, describe
 from ..replay import View
 from .chains import Node
 
-UNSEEN_READ = (
-    "A result that is computed in pieces, such as the logits, was read in a way that PyTorch's dispatcher does not "
-    "see: by an extension, or after an assignment to another tensor's .data. Use strategy=region or strategy=none."
-)
+
+def _unseen_read() -> str:
+    return (
+        "A result that is computed in pieces, such as the logits, was read in a way that PyTorch's dispatcher does not "
+        "see: by an extension, or after an assignment to another tensor's .data. "
+        f"Use {strategies('region', 'none')}."
+    )
 
 
 class Owner(Protocol):
@@ -55,7 +59,7 @@ class Deferred(Wrapper):
     def of(cls, contents: Contents, meta: Tensor) -> "Deferred":
         tensor = cls.like(meta, contents.device)
         tensor.contents = contents
-        bar_access(storage_of(tensor), UNSEEN_READ)
+        bar_access(storage_of(tensor), _unseen_read())
         return tensor
 
     @classmethod
@@ -88,7 +92,7 @@ class Deferred(Wrapper):
     def data(self, _: Tensor) -> None:
         raise Unsupported(
             "The model assigned to the .data of a result that is computed in pieces, such as the logits. "
-            "Use .data.copy_(), or strategy=region."
+            f"Use .data.copy_(), or {strategies('region')}."
         )
 
     @property

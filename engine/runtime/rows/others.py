@@ -11,6 +11,7 @@ from ...compat.row_operators import OWNING_VIEW
 from ...compat.tensors import storage_of
 from ...compat.wrappers import as_kernel, is_storing_gradient
 from ...spec.errors import Unsupported
+from ...spec.spelling import strategies
 from ..operators import OperatorInfo, is_plain, map_tensors, tensors_in
 from .deferred import Deferred
 
@@ -66,7 +67,7 @@ def run_whole(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any])
         if storage_of(tensor) is not storage_of(elements) or (info.resizes and tensor.shape != wrapper.shape):
             raise Unsupported(
                 f"{info.name} gave other memory to a result that is computed in pieces, such as the logits. "
-                "Use a new tensor, or strategy=region."
+                f"Use a new tensor, or {strategies('region')}."
             )
         wrapper.restride(tensor)
         return wrapper
