@@ -13,10 +13,10 @@ from traceback import walk_stack
 import numpy
 from torch import Tensor, UntypedStorage
 
+from ..compat.memory import CAN_SWAP, swap
 from ..compat.ownership import count_views
 from ..compat.tensors import address_of, inner_tensors, storage_of
 from ..memory.process import mappings
-from ..memory.tier import CAN_SWAP, swap
 from ..runtime.builder import READ_BETWEEN_SHEDS, MappedReads, is_borrowed
 from ..runtime.operators import is_plain
 from ..runtime.runtime import Runtime

@@ -221,7 +221,8 @@ class Controller:
             gradients.step(skip)
         self.plans.steps += 1
         self.tensors.note_step(self._optimizer)
-        self.passes.is_mid_step, self.report.has_stepped = False, True
+        self.report.note_step()
+        self.passes.is_mid_step = False
         may_bypass = self.plans.steps >= COUNTED_STEPS and self._has_nothing_to_do() and self.limits.may_bypass()
         self._set_bypassed(may_bypass and (self.runtime.is_bypassed or self.runtime.bring_all_back()))
 
@@ -379,6 +380,7 @@ class Controller:
             self.runtime.interceptor.update_plan.after_step()
         if not self._stepped:
             self.plans.steps += 1
+            self.report.note_step()
             self._stepped_at, self._passes_per_step = self.script_passes, self.script_passes - self._stepped_at
         self._stepped.add(id(optimizer))
         if self.tensors.note_step(optimizer):

@@ -46,12 +46,28 @@ class Report:
         self._runtime, self._limits, self._options, self.times_all = runtime, limits, options, times_all
         self.minimum: int | None = None  # of the last plan or refusal
         self.has_stepped = False
+        self._written_so_far = self._written_in_step = 0  # to the disk
         self._traced_peak = 0  # of the tensors, in real passes that had no plan
 
     def follow(self, decision: Decision) -> None:
         self.minimum = decision.minimum_bytes
         self._runtime.kernels.time_all(self.times_all)
         self._runtime.storages.times_replays = self.times_all
+
+    def note_step(self) -> None:
+        written = self._runtime.storages.tier.disk_write_bytes
+        self._written_in_step = written - self._written_so_far if self.has_stepped else 0  # The first step is unlike.
+        self._written_so_far, self.has_stepped = written, True
+
+    def disk_notice(self) -> str:
+        """What the last step wrote to the disk, if anything, since that wears an SSD out."""
+        if not self._written_in_step:
+            return ""
+        more = "budget" if self._runtime.device.torch_device.type == "cpu" else "budget or host_budget"
+        return (
+            f"A step writes {format_bytes(self._written_in_step)} to the spill file on the disk. What the page cache "
+            f"passes on wears an SSD. A larger {more} writes less, and spill_dir picks the disk."
+        )
 
     def usage(self) -> Usage:
         limits, runtime = self._limits, self._runtime
@@ -68,7 +84,7 @@ class Report:
         """The plan that was followed last."""
         if self._limits.decision is None:
             return "There is no plan yet: tensors leave the device on demand."
-        return _describe(self._limits.decision, self.usage())
+        return f"{_describe(self._limits.decision, self.usage())}\n{self.disk_notice()}".rstrip()
 
     def write_plan(self, folder: Path, *, picture: bool = False) -> None:
         """If there is one yet."""

@@ -48,7 +48,7 @@ class DiskTier:
             choose_spill_dir(spill_dir)
         self._slot_type = _MappedSlot if mapped and CAN_SWAP and device.type == "cpu" else _CopiedSlot
         self._file: SpillFile | None = None
-        self._mapped_bytes = 0
+        self._mapped_bytes = self.disk_write_bytes = 0
         self._segments: list[_Segment] = []
         _OPEN.add(self)
         self.writer = ThreadPoolExecutor(1, "tightfit-writer")  # Its thread starts with the first write.
@@ -123,6 +123,7 @@ class _DiskSlot(Slot):
 
     def write_zeros(self) -> None:
         self._file.write_zeros(self.nbytes, self._offset)
+        self._tier.disk_write_bytes += self.nbytes
         self._unsynced = True
 
     def fetch(self, storage: UntypedStorage) -> None:
@@ -136,6 +137,7 @@ class _DiskSlot(Slot):
 
     def _write_from(self, address: int) -> None:
         self._file.write(memory_at(address, self.nbytes), self._offset)
+        self._tier.disk_write_bytes += self.nbytes
         self._unsynced = True
         self._settle(0, self.nbytes)
 
@@ -178,6 +180,7 @@ class _MappedSlot(_DiskSlot):
         # Pages that were mapped for reading would each take a fault to become writable, ten times slower in all.
         self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
         self._advise(_MADV_POPULATE_WRITE, 0, self.nbytes)
+        self._tier.disk_write_bytes += self.nbytes
 
     def shed(self) -> None:
         self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
@@ -188,6 +191,7 @@ class _MappedSlot(_DiskSlot):
         self._advise(_MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ, start, stop)
         yield self._bytes(start, stop)
         self._unsynced |= write
+        self._tier.disk_write_bytes += write * (stop - start)
         self._unmap(start, stop)
 
     def release(self) -> None:
@@ -240,6 +244,7 @@ class _CopiedSlot(_DiskSlot):
             host = source[offset : offset + PIECE].cpu()
             self._file.write(memory_at(host.data_ptr(), len(host)), self._offset + start + offset)
         self._unsynced = True
+        self._tier.disk_write_bytes += len(source)
         self._settle(start, start + len(source))
 
     def _read(self, target: Tensor, start: int) -> None:

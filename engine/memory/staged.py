@@ -60,6 +60,10 @@ class StagedTier:
     def room_bytes(self) -> int:
         return self.pools.budget - self.pools.used_bytes
 
+    @property
+    def disk_write_bytes(self) -> int:
+        return self._overflow.disk_write_bytes
+
     def allocate(self, nbytes: int) -> Slot:
         if (slot := self._pinned_slot(nbytes)) is not None:
             return slot

@@ -79,6 +79,10 @@ class Slot(ABC):
 
 class Tier(Protocol):
     @property
+    def disk_write_bytes(self) -> int:
+        """So far, whether or not the page cache has passed them on."""
+
+    @property
     def room_bytes(self) -> float:
         """What it can still take without overflowing into a slower tier."""
 

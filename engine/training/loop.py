@@ -63,6 +63,7 @@ class Loop:
         self._validator = Validator(session, self._history, self.recovery)
         self._speed = Speed()
         self._skipped = self._unlabelled = 0
+        self._has_named_disk = False
 
     def prepare(self) -> BatchIterator:
         """Build, plan and, on resuming, load. Returns the batch iterator at the run's position."""
@@ -200,6 +201,9 @@ class Loop:
         if not self._validator.follows(length):
             self._history.flush()
         self._session.tracker.warn_of_failure()
+        if not self._has_named_disk and (notice := self._session.controller.report.disk_notice()):
+            self._has_named_disk = True
+            console.say(notice)
         if outcome.loss is not None and console.due(done := length.share_done(state)):
             speed, memory = self._speed.samples_per_second or 0.0, self._session.controller.report.memory_now()
             console.progress(length.label(state), done, outcome.loss, speed, memory)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
+from ..control.buffers import SavedBuffers
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import prune
 from ..saving.plain_state import has_changed
@@ -21,8 +22,6 @@ from ..spec.errors import BudgetTooSmall, TightfitError, causes_of
 from ..spec.paths import checkpoint_path
 from .resuming import describe_lost, save_session
 from .session import Session
-
-_SMALL_BUFFER = 64 * 1024  # Running statistics are smaller; a larger buffer is mostly a constant table.
 
 
 class Recovery:
@@ -93,7 +92,10 @@ class Recovery:
         """Take back a step that has updated nothing yet, and its buffers too if it ``may_stop_midway``."""
         session = self._session
         state, generators = self._state.to_json(), generator_state(session.controller.device)
-        buffers = self._copy_buffers() if may_stop_midway else {}
+        buffers = None
+        if may_stop_midway:
+            with session.controller.managed():
+                buffers = SavedBuffers(self._held_buffers)
         try:
             yield
         except TightfitError as error:
@@ -125,23 +127,14 @@ class Recovery:
             self._session.console.warn(f"No checkpoint could be saved: {failure}")
         self._ranks.raise_together(error)
 
-    def _held_buffers(self) -> dict[str, Tensor]:
+    def _held_buffers(self) -> list[tuple[str, Tensor]]:
         runner = self._session.runner
-        return {name: buffer for name, buffer in runner.model.named_buffers() if runner.holds(name)}
+        return [(name, buffer) for name, buffer in runner.model.named_buffers() if runner.holds(name)]
 
-    def _copy_buffers(self) -> dict[str, Tensor]:
-        with self._session.controller.managed():
-            held = self._held_buffers().items()
-            return {name: b.clone() for name, b in held if b.numel() * b.element_size() <= _SMALL_BUFFER}
-
-    def _put_back(self, copies: dict[str, Tensor]) -> None:
+    def _put_back(self, buffers: SavedBuffers | None) -> None:
         assert self._state.origin
         with self._session.controller.managed():
-            is_exact = not has_changed(self._session.runner.model, self._state.origin.plain)
-            for name, buffer in self._held_buffers().items():
-                if name in copies and copies[name].shape == buffer.shape:
-                    buffer.detach().copy_(copies[name])
-                else:
-                    is_exact = False
+            is_exact = buffers.restore() if buffers else not self._held_buffers()
+            is_exact &= not has_changed(self._session.runner.model, self._state.origin.plain)
         if not is_exact:
             self._session.console.warn("The step was cut short: saved buffers or attributes may hold a part of it.")

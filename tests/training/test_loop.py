@@ -366,3 +366,13 @@ def test_a_built_in_loss_takes_the_logits_of_an_output(tmp_path):
 def test_an_output_that_the_loss_cannot_take_is_named(tmp_path):
     result = run(toy(tmp_path, model=lambda: Wrapped(lambda y: (y, y))))
     assert result.exit_code == 2 and "returned a tuple" in result.error
+
+
+@pytest.mark.parametrize(("strategy", "notices"), [("offload", 1), ("none", 0)])
+def test_a_run_says_once_what_a_step_writes_to_the_disk(tmp_path, capsys, strategy, notices):
+    def wide():
+        return nn.Sequential(mlp(), nn.LazyLinear(1024), nn.Linear(1024, 1024), nn.Linear(1024, 8))
+
+    trained(toy(tmp_path, model=wide, memory=memory(strategy), steps=4))
+    written = re.findall(r"A step writes ([\d.]+)MiB to the spill file", capsys.readouterr().out)
+    assert len(written) == notices and all(float(mib) >= 4 for mib in written)
