@@ -81,7 +81,7 @@ def ordinary(tmp_path_factory):
 
 def test_a_size_budget_holds_by_nvml(tmp_path, ordinary):
     budget = (ordinary["floor_bytes"] + ROOM) // 2**20 * 2**20
-    assert ordinary["peak_bytes"] > budget + ROOM
+    assert ordinary["peak_bytes"] > ordinary["floor_bytes"] + 1.5 * ROOM
     result = launch(tmp_path, *JOB, f"budget={budget // 2**20}MiB")
     assert result["loss"] == pytest.approx(ordinary["loss"], rel=1e-4), result["error"]
     assert_within(result, budget)

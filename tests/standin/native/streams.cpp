@@ -8,7 +8,8 @@
 
 namespace {
 
-constexpr double EVENT_MILLISECONDS = 0.004;  // A GPU never shows two events at the same time.
+// A GPU never shows two events at the same time. This is less than the step between two readings in clock.py.
+constexpr double EVENT_MILLISECONDS = 1e-5;
 
 int number_of(void* handle) {
   static auto& numbers = *new std::map<void*, int>;
