@@ -1,8 +1,10 @@
 """What all the tests share."""
 
 import os
+from pathlib import Path
 
 import pytest
+from tiers import tier_of
 
 # Test processes share the cores, and OpenMP threads that spin while they wait would starve each other's.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -12,8 +14,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache of measured costs. Spill files need a real disk, so they go
     under the checkout where the temporary folder is in RAM."""
-    from pathlib import Path
-
     from tightfit.engine.memory.spill_file import filesystem_type
 
     folder = tmp_path_factory.mktemp("cache")
@@ -36,3 +36,10 @@ def mode_tap(monkeypatch):
 def either_tap(request):
     if request.param == "mode":
         request.getfixturevalue("mode_tap")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if tier := tier_of(item.nodeid):
+            item.add_marker(tier)

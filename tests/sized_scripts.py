@@ -1,6 +1,8 @@
 """Scripts whose tensors are large enough for a budget in bytes to matter, and how to hold them to one."""
 
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import safetensors.torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from tightfit.engine import BudgetTooSmall, fit
 from tightfit.engine.memory import process
+from tightfit.engine.spec.budget import MIB
 
 
 def warm_up():
@@ -22,21 +25,39 @@ def floor():
     return process.resident_bytes()
 
 
-def within(budget, script):
-    """The minimum, if the budget is refused. Either way the process must keep to it."""
-    earlier, minimum = process.peak_resident_bytes(), None
+def within(script, budget=None, room=None):
+    """Run the script under a budget, or with room above the floor. Returns the minimum, if it is refused.
+
+    Either way the process must keep to the budget. A process's peak never falls, so each run has a fork of its own.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        budget, peak, minimum = fork.submit(_measured, script, budget, room).result()
+    assert peak <= budget, f"the peak was {peak / MIB:.0f} MiB, under a budget of {budget / MIB:.0f}"
+    return minimum
+
+
+def _measured(script, budget, room):
+    floor_bytes, minimum = floor(), None
+    budget = budget or floor_bytes + room
     try:
         script(budget)
     except BudgetTooSmall as refusal:
         minimum = refusal.minimum_bytes
-    assert process.peak_resident_bytes() <= max(budget, earlier), (process.peak_resident_bytes(), budget, earlier)
-    return minimum
+    return budget, process.peak_resident_bytes(), minimum
+
+
+def keeps_to(script, room):
+    assert within(script, room=room) is None
 
 
 def refused_and_then_enough(script, room):
-    minimum = within(floor() + room, script)
+    minimum = within(script, room=room)
     assert minimum is not None
-    assert within(minimum, script) is None
+    assert within(script, budget=minimum) is None
+
+
+def ignoring_its_budget(budget):
+    torch.ones(64 * MIB, dtype=torch.uint8)
 
 
 def deep(width, depth):
@@ -97,7 +118,3 @@ def long_validation(budget):
             fitted.step(lambda: model(torch.randn(2, 2)).sum())
         with torch.no_grad():
             assert model[:2](torch.ones(65536, 2))[-1].any()
-
-
-def keeps_to(script, room):
-    assert within(floor() + room, script) is None

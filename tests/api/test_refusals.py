@@ -1,4 +1,4 @@
-"""A size holds, or is refused with a figure that holds. The cases share one fresh process, whose peak only rises."""
+"""A size holds, or is refused with a figure that holds. Each run is a fork of one fresh process."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -31,3 +31,9 @@ def test_a_scripts_own_checkpoint_keeps_to_the_budget(apart):
 )
 def test_the_figure_in_a_refusal_is_enough(apart, script):
     apart(sized_scripts.refused_and_then_enough, script, 250 * MIB)
+
+
+def test_an_overrun_is_noticed_though_an_earlier_run_went_as_high(apart):
+    apart(sized_scripts.keeps_to, sized_scripts.ignoring_its_budget, 100 * MIB)
+    with pytest.raises(AssertionError, match="the peak was"):
+        apart(sized_scripts.keeps_to, sized_scripts.ignoring_its_budget, 32 * MIB)

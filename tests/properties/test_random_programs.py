@@ -1,19 +1,22 @@
 """Models, optimizers, batches and budgets, composed at random: every strategy trains to a plain loop's bits.
 
-By default each strategy gets the same few programs on every run. To search, give the programs per test, and a seed:
+Each test has a seed of its own, and together they use every layer, optimizer and container. To search further, give
+the programs per test, and another seed:
 
-    TIGHTFIT_EXAMPLES=100 pytest tests/properties --hypothesis-seed=1
+    TIGHTFIT_EXAMPLES=100 TIGHTFIT_SEED=1 pytest tests/properties
 
 Hypothesis shrinks a failure and prints it. Paste its arguments into a call of ``check`` to keep it as a test.
 """
 
+import itertools
 import os
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from properties.layers import LAYERS
 from properties.programs import CONTAINERS, OPTIMIZERS, Program, around_the_script, by_fitted_step, plainly, train
@@ -22,7 +25,7 @@ from tightfit.engine import BudgetTooSmall, Unsupported
 from tightfit.engine.runtime.rows import rule
 from tightfit.engine.spec.options import HEURISTICS, SOLVERS
 
-EXAMPLES = os.environ.get("TIGHTFIT_EXAMPLES")
+EXAMPLES, SEED = os.environ.get("TIGHTFIT_EXAMPLES"), os.environ.get("TIGHTFIT_SEED", "0")
 FORMS = {"step": by_fitted_step, "script": around_the_script}
 # Those that keep the result exact.
 OPTIONS = {
@@ -33,6 +36,7 @@ OPTIONS = {
     "region": {"solver": st.sampled_from(SOLVERS)},
     "dtr": {"heuristic": st.sampled_from(HEURISTICS), "max_recompute": st.sampled_from([3.0, 0.1])},
 }
+WAYS = list(itertools.product(FORMS, OPTIONS))
 
 shape = st.tuples(st.integers(4, 8), st.integers(8, 24))
 # The first steps are watched closely. Only later ones, of a shape that has come before, take the fast path.
@@ -41,7 +45,7 @@ shapes = st.lists(shape, min_size=2, max_size=3, unique=True).flatmap(
 )
 programs = st.builds(
     Program,
-    layers=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=4).map(tuple),
+    layers=st.lists(st.sampled_from(list(LAYERS)), max_size=3).map(tuple),
     shapes=shapes.map(tuple),
     width=st.sampled_from([32, 50, 64]),
     is_tied=st.booleans(),
@@ -89,17 +93,30 @@ def check(program, form, strategy, share, options):
     torch.testing.assert_close(ours, train(program, plainly), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("strategy", OPTIONS)
-@pytest.mark.parametrize("form", FORMS)
-def test_a_random_program_trains_as_it_does_in_a_plain_loop(form, strategy):
+def with_a_hand_of_parts(program, hand, hands):
+    """Few draws would miss some layers and optimizers, so they are also dealt out among the tests."""
+    optimizer = list(OPTIMIZERS)[(list(OPTIMIZERS).index(program.optimizer) + hand) % len(OPTIMIZERS)]
+    container = list(CONTAINERS)[(list(CONTAINERS).index(program.container) + hand) % len(CONTAINERS)]
+    dealt = tuple(LAYERS)[hand % hands :: hands]
+    return replace(program, layers=program.layers + dealt, optimizer=optimizer, container=container)
+
+
+@pytest.mark.parametrize(
+    ("round_", "examples"), [(0, 2), pytest.param(1, 4, marks=pytest.mark.slow)], ids=["few", "more"]
+)
+@pytest.mark.parametrize(("form", "strategy"), WAYS)
+def test_a_random_program_trains_as_it_does_in_a_plain_loop(form, strategy, round_, examples):
+    hand = WAYS.index((form, strategy)) + round_ * len(WAYS) // 2  # The second round gives it the other form's.
+
+    @seed(f"{SEED} {form} {strategy} {round_}")
     @settings(
-        max_examples=int(EXAMPLES or 2),
-        derandomize=not EXAMPLES,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
+        max_examples=int(EXAMPLES or examples), database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
-    @given(program=programs, share=shares, options=st.fixed_dictionaries({}, optional=OPTIONS[strategy]))
+    @given(
+        program=programs.map(lambda program: with_a_hand_of_parts(program, hand, len(WAYS))),
+        share=shares,
+        options=st.fixed_dictionaries({}, optional=OPTIONS[strategy]),
+    )
     def holds(program, share, options):
         check(program, form, strategy, share, options)
 
