@@ -66,7 +66,9 @@ def test_bypassing_the_page_cache_changes_nothing():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", hard_models.CASES)
 def test_each_strategy_agrees_on_a_gpu(name):
-    plain, none = baselines(name, "cuda")
+    # On threads of its own, backward sums a second derivative in another order, with other last bits.
+    with torch.autograd.set_multithreading_enabled(False):
+        plain, none = baselines(name, "cuda")
     for strategy, (budget, options, share) in STRATEGIES.items():
         run = train_fitted(*small_case(name), strategy, budget, device="cuda", **options)
         if standin.is_active():  # Its kernels repeat.
