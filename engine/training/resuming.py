@@ -13,7 +13,7 @@ from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import Checkpoint, check_room, write_checkpoint
 from ..saving.snapshot import MODEL, origin_of, restore_snapshot, take_snapshot
 from ..saving.tensor_file import is_dense, tensor_checksum
-from ..spec.errors import as_fault
+from ..spec.errors import ConfigError, as_fault
 from .history import FILE
 from .session import Session
 
@@ -89,10 +89,24 @@ def _changes(session: Session, run: dict[str, Any]) -> list[str]:
     digests = session.job.from_environment.items()
     changed_in_environment = [key for key, now in digests if run.get("environment", {}).get(key, now) != now]
     changes += [f"the environment gave {key} another value" for key in changed_in_environment]
-    is_read_alike = run.get("replicas") == session.runner.shard.replicas and _BATCHING.isdisjoint(changed)
-    if is_read_alike and run["data"] != session.state.data_checksum:
-        changes.append("the data gave other samples")
-    return changes
+    return changes + ["the data gave other samples"] * _has_other_samples(session, run)
+
+
+def _has_other_samples(session: Session, run: dict[str, Any]) -> bool:
+    before, now = run["settings"], _settings(session)
+    is_batched_alike = all(before.get(key, now[key]) == now[key] for key in _BATCHING & now.keys())
+    is_read_alike = is_batched_alike and run.get("replicas") == session.runner.shard.replicas
+    return is_read_alike and run["data"] != session.state.data_checksum
+
+
+def refuse_unread_data(session: Session, checkpoint: Checkpoint) -> None:
+    """For a resume with no step left, whose weights would pass for having been trained on the new data."""
+    if session.ranks.max([_has_other_samples(session, checkpoint.run)])[0]:
+        refusal = ConfigError(
+            "The run that is resumed has no step left, so the new data would not be trained on. Raise steps or epochs, "
+            "or start a new job from its weights: for a Hugging Face model, model.name=RUN/weights."
+        )
+        session.ranks.raise_together(refusal)
 
 
 def saved_position(checkpoint: Checkpoint, batch_size: int) -> Position:

@@ -71,6 +71,12 @@ def test_a_resume_with_no_step_left_says_so(tmp_path, capsys):
     assert saved_steps(tmp_path / "then") == [4]
 
 
+def test_a_resume_with_no_step_left_refuses_other_data(tmp_path):
+    trained(toy(tmp_path / "first"))
+    result = run(toy(tmp_path / "then", data=partial(Points, 9), resume=tmp_path / "first"))
+    assert result.exit_code == 2 and "model.name" in result.error and not (tmp_path / "then/weights").exists()
+
+
 def test_a_resume_notices_other_data_with_as_many_rows(tmp_path, capsys):
     trained(toy(tmp_path / "first", steps=2))
     trained(toy(tmp_path / "same", resume=tmp_path / "first"))
