@@ -56,20 +56,20 @@ def around(way: str) -> AbstractContextManager[Any]:
     import torch
 
     from tightfit.engine.compat.dispatch import kernel_of
-    from tightfit.engine.compat.taps import ModeTap, open_tap
+    from tightfit.engine.compat.dispatch_hooks import ModeHook, make_dispatch_hook
 
     def only_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return kernel_of(func)(*args, **kwargs)
 
     @contextmanager
     def but_for_views() -> Iterator[None]:
-        with (tap := open_tap(only_call)).on(), tap.hiding_views():
+        with (hook := make_dispatch_hook(only_call)).on(), hook.hiding_views():
             yield
 
     if way == "hooks":
         return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
     if way == "mode":
-        return ModeTap(only_call).on()
+        return ModeHook(only_call).on()
     return but_for_views() if way == "key" else nullcontext()
 
 

@@ -25,17 +25,17 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def mode_tap(monkeypatch):
+def mode_hook(monkeypatch):
     """The runtime sees operators as it does on a torch that has no dispatch key to spare."""
-    from tightfit.engine.compat import taps
+    from tightfit.engine.compat import dispatch_hooks
 
-    monkeypatch.setattr(taps, "_claim_key", list)
+    monkeypatch.setattr(dispatch_hooks, "_claim_key", list)
 
 
 @pytest.fixture(params=["key", "mode"])
-def either_tap(request):
+def either_hook(request):
     if request.param == "mode":
-        request.getfixturevalue("mode_tap")
+        request.getfixturevalue("mode_hook")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

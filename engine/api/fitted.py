@@ -74,8 +74,8 @@ class Fitted:
         self._between_steps.close()
         runtime = self._controller.runtime
         if runtime.is_bypassed:
-            runtime.has_woken = True  # The script's own work may have sent tensors away.
-            if runtime.interceptor.tap.may_switch(is_on=True):
+            runtime.has_resumed_watching = True  # The script's own work may have sent tensors away.
+            if runtime.interceptor.hook.may_switch(is_on=True):
                 self._controller.passes.switch_off()
 
     def _hand_back(self) -> None:

@@ -1,4 +1,4 @@
-"""The composite operators that read or fill a CPU tensor by its address, where no tap sees it."""
+"""The composite operators that read or fill a CPU tensor by its address, where no dispatch hook sees it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

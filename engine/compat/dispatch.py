@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # PyTorch sets this key aside for fake tensors written in C++, and has no kernel on it.
-TAP_KEY: Any = torch._C._parse_dispatch_key("Fake")
+HOOK_KEY: Any = torch._C._parse_dispatch_key("Fake")
 _KEY, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
-_SEEING = _Keys(TAP_KEY).add(_KEY.Python).add(_KEY.PythonTLSSnapshot).add(_KEY.PreDispatch)
+_SEEING = _Keys(HOOK_KEY).add(_KEY.Python).add(_KEY.PythonTLSSnapshot).add(_KEY.PreDispatch)
 # A key is a bit, and higher ones come first.
 _ABOVE_PYTHON = _Keys.from_raw_repr(torch._C._dispatch_keyset_full().raw_repr() & -2 * _Keys(_KEY.Python).raw_repr())
 _PLAIN_TYPES = (Tensor,)  # what a mode is told of the arguments of `detach`, though none is of a subclass
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
-without_modes = partial(torch._C._ExcludeDispatchKeyGuard, _SEEING)  # nor a tap, nor a subclass
+without_modes = partial(torch._C._ExcludeDispatchKeyGuard, _SEEING)  # nor a dispatch hook, nor a subclass
 kernels_only = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE_PYTHON)  # no autograd, autocast or vmap
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction

@@ -7,7 +7,7 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | runtime/pointer_guards | Tensor | the runtime watches | load a storage that is read with no operator |
 | runtime/pointer_guards | serialization, UntypedStorage | the runtime watches | save or copy one storage at a time |
 | runtime/grouped_updates | each optimizer's module | a script steps itself | update a few weights at a time |
-| compat/taps | TorchDispatchMode | a mode tap idles | wake it when another mode is entered |
+| compat/dispatch_hooks | TorchDispatchMode | a ``ModeHook`` is bypassed | resume it when another mode is entered |
 | compat/loading | serialization | torch 2.11 loads a file in a block | read into memory that can be freed |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
 | compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
@@ -15,13 +15,13 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | api/events | torch.export | a ``fit`` block is open | refuse it by name |
 | api/files | load, save_file, save_pretrained | a ``fit`` block is open | read and write a tensor at a time |
 | models/nf4 | torchao's chunk size | a layer is quantized | need less memory for the same result |
-| control/overrun | Tensor | a refused script runs by shapes | keep it from reading a made-up value |
+| control/overrun | Tensor | a refused script runs by shapes | keep it from reading a fake value |
 | pipeline/partial/counters | Module | a model is analysed for cuts | see which attributes a pass reads and writes |
 | pipeline/partial/module_hooks | a unit's ``forward`` | a stage runs a pass | stop at a cut, or answer from the tape |
 | pipeline/running/batch_norm | a norm's tracking flag | a stage runs a pass | update its statistics once per batch |
 
 compat/composites registers kernels for a few operators while the runtime watches, to keep their tensors resident.
-compat/taps registers a fallback for the dispatch key `Fake`. That stays, and is not called outside a job.
+compat/dispatch_hooks registers a fallback for the dispatch key `Fake`. That stays, and is not called outside a job.
 compat/pretrained also sets an environment variable of transformers' while a model is built, and filters one of
 torch's log messages about torchao's import.
 A pipeline's stage frees the weights of other stages for good, in a model that its own process has built.

@@ -187,7 +187,7 @@ class Controller:
                 loss = forward()
             return self._drive_pass(lambda: loss, self._take_gradients(), None, last)
         drive = self._take_gradients()
-        self._leave_bypass_if_woken()
+        self._leave_bypass_if_evicted()
         if kind := self.plans.expected(key, size):
             return self._drive_pass(forward, drive, kind, last)
         self._set_bypassed(False)
@@ -216,7 +216,7 @@ class Controller:
         """Update whatever still has a gradient, unless told to skip, and clear the gradients."""
         gradients = self._gradients
         assert gradients, "a pass comes first"
-        self._leave_bypass_if_woken()
+        self._leave_bypass_if_evicted()
         with self.runtime.on(), self.without_refusal():  # Half an update could not be saved or taken back.
             gradients.step(skip)
         self.plans.steps += 1
@@ -431,7 +431,7 @@ class Controller:
         # A function, since a model that copies itself copies its hooks, and would copy a method's object too.
         def count(*_: object) -> None:
             if is_counting and self.passes.note_call():
-                self.runtime.wake()
+                self.runtime.resume_watching()
 
         try:
             with ExitStack() as hooks:
@@ -441,11 +441,11 @@ class Controller:
         finally:
             is_counting = False
 
-    def _leave_bypass_if_woken(self) -> None:
-        """If tensors left the device while the runtime was woken, it stays on until a step has brought them back."""
+    def _leave_bypass_if_evicted(self) -> None:
+        """If tensors left the device while a bypass was interrupted, watch until a step has brought them back."""
         runtime = self.runtime
-        if runtime.has_woken:
-            runtime.has_woken = False
+        if runtime.has_resumed_watching:
+            runtime.has_resumed_watching = False
             if runtime.is_bypassed and not runtime.is_all_resident():
                 self._set_bypassed(False)
 
@@ -460,7 +460,7 @@ class Controller:
 
         ``numpy()`` keeps a tensor on the device for good: call it on a copy of a piece.
         """
-        self._leave_bypass_if_woken()
+        self._leave_bypass_if_evicted()
         return self.runtime.on()
 
     @contextmanager

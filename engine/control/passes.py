@@ -199,5 +199,5 @@ class Passes:
 
     def _may_switch(self) -> bool:
         """Inference mode and backward put the dispatcher's settings back when they end."""
-        may_switch = self._runtime.interceptor.tap.may_switch(is_on=self.is_switched_on)
+        may_switch = self._runtime.interceptor.hook.may_switch(is_on=self.is_switched_on)
         return may_switch and not (torch.is_inference_mode_enabled() or is_inside_backward())

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..compat.autograd import next_node_number, running_node_number
-from ..compat.taps import HIDDEN_VIEWS
+from ..compat.dispatch_hooks import HIDDEN_VIEWS
 from ..planning.costs import Costs
 from ..residency.graph import Value
 from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace

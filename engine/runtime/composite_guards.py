@@ -25,7 +25,7 @@ def composites_guarded(interceptor: Interceptor) -> AbstractContextManager[None]
 
 def _holding(interceptor: Interceptor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Its arguments, and whatever its operators make, stay resident until it returns."""
-    tap, handler, storages = interceptor.tap, interceptor.tap.handler, interceptor.storages
+    hook, handler, storages = interceptor.hook, interceptor.hook.handler, interceptor.storages
     held: list[Value] = []
 
     def hold(items: Any) -> None:
@@ -38,10 +38,10 @@ def _holding(interceptor: Interceptor, func: Any, args: tuple[Any, ...], kwargs:
         hold(result := handler(*call))
         return result
 
-    tap.handler = hold_after
+    hook.handler = hold_after
     try:
         hold((*args, *kwargs.values()))
         return call_composite(func, args, kwargs)
     finally:
-        tap.handler = handler
+        hook.handler = handler
         interceptor.ledger.unlock(held)

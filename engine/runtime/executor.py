@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
+from ..compat.dispatch_hooks import Handler
 from ..compat.operator_traits import CUDNN_DROPOUT_STATE
-from ..compat.taps import Handler
 from ..compat.tensors import is_zero_tensor, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..compat.taps import Handler
+from ..compat.dispatch_hooks import Handler
 from ..compat.tensors import storage_of
 from .cursor import Cursor
 from .kernels import Kernels

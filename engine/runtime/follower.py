@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..compat.dispatch import is_in_backward
-from ..compat.taps import HIDDEN_VIEWS, Handler
+from ..compat.dispatch_hooks import HIDDEN_VIEWS, Handler
 from ..residency.graph import Recipe, Value
 from ..residency.plan import Plan
 from ..residency.trace import DELIVER, Trace

@@ -10,8 +10,8 @@ from weakref import WeakSet
 import torch
 
 from ..compat.dispatch import call_unseen, kernel_of, without_autocast, without_modes, without_torch_function
+from ..compat.dispatch_hooks import make_dispatch_hook
 from ..compat.modes import are_modes_bypassed
-from ..compat.taps import open_tap
 from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo, describe
@@ -32,21 +32,21 @@ class Interceptor:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
         self.executor = Executor(storages, kernels)
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
-        self.tap = open_tap(self._dispatch)
-        self.rows = RowSplitter(storages, self.tap)
+        self.hook = make_dispatch_hook(self._dispatch)
+        self.rows = RowSplitter(storages, self.hook)
         self.update_plan = UpdatePlan()
         self.busy = False
-        self.looks_away = False
+        self.is_bypassing = False
         storages.on_death = lambda value: self.executor.on_death(value)
         _ALL.add(self)
 
     @property
     def is_watching(self) -> bool:
-        """Whether an operator that is called here is seen. Other threads, such as a data loader's, have no tap."""
-        return not self.busy and self.tap.is_on() and not self.looks_away
+        """Whether an operator that is called here is seen. Other threads, such as a data loader's, have no dispatch hook."""
+        return not self.busy and self.hook.is_on() and not self.is_bypassing
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.looks_away:
+        if self.is_bypassing:
             return call_unseen(func, args, kwargs)
         if are_modes_bypassed():  # So PyTorch works on a wrapper or a fake tensor as if it were a plain one.
             return kernel_of(func)(*args, **kwargs)
@@ -54,7 +54,7 @@ class Interceptor:
         if self.rows.is_on and (result := self.rows.intercept(info, args, kwargs)) is not NotImplemented:
             return result
         if splitter := self.splitters.get(info.name):
-            with self.tap.reentered():
+            with self.hook.reentered():
                 if (result := splitter(info, args, kwargs)) is not NotImplemented:
                     return result
         if (result := self.executor.shortcut(info, args, kwargs)) is not NotImplemented:
@@ -71,17 +71,17 @@ class Interceptor:
                 gc.enable()
 
     def resume_after_fork(self) -> None:
-        self.looks_away, self.tap.handler = False, self._dispatch
+        self.is_bypassing, self.hook.handler = False, self._dispatch
 
     @contextmanager
     def using(self, executor: Executor) -> Iterator[None]:
-        before = self.executor, self.tap.handler
-        self.executor, self.tap.handler = executor, executor.dispatch_before(self._dispatch, self.rows)
+        before = self.executor, self.hook.handler
+        self.executor, self.hook.handler = executor, executor.dispatch_before(self._dispatch, self.rows)
         try:
-            with self.tap.hiding_views() if executor.hides_views else nullcontext():
+            with self.hook.hiding_views() if executor.hides_views else nullcontext():
                 yield
         finally:
-            self.executor, self.tap.handler = before
+            self.executor, self.hook.handler = before
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -100,9 +100,9 @@ class Interceptor:
 
 
 def _note_fork() -> None:
-    """A data loader's worker inherits the tap, and must not write to the spill file that it shares."""
+    """A data loader's worker inherits the dispatch hook, and must not write to the spill file that it shares."""
     for interceptor in _ALL:
-        interceptor.looks_away, interceptor.tap.handler = True, call_unseen
+        interceptor.is_bypassing, interceptor.hook.handler = True, call_unseen
 
 
 _ALL: WeakSet[Interceptor] = WeakSet()

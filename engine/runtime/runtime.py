@@ -44,7 +44,7 @@ class Runtime:
         self.kernels = Kernels(device)
         self.interceptor = Interceptor(self.storages, self.kernels)
         split_list_operators(self.interceptor)
-        self.is_bypassed = self.has_woken = False
+        self.is_bypassed = self.has_resumed_watching = False
         self.keeps_fast_paths = False  # for a script, whose validation must give its own bits
         self.weights: list[Value] = []
         self._patches: ExitStack | None = None  # while it is prepared
@@ -80,7 +80,7 @@ class Runtime:
         """
         if self._is_on:
             if watching:
-                self.wake()
+                self.resume_watching()
             yield
             return
         interceptor = self.interceptor
@@ -89,17 +89,17 @@ class Runtime:
             stack.callback(setattr, self, "_is_on", False)
             stack.callback(self.storages.let_go)
             if self.is_bypassed and not watching:
-                interceptor.looks_away = True
-                stack.enter_context(interceptor.tap.idle(self.wake))
+                interceptor.is_bypassing = True
+                stack.enter_context(interceptor.hook.bypassed(self.resume_watching))
             else:
                 self._watch()
-                stack.enter_context(interceptor.tap.on())
+                stack.enter_context(interceptor.hook.on())
             stack.callback(interceptor.rows.let_go)
             yield
 
-    def wake(self) -> None:
+    def resume_watching(self) -> None:
         """Watch the operators from here on, in work that a bypassed runtime did not expect."""
-        if self._is_on and self.interceptor.looks_away and self._is_here() and self.interceptor.tap.wake():
+        if self._is_on and self.interceptor.is_bypassing and self._is_here() and self.interceptor.hook.resume():
             self._watch()
 
     @contextmanager
@@ -197,8 +197,8 @@ class Runtime:
 
     def _watch(self) -> None:
         assert self._patches is not None
-        self.interceptor.looks_away = False
-        self.has_woken |= self.is_bypassed
+        self.interceptor.is_bypassing = False
+        self.has_resumed_watching |= self.is_bypassed
         if not self._is_guarded:
             self._is_guarded = True
             self._patches.enter_context(guarded(self.interceptor))

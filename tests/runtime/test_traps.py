@@ -182,7 +182,7 @@ TWISTS = {
 
 
 @pytest.mark.parametrize("name", TWISTS)
-def test_a_model_trains_exactly_though_it(name, either_tap):
+def test_a_model_trains_exactly_though_it(name, either_hook):
     def build():
         return Net(TWISTS[name])
 
@@ -260,7 +260,7 @@ def test_what_pytorch_computes_otherwise_under_a_mode_keeps_its_plain_bits(name)
         assert_identical(train_fitted(*case, strategy, budget), plain)
 
 
-def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting(either_tap):
+def test_no_strategy_keeps_the_bits_of_the_others_after_it_stops_counting(either_hook):
     """The gradient of prod takes another formula while a dispatch mode is on."""
 
     def build():

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import is_in_backward
+from ...compat.dispatch_hooks import DispatchHook
 from ...compat.row_operators import SOFTMAX_GRADIENTS, SOFTMAXES
-from ...compat.taps import Tap
 from ...compat.tensors import storage_of
 from ...compat.wrappers import as_kernel, call_composite, is_composite, is_storing_gradient
 from ...residency.graph import Value
@@ -47,8 +47,8 @@ class Witness(Protocol):
 
 
 class RowSplitter:
-    def __init__(self, storages: Storages, tap: Tap) -> None:
-        self._storages, self._tap, self._device = storages, tap, storages.device.torch_device
+    def __init__(self, storages: Storages, hook: DispatchHook) -> None:
+        self._storages, self._hook, self._device = storages, hook, storages.device.torch_device
         self.rule: Rule | ChainFinder | None = None
         self.is_on = False  # whether operators on real tensors have to be shown to it
         self.witness: Witness | None = None
@@ -70,17 +70,17 @@ class RowSplitter:
         if self.is_in_pieces:
             if not is_composite(info.func):
                 return NotImplemented
-            with self._tap.reentered():
+            with self._hook.reentered():
                 return call_composite(info.func, args, kwargs)
         if info.writes or info.statistics:
             if self.sources:
-                with self._tap.reentered():
+                with self._hook.reentered():
                     for tensor in (*info.written(args, kwargs), *(args[i] for i in info.updated_statistics(args))):
                         self.before_write(tensor)
             return NotImplemented
         if info.base not in _STARTS or not self._starts(info, args):
             return NotImplemented
-        with self._tap.reentered():
+        with self._hook.reentered():
             if is_composite(info.func):
                 return call_composite(info.func, args, kwargs)
             return self._by_rows(info, args, kwargs)
@@ -147,7 +147,7 @@ class RowSplitter:
     # Starting and extending a chain
 
     def _may_defer(self) -> bool:
-        return self.rule is not None and not self._is_suspended and self._tap.is_on() and not is_storing_gradient()
+        return self.rule is not None and not self._is_suspended and self._hook.is_on() and not is_storing_gradient()
 
     def _starts(self, info: OperatorInfo, args: tuple[Any, ...]) -> bool:
         rule = self.rule

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from .dispatch import TAP_KEY, DispatchMode, call_unseen, count_modes, has_own_dispatch, is_inside_backward
+from .dispatch import HOOK_KEY, DispatchMode, call_unseen, count_modes, has_own_dispatch, is_inside_backward
 from .memory import CAN_SWAP
 from .modes import are_modes_bypassed
 from .operator_traits import BARE_VIEWS
@@ -32,7 +32,7 @@ _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 
 
-class Tap(ABC):
+class DispatchHook(ABC):
     """The handler gets operators on plain tensors, after autograd and autocast. Its own operators are not seen."""
 
     def __init__(self, handler: Handler) -> None:
@@ -42,12 +42,12 @@ class Tap(ABC):
     def on(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
-    def idle(self, on_need: Callable[[], None]) -> AbstractContextManager[Any]:
-        """Like ``on``, at plain speed and to the same bits, with no call of the handler until ``wake``."""
+    def bypassed(self, on_need: Callable[[], None]) -> AbstractContextManager[Any]:
+        """Like ``on``, at plain speed and to the same bits, with no call of the handler until ``resume``."""
 
-    def wake(self) -> bool:
-        """Say whether that lasts: backward and inference mode put the dispatcher's settings back when they end."""
-        self._wake()
+    def resume(self) -> bool:
+        """End a bypass, and say whether that lasts: backward and inference mode restore the keys when they end."""
+        self._resume()
         return not (is_inside_backward() or torch.is_inference_mode_enabled())
 
     @abstractmethod
@@ -60,27 +60,27 @@ class Tap(ABC):
 
     @abstractmethod
     def is_on(self) -> bool:
-        """Whether it is on for this thread, and this is outside the handler. An idle tap may say either."""
+        """Whether it is on for this thread, and this is outside the handler. A bypassed hook may say either."""
 
     @abstractmethod
     def may_switch(self, is_on: bool) -> bool:
         """Whether it can now be switched off, if ``is_on``, or else on until further notice."""
 
     @abstractmethod
-    def _wake(self) -> None: ...
+    def _resume(self) -> None: ...
 
 
-class KeyTap(Tap):
+class KeyHook(DispatchHook):
     """A fallback on a key just below ``Python``. So modes and subclasses run first, and what they call comes here."""
 
     def on(self) -> AbstractContextManager[Any]:
         return self._receiving(is_included=True)
 
-    def idle(self, on_need: Callable[[], None]) -> AbstractContextManager[Any]:
+    def bypassed(self, on_need: Callable[[], None]) -> AbstractContextManager[Any]:
         return self._receiving(is_included=False)
 
     def reentered(self) -> AbstractContextManager[Any]:
-        return torch._C._SetExcludeDispatchKeyGuard(TAP_KEY, False)
+        return torch._C._SetExcludeDispatchKeyGuard(HOOK_KEY, False)
 
     @contextmanager
     def hiding_views(self) -> Iterator[None]:
@@ -88,34 +88,34 @@ class KeyTap(Tap):
         library = torch._C._dispatch_library("IMPL", "aten", "")
         try:
             for name in _HIDDEN_NAMES:
-                library.impl(name, TAP_KEY, torch.library.fallthrough_kernel)
+                library.impl(name, HOOK_KEY, torch.library.fallthrough_kernel)
             yield
         finally:
             library.reset()
 
     def is_on(self) -> bool:
-        return _receiver is self and _is_included(TAP_KEY) and (not _is_excluded(TAP_KEY) or are_modes_bypassed())
+        return _receiver is self and _is_included(HOOK_KEY) and (not _is_excluded(HOOK_KEY) or are_modes_bypassed())
 
     def may_switch(self, is_on: bool) -> bool:
         return True
 
-    def _wake(self) -> None:
-        _include(TAP_KEY, True)
+    def _resume(self) -> None:
+        _include(HOOK_KEY, True)
 
     @contextmanager
     def _receiving(self, is_included: bool) -> Iterator[None]:
         global _receiver
-        before, was_included = _receiver, _is_included(TAP_KEY)
+        before, was_included = _receiver, _is_included(HOOK_KEY)
         _receiver = self
-        _include(TAP_KEY, is_included)
+        _include(HOOK_KEY, is_included)
         try:
             yield
         finally:
-            _include(TAP_KEY, was_included)
+            _include(HOOK_KEY, was_included)
             _receiver = before
 
 
-class ModeTap(Tap):
+class ModeHook(DispatchHook):
     """Some of PyTorch's formulas (the gradient of ``prod``, for one) round differently while any mode is on."""
 
     def __init__(self, handler: Handler) -> None:
@@ -126,7 +126,7 @@ class ModeTap(Tap):
         return self._mode
 
     @contextmanager
-    def idle(self, on_need: Callable[[], None]) -> Iterator[None]:
+    def bypassed(self, on_need: Callable[[], None]) -> Iterator[None]:
         """The mode is on the stack, for those formulas, and the dispatcher calls no mode."""
         if count_modes():  # The caller's own would not be called either.
             with self._mode:
@@ -141,7 +141,7 @@ class ModeTap(Tap):
 
         # `detach` calls the top mode directly, taking it off the stack meanwhile. Putting it back on an empty stack
         # would switch dispatch on again, hence the one below.
-        with _Mode(ModeTap(call_unseen)), self._mode, replaced(TorchDispatchMode, {"__enter__": entering}):
+        with _Mode(ModeHook(call_unseen)), self._mode, replaced(TorchDispatchMode, {"__enter__": entering}):
             for key in _MODE_KEYS:
                 _include(key, False)
             yield
@@ -159,7 +159,7 @@ class ModeTap(Tap):
         """Modes leave in the order in which they came."""
         return count_modes() == is_on
 
-    def _wake(self) -> None:
+    def _resume(self) -> None:
         for key in _MODE_KEYS:
             _include(key, True)
 
@@ -167,9 +167,9 @@ class ModeTap(Tap):
 class _Mode(DispatchMode):
     hidden: frozenset[int] = frozenset()
 
-    def __init__(self, tap: Tap) -> None:
+    def __init__(self, hook: DispatchHook) -> None:
         super().__init__()
-        self._tap = tap
+        self._hook = hook
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -178,11 +178,11 @@ class _Mode(DispatchMode):
             return NotImplemented  # The subclass runs first, and the operators that it calls come here.
         if id(func) in self.hidden:
             return func._op(*args, **kwargs or {})
-        return self._tap.handler(func, args, kwargs or {})
+        return self._hook.handler(func, args, kwargs or {})
 
 
-def open_tap(handler: Handler) -> Tap:
-    return KeyTap(handler) if _claim_key() else ModeTap(handler)
+def make_dispatch_hook(handler: Handler) -> DispatchHook:
+    return KeyHook(handler) if _claim_key() else ModeHook(handler)
 
 
 # The result of these becomes a Parameter or another subclass, which it cannot once Python has seen it.
@@ -191,28 +191,28 @@ _HIDDEN_NAMES = {name.removeprefix("aten.").removesuffix(".default") for name in
 
 
 def _switch_off(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A guard that outlives a tap, as ``inference_mode(False)`` may, includes the key again when it ends."""
-    _include(TAP_KEY, False)
+    """A guard that outlives a dispatch hook, as ``inference_mode(False)`` may, includes the key again when it ends."""
+    _include(HOOK_KEY, False)
     return func._op(*args, **kwargs)
 
 
-_receiver: Tap = KeyTap(_switch_off)
+_receiver: DispatchHook = KeyHook(_switch_off)
 
 
 def _fallback(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _exclude(TAP_KEY, True)
+    _exclude(HOOK_KEY, True)
     try:
         return _receiver.handler(func, args, kwargs)
     finally:
-        _exclude(TAP_KEY, False)
+        _exclude(HOOK_KEY, False)
 
 
 @cache
 def _claim_key() -> list[torch.library.Library]:
-    """For good, which other code does not notice: the key is off on every thread until a tap includes it."""
-    both = torch._C.DispatchKeySet(TAP_KEY).add(torch._C.DispatchKey.Python)
+    """For good, which other code does not notice: the key is off on every thread until a dispatch hook includes it."""
+    both = torch._C.DispatchKeySet(HOOK_KEY).add(torch._C.DispatchKey.Python)
     # Older releases have it above `Python`, where it would be off while a subclass runs.
-    if both.highestPriorityTypeId() == TAP_KEY or torch._C._dispatch_has_backend_fallback(TAP_KEY):
+    if both.highestPriorityTypeId() == HOOK_KEY or torch._C._dispatch_has_backend_fallback(HOOK_KEY):
         return []
     every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     every.fallback(_fallback, "Fake")

@@ -1,4 +1,4 @@
-"""Both taps hand over the operators on plain tensors, and nothing else changes."""
+"""Both dispatch hooks hand over the operators on plain tensors, and nothing else changes."""
 
 import threading
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from watching import is_watched, needs_key
 
-from tightfit.engine.compat import taps
+from tightfit.engine.compat import dispatch_hooks
 from tightfit.engine.compat.dispatch import without_modes
 from tightfit.engine.compat.tensors import storage_of
 from tightfit.engine.memory.tier import free
@@ -57,93 +57,93 @@ def listening():
         seen.append(func.overloadpacket.__name__)
         return func(*args, **kwargs)
 
-    return taps.open_tap(handler), seen
+    return dispatch_hooks.make_dispatch_hook(handler), seen
 
 
-def test_only_this_thread_is_seen_and_only_while_the_tap_is_on(either_tap):
-    (tap, seen), x = listening(), torch.ones(3)
-    with tap.on():
+def test_only_this_thread_is_seen_and_only_while_the_hook_is_on(either_hook):
+    (hook, seen), x = listening(), torch.ones(3)
+    with hook.on():
         x.sin()
         with without_modes():
             x.cos()
         (thread := threading.Thread(target=x.tan)).start()
         thread.join()
-        assert tap.is_on()
+        assert hook.is_on()
     x.exp()
-    assert seen == ["sin"] and not (tap.is_on() or is_watched())
+    assert seen == ["sin"] and not (hook.is_on() or is_watched())
 
 
-def test_a_handler_gets_its_own_operators_only_if_it_asks(either_tap):
+def test_a_handler_gets_its_own_operators_only_if_it_asks(either_hook):
     seen = []
 
     def handler(func, args, kwargs):
         seen.append(func.overloadpacket.__name__)
         if seen == ["sin"]:
             args[0].cos()
-            with tap.reentered():
+            with hook.reentered():
                 args[0].tan()
             args[0].exp()
         return func(*args, **kwargs)
 
-    tap, x = taps.open_tap(handler), torch.ones(3)
-    with tap.on():
+    hook, x = dispatch_hooks.make_dispatch_hook(handler), torch.ones(3)
+    with hook.on():
         x.sin().neg()
     assert seen == ["sin", "tan", "neg"]
 
 
-def test_the_tap_is_still_on_after_an_operator_s_error(either_tap):
-    (tap, seen), x, y = listening(), torch.ones(3), torch.ones(4)
-    with tap.on():
+def test_the_hook_is_still_on_after_an_operator_s_error(either_hook):
+    (hook, seen), x, y = listening(), torch.ones(3), torch.ones(4)
+    with hook.on():
         with pytest.raises(RuntimeError, match="must match the size"):
             x + y
         x.neg()
     assert seen == ["add", "neg"]
 
 
-def test_an_idle_tap_sees_nothing_until_it_wakes(either_tap):
-    (tap, seen), x = listening(), torch.ones(3)
-    with tap.idle(lambda: None):
+def test_a_bypassed_hook_sees_nothing_until_it_resumes(either_hook):
+    (hook, seen), x = listening(), torch.ones(3)
+    with hook.bypassed(lambda: None):
         x.sin()
-        assert tap.wake()
+        assert hook.resume()
         x.cos()
     x.tan()
     assert seen == ["cos"]
 
 
-def test_a_wake_in_inference_mode_is_said_not_to_last(either_tap):
-    tap, _ = listening()
-    with tap.idle(lambda: None), torch.inference_mode():
-        assert not tap.wake()
+def test_resuming_in_inference_mode_is_said_not_to_last(either_hook):
+    hook, _ = listening()
+    with hook.bypassed(lambda: None), torch.inference_mode():
+        assert not hook.resume()
 
 
-@pytest.mark.skipif(not taps.HIDDEN_VIEWS, reason="this torch cannot keep a freed storage's size")
+@pytest.mark.skipif(not dispatch_hooks.HIDDEN_VIEWS, reason="this torch cannot keep a freed storage's size")
 @pytest.mark.parametrize("name", VIEWS)
-def test_a_hidden_view_needs_no_memory_and_calls_nothing_that_is_seen(either_tap, name):
-    (tap, seen), x = listening(), torch.ones(4, 1, 6)
-    assert set(VIEWS) == {name.split(".")[1] for name in taps.HIDDEN_VIEWS}
+def test_a_hidden_view_needs_no_memory_and_calls_nothing_that_is_seen(either_hook, name):
+    (hook, seen), x = listening(), torch.ones(4, 1, 6)
+    assert set(VIEWS) == {name.split(".")[1] for name in dispatch_hooks.HIDDEN_VIEWS}
     free(storage_of(x))
-    with tap.on():
-        with tap.hiding_views():
+    with hook.on():
+        with hook.hiding_views():
             VIEWS[name](x)
         x.view(-1)
     assert seen == ["view"]
 
 
-def test_what_a_subclass_computes_for_a_hidden_view_is_seen(either_tap):
-    (tap, seen), x = listening(), Doubled(torch.ones(2, 3))
-    with tap.on(), tap.hiding_views(), torch.no_grad():
+def test_what_a_subclass_computes_for_a_hidden_view_is_seen(either_hook):
+    (hook, seen), x = listening(), Doubled(torch.ones(2, 3))
+    with hook.on(), hook.hiding_views(), torch.no_grad():
         assert x.t().shape == (3, 2)
     assert "mul" in seen
 
 
-def test_a_mode_inside_the_tap_works_and_hides_nothing(either_tap):
-    (tap, seen), x = listening(), torch.ones(4, 4)
-    with tap.on(), FlopCounterMode(display=False) as counter:
+def test_a_mode_inside_the_hook_works_and_hides_nothing(either_hook):
+    (hook, seen), x = listening(), torch.ones(4, 4)
+    with hook.on(), FlopCounterMode(display=False) as counter:
         x @ x
     assert "mm" in seen and counter.get_total_flops() == 2 * 4**3
 
 
-def test_a_tensor_can_become_a_subclass(either_tap):
+def test_a_tensor_can_become_a_subclass(either_hook):
     class Marked(torch.Tensor):
         pass
 
@@ -162,5 +162,5 @@ def test_a_key_that_a_guard_puts_back_goes_off_again():
 
 @needs_key
 def test_a_key_that_is_taken_is_left_alone():
-    assert torch._C._dispatch_has_backend_fallback(taps.TAP_KEY)
-    assert not taps._claim_key.__wrapped__()
+    assert torch._C._dispatch_has_backend_fallback(dispatch_hooks.HOOK_KEY)
+    assert not dispatch_hooks._claim_key.__wrapped__()
