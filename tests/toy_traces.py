@@ -4,7 +4,7 @@ import random
 
 from tightfit.engine.planning.costs import Costs
 from tightfit.engine.planning.step import StepShape, early_parameters
-from tightfit.engine.residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
+from tightfit.engine.residency.trace import GRADIENT_READY, Kind, Operator, Parameter, Storage, Trace
 from tightfit.engine.spec.options import Strategy
 from tightfit.engine.strategies.problem import Problem
 
@@ -47,7 +47,7 @@ def stack(layers=8, width=64 * MIB, weight=32 * MIB, product=2e-3, trained=True,
         operators[-1].frees = (outer, *[x] * (unit > 0), *[gradient] * (not trained))
         if trained:
             operators.append(
-                Operator(DELIVER, (gradient,), frees=(gradient,), unit=unit, backward=True, parameter=unit)
+                Operator(GRADIENT_READY, (gradient,), frees=(gradient,), unit=unit, backward=True, parameter=unit)
             )
     operators[-1].frees += (flowing,)
     parameters = [Parameter(unit, storages[unit].nbytes, 2) for unit in range(layers) if trained]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..compat.tensors import inner_tensors
 from ..planning.costs import Costs
-from ..planning.step import StepShape, deliveries
+from ..planning.step import StepShape, gradient_ready_positions
 from ..profiling.recorder import Recorder
 from ..profiling.units import Unit, find_regions, find_units
 from ..profiling.unsplit import PiecesRecorder
@@ -123,7 +123,7 @@ class Recording:
             trace.whole = None
         for each in filter(None, (trace, trace.whole)):
             if self.kind.is_driven:
-                _free_delivered_gradients(each)
+                _free_ready_gradients(each)
             for index, storage in enumerate(each.storages):
                 if storage.owner is not None and not each.touches[index]:
                     # The last step's gradient, which the script clears on its way. It leaves first, unplanned.
@@ -149,10 +149,15 @@ def _weight_storages(runtime: Runtime, tensors: TensorRegistry, units: list[Unit
     return weights
 
 
-def _free_delivered_gradients(trace: Trace) -> None:
+def _free_ready_gradients(trace: Trace) -> None:
     """A traced pass keeps them for its update. How long they live under a plan is the plan's choice."""
-    delivered = {index for places in deliveries(trace).values() for p in places for index in trace.operators[p].reads}
+    ready = {
+        index
+        for places in gradient_ready_positions(trace).values()
+        for p in places
+        for index in trace.operators[p].reads
+    }
     freed = {index for operator in trace.operators for index in operator.frees}
-    for index in sorted(delivered - freed):
+    for index in sorted(ready - freed):
         if trace.storages[index].kind is Kind.GRADIENT:
             trace.operators[trace.touches[index][-1]].frees += (index,)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ..planning.baseline import ordinary_peak
 from ..planning.costs import Costs
-from ..planning.step import StepShape, deliveries, early_parameters
+from ..planning.step import StepShape, early_parameters, gradient_ready_positions
 from ..planning.timeline import live_bytes
 from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.graph import Value
@@ -232,7 +232,7 @@ class Plans:
         for kind in self.kinds.values():
             if not kind.is_driven and kind.layout == self._tensors.layout:
                 trace = self._script_problem(kind).plain.one_pass
-                stepped = deliveries(trace)
+                stepped = gradient_ready_positions(trace)
                 others = (p.nbytes * p.states for number, p in enumerate(trace.parameters) if number not in stepped)
                 peaks.append(ordinary_peak([trace], StepShape()) + sum(others))
         return max(peaks)

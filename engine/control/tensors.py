@@ -14,7 +14,7 @@ from ..compat.tensors import inner_tensors
 from ..profiling.reachable import reachable
 from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.graph import Value
-from ..residency.trace import DELIVER, SMALLEST_MOVED
+from ..residency.trace import GRADIENT_READY, SMALLEST_MOVED
 from ..runtime.operators import is_plain, tensors_in
 from ..runtime.runtime import Runtime
 from .borrowed import keep_other_views
@@ -142,9 +142,9 @@ class TensorRegistry:
 
     def _ready(self, number: int, weight: Tensor) -> None:
         interceptor = self._runtime.interceptor
-        if weight.grad is not None and not interceptor.executor.skips(DELIVER):
+        if weight.grad is not None and not interceptor.executor.skips(GRADIENT_READY):
             with interceptor.paused():
-                interceptor.executor.deliver(number, weight.grad)
+                interceptor.executor.on_gradient_ready(number, weight.grad)
 
 
 def _subclasses(kind: type) -> list[type]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..residency.trace import Kind, Storage, Trace
 from ..spec.budget import MIB
-from .step import deliveries
+from .step import gradient_ready_positions
 
 
 def lane_bytes(trained_bytes: int, processes: int, for_gpu: bool) -> int:
@@ -41,7 +41,7 @@ def as_sharded(trace: Trace, homes: Mapping[int, int | None], bucket_bytes: int,
         parameter if homes.get(index, index) == index else replace(parameter, nbytes=0, states=0)
         for index, parameter in enumerate(trace.parameters)
     ]
-    for index, positions in deliveries(trace).items():
+    for index, positions in gradient_ready_positions(trace).items():
         if index not in homes:
             continue
         for position in positions:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ..residency.trace import DELIVER, UPDATE, Kind, Operator, Storage, Trace, piece_bytes
+from ..residency.trace import GRADIENT_READY, UPDATE, Kind, Operator, Storage, Trace, piece_bytes
 from .costs import Costs
 
 
@@ -27,7 +27,7 @@ def early_parameters(traces: Sequence[Trace]) -> set[int]:
     unsafe: set[int] = set()
     for trace in traces:
         holders = Counter(parameter.storage for parameter in trace.parameters)
-        for index, positions in deliveries(trace).items():
+        for index, positions in gradient_ready_positions(trace).items():
             storage = trace.parameters[index].storage
             read_later = max(trace.touches[storage], default=-1) > positions[0]
             (unsafe if len(positions) > 1 or read_later or holders[storage] > 1 else safe).add(index)
@@ -43,18 +43,18 @@ def with_updates(
     """
     operators = [replace(operator) for operator in trace.operators]
     step = Trace(list(trace.storages), operators, trace.units, trace.parameters, whole=trace.whole)
-    delivered = deliveries(trace)
+    ready_at = gradient_ready_positions(trace)
     largest = max(trace.parameters, key=lambda parameter: parameter.nbytes, default=None)
     for index, parameter in enumerate(trace.parameters):
-        positions = delivered.get(index, [])
+        positions = ready_at.get(index, [])
         if not (positions or idle_too):
             continue
         states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
         is_summed = shape.reduces or shape.passes > 1 or len(positions) != 1
         sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if is_summed else 0)
-        for delivery in (operators[position] for position in positions if sums):
-            delivery.streams = delivery.writes = sums[:1]
-            delivery.seconds += costs.kernel_seconds(0, 3 * parameter.nbytes)
+        for ready in (operators[position] for position in positions if sums):
+            ready.streams = ready.writes = sums[:1]
+            ready.seconds += costs.kernel_seconds(0, 3 * parameter.nbytes)
         if not is_last:
             continue
         if index in early and positions:
@@ -77,11 +77,11 @@ def with_updates(
     return step
 
 
-def deliveries(trace: Trace) -> dict[int, list[int]]:
+def gradient_ready_positions(trace: Trace) -> dict[int, list[int]]:
     """For each parameter that gets a gradient, the positions at which one arrives."""
     found: dict[int, list[int]] = {}
     for position, operator in enumerate(trace.operators):
-        if operator.name == DELIVER and operator.parameter is not None:
+        if operator.name == GRADIENT_READY and operator.parameter is not None:
             found.setdefault(operator.parameter, []).append(position)
     return found
 
@@ -93,9 +93,9 @@ def _add(step: Trace, index: int, kind: Kind, count: int) -> tuple[int, ...]:
     return tuple(range(len(step.storages) - count, len(step.storages)))
 
 
-def _keep_gradient(step: Trace, trace: Trace, delivery: int) -> tuple[int, ...]:
-    """Move the death of a delivered gradient to the step's newest operator."""
-    gradients = trace.operators[delivery].reads
+def _keep_gradient(step: Trace, trace: Trace, ready_at: int) -> tuple[int, ...]:
+    """Move the death of a ready gradient to the step's newest operator."""
+    gradients = trace.operators[ready_at].reads
     for gradient in gradients:
         # Several parameters' gradients may be views of one storage, whose death has then moved before.
         earlier = step.operators[len(trace.operators) :] if gradient in trace.deaths else []

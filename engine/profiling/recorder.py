@@ -10,7 +10,7 @@ from ..compat.autograd import next_node_number, running_node_number
 from ..compat.dispatch_hooks import HIDDEN_VIEWS
 from ..planning.costs import Costs
 from ..residency.graph import Value
-from ..residency.trace import DELIVER, Kind, Operator, Parameter, Storage, Trace
+from ..residency.trace import GRADIENT_READY, Kind, Operator, Parameter, Storage, Trace
 from ..runtime.estimates import Estimate
 from ..runtime.events import Event
 from .pricing import modelled_seconds
@@ -88,13 +88,13 @@ class Recorder:
             self._peak = self._alive
             self._on_peak(self._peak)
 
-    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None:
+    def gradient_ready(self, parameter: int, gradient: Sequence[Value]) -> None:
         reads = self._name(gradient)
         for index in reads:
             if self._storages[index].kind is Kind.ACTIVATION:
                 self._storages[index].kind = Kind.GRADIENT
         self._operators.append(
-            Operator(DELIVER, reads, host_seconds=0.0, unit=self._unit, backward=True, parameter=parameter)
+            Operator(GRADIENT_READY, reads, host_seconds=0.0, unit=self._unit, backward=True, parameter=parameter)
         )
         self._sequence_numbers += [] if self.in_backward else [next_node_number()]
 

@@ -46,10 +46,10 @@ class PiecesRecorder(Recorder):
             self._whole.operator(replace(event, reads=reads, written=written, made=made, recipe=recipe))
         super().operator(event)
 
-    def delivery(self, parameter: int, gradient: Sequence[Value]) -> None:
+    def gradient_ready(self, parameter: int, gradient: Sequence[Value]) -> None:
         self._catch_up()
-        self._whole.delivery(parameter, self._in_whole(gradient))
-        super().delivery(parameter, gradient)
+        self._whole.gradient_ready(parameter, self._in_whole(gradient))
+        super().gradient_ready(parameter, gradient)
 
     def death(self, value: Value) -> None:
         self._dying += self._in_whole([value])

@@ -11,7 +11,7 @@ SMALLEST_MOVED = 4096
 PIECE = 4 * 2**20
 # Where copies overlap compute, one piece arrives and one leaves while a third is computed on.
 WINDOW_PIECES = 3
-DELIVER, UPDATE = "tightfit.deliver", "tightfit.update"
+GRADIENT_READY, UPDATE = "tightfit.deliver", "tightfit.update"
 
 
 def piece_bytes(nbytes: int, overlaps: bool) -> int:
@@ -73,7 +73,7 @@ class Operator:
     workspace: int = 0
     unit: int = 0
     backward: bool = False
-    parameter: int | None = None  # of DELIVER and UPDATE
+    parameter: int | None = None  # of GRADIENT_READY and UPDATE
 
     @property
     def is_view(self) -> bool:

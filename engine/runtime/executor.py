@@ -53,7 +53,7 @@ class Executor:
         """Do what is due before the next operator, and say whether to record it for replay."""
         return False
 
-    def deliver(self, parameter: int, gradient: Tensor) -> None:
+    def on_gradient_ready(self, parameter: int, gradient: Tensor) -> None:
         """A parameter's gradient has arrived, and ``skips`` has declined. The runtime is paused."""
 
     def before_write(self, value: Value) -> None:
@@ -86,10 +86,10 @@ class Executor:
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of an operator that needs nothing, or else NotImplemented."""
         storages = self.storages
-        if not info.is_lone_view or storages.lingering:
+        if not info.is_lone_view or storages.locked_for_next:
             return NotImplemented
         if storages.dead:
-            storages.bury()
+            storages.collect()
         if storages.is_ready(args[0], False) and self.skips(info.name):
             return info.call(*args, **kwargs)
         return NotImplemented
@@ -97,7 +97,7 @@ class Executor:
     def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Event:
         ledger, storages = self.ledger, self.storages
         if storages.dead:
-            storages.bury()
+            storages.collect()
         event = Event(info, args, kwargs, [])
         is_simple = self._collect(args, event.reads)
         if kwargs:
@@ -113,8 +113,8 @@ class Executor:
                 self._compute(event, record and is_simple and info.replayable)
         finally:
             ledger.unlock(event.reads)
-            if storages.lingering:
-                storages.let_go()
+            if storages.locked_for_next:
+                storages.unlock_after_operator()
         return event
 
     def _collect(self, items: Any, values: list[Value]) -> bool:

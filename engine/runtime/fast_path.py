@@ -4,7 +4,7 @@ An operator takes this path if it needs no recipe, and its inputs and what its r
 eviction on demand. Any other takes the slow path, through the interceptor and the executor.
 
 It runs between kernels, with the processor's caches cold, where a Python call costs several times its usual price.
-Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``bury``.
+Hence one long function, which repeats the usual cases of ``Storages.is_ready``, ``count`` and ``collect``.
 """
 
 from typing import Any
@@ -33,18 +33,18 @@ def fast_path(
     rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, splitter: RowSplitter, slow_path: Handler
 ) -> Handler:
     ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
-    lingering, is_usable, note_death = storages.lingering, storages.is_usable, dead.append
+    locked_for_next, is_usable, note_death = storages.locked_for_next, storages.is_usable, dead.append
     device, where = storages.device, storages.device.torch_device
     on_cpu = where.type == "cpu"
 
     def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = cursor.position
         expected, call, entry, has_actions, is_named = rows[position]
-        if func is not expected or cursor.is_lost or lingering:
+        if func is not expected or cursor.is_lost or locked_for_next:
             return slow_path(func, args, kwargs)
         while dead:
             if (reference := dead[-1]).value is not None or known.get(reference.key) is not reference:
-                storages.bury()
+                storages.collect()
                 break
             del dead[-1], known[reference.key]
             ledger.resident_bytes -= reference.nbytes

@@ -13,7 +13,7 @@ from ..compat.dispatch import is_in_backward
 from ..compat.dispatch_hooks import HIDDEN_VIEWS, Handler
 from ..residency.graph import Recipe, Value
 from ..residency.plan import Plan
-from ..residency.trace import DELIVER, Trace
+from ..residency.trace import GRADIENT_READY, Trace
 from .cursor import Cursor
 from .estimates import Estimate
 from .events import Event
@@ -85,8 +85,8 @@ class Follower(Executor):
     def advance(self, name: str, reads: Sequence[Value]) -> bool:
         return self._cursor.advance(name, reads)
 
-    def deliver(self, parameter: int, gradient: Tensor) -> None:
-        self._cursor.advance(DELIVER, ())
+    def on_gradient_ready(self, parameter: int, gradient: Tensor) -> None:
+        self._cursor.advance(GRADIENT_READY, ())
 
     def _meet(self, storage: UntypedStorage) -> Value:
         return self._meet_in_pass(storage)

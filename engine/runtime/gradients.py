@@ -1,4 +1,4 @@
-"""Take each gradient as backward delivers it: add it to the step's sum, and update its weight if the step is ready.
+"""Take each gradient as soon as it is ready: add it to the step's sum, and update its weight if the plan says so.
 
 ``.grad`` is empty while backward runs, so that every pass of a step runs the same operators and one plan fits all.
 Until then it holds the sums, which a loss function may read, clear, or add to by a backward of its own.
@@ -17,7 +17,7 @@ from ..compat.autograd import run_after_other_hooks
 from ..compat.optimizers import note_step
 from ..compat.tensors import is_wrapper
 from ..residency.graph import Value
-from ..residency.trace import DELIVER
+from ..residency.trace import GRADIENT_READY
 from ..spec.errors import Unsupported
 from ..spec.spelling import setting
 from .dense import has_gaps, without_gaps
@@ -59,7 +59,7 @@ class Gradients:
         self._done: set[int] = set()
         self._sums: dict[int, Tensor] | None = None
         self._hooks = [
-            weight.register_post_accumulate_grad_hook(partial(self._deliver, index))
+            weight.register_post_accumulate_grad_hook(partial(self._on_gradient_ready, index))
             for index, weight in enumerate(self.weights)
         ]
 
@@ -146,7 +146,7 @@ class Gradients:
             if weight.grad is not None and not (is_hooked and self._shows_sums):
                 self._sums[index], weight.grad = weight.grad, None
 
-    def _deliver(self, index: int, weight: Tensor) -> None:
+    def _on_gradient_ready(self, index: int, weight: Tensor) -> None:
         if (sums := self._sums) is None or (gradient := weight.grad) is None:
             return
         weight.grad = None
@@ -167,11 +167,11 @@ class Gradients:
         if is_wrapper(gradient) and index in sums and not executor.is_dry_run:
             gradient = sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.
         is_only_kept = not (self.reducer or index in sums or index in self._early or index in self.absent_sums)
-        if is_only_kept and executor.skips(DELIVER):
+        if is_only_kept and executor.skips(GRADIENT_READY):
             sums[index] = gradient
             return
         with interceptor.paused():
-            executor.deliver(index, gradient)
+            executor.on_gradient_ready(index, gradient)
             if executor.is_dry_run:
                 return
             total = self._add(index, gradient, sums.pop(index, None))
@@ -206,7 +206,7 @@ class Gradients:
             self.reach_update(index, updater.flush)
             self._update(updater, rules[number], index, weight.grad)
             weight.grad = None
-            self._interceptor.storages.bury()
+            self._interceptor.storages.collect()
         updater.flush()
         self.reach_update(None, updater.flush)
 

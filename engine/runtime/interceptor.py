@@ -91,7 +91,7 @@ class Interceptor:
         self.busy = True
         try:
             with without_modes(), without_torch_function(), without_autocast(), torch.no_grad():
-                self.storages.bury()
+                self.storages.collect()
                 yield
         finally:
             self.busy = busy

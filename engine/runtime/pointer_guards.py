@@ -69,19 +69,19 @@ def _address(interceptor: Interceptor, value: Value) -> None:
     slot = value.payload.slot
     if slot and slot.addressable and not (value.consumers or value.recipe):
         # Most callers only compare addresses, so it is not loaded.
-        interceptor.storages.shed(interceptor.storages.lingering[-_ADDRESSES_AT_ONCE:])
+        interceptor.storages.shed(interceptor.storages.locked_for_next[-_ADDRESSES_AT_ONCE:])
         if not value.resident:
             value.locks += 1
-            interceptor.storages.lingering.append(value)
+            interceptor.storages.locked_for_next.append(value)
         return
-    interceptor.storages.linger(value)
+    interceptor.storages.lock_for_next(value)
     interceptor.ledger.prepare_write(value, keep_copy=True)
     interceptor.ledger.wrote(value)
 
 
 def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
-    interceptor.storages.linger(value)
+    interceptor.storages.lock_for_next(value)
     # A later plan would take a weight's slot from under the library. A data set keeps its own, which workers may read.
     if value.queue is not None and value.queue is not interceptor.ledger.transient:
         interceptor.storages.reclaim(value)
@@ -104,8 +104,8 @@ def _lend(interceptor: Interceptor, value: Value) -> None:
 
 def _in_turn(interceptor: Interceptor, value: Value) -> None:
     """The caller reads one storage after another, and is done with the earlier ones."""
-    interceptor.storages.let_go()
-    interceptor.storages.linger(value)
+    interceptor.storages.unlock_after_operator()
+    interceptor.storages.lock_for_next(value)
 
 
 _GUARDS = {

@@ -87,7 +87,7 @@ class Runtime:
         with self.prepared(), ExitStack() as stack:
             self._is_on = True
             stack.callback(setattr, self, "_is_on", False)
-            stack.callback(self.storages.let_go)
+            stack.callback(self.storages.unlock_after_operator)
             if self.is_bypassed and not watching:
                 interceptor.is_bypassing = True
                 stack.enter_context(interceptor.hook.bypassed(self.resume_watching))

@@ -52,7 +52,7 @@ class Storages:
         self.on_death: Callable[[Value], None] | None = None
         self.on_exhausted: Callable[[int], None] | None = None
         self.updated: dict[Value, str] = {}  # weights that this pass has already stepped, with their names
-        self.lingering: list[Value] = []  # locked until the next operator has run
+        self.locked_for_next: list[Value] = []  # resident until the next operator has run
         self.has_met_other_layouts = False  # sparse or nested ones, which have no one storage
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
@@ -84,7 +84,7 @@ class Storages:
     def is_ready(self, tensor: Tensor, is_written: bool) -> bool:
         """Whether an operator can use it with nothing to load, to refuse, or to note for a replay or a saved copy.
 
-        Call ``bury`` first.
+        Call ``collect`` first.
         """
         try:
             reference = self.known.get(id(storage_of(tensor)))
@@ -127,7 +127,7 @@ class Storages:
         self.before_eviction()
         return [reference.value for reference in self.known.values() if reference.value]
 
-    def bury(self) -> None:
+    def collect(self) -> None:
         """Tell the ledger of the storages that died."""
         while self.dead:
             reference = self.dead.pop()
@@ -171,16 +171,16 @@ class Storages:
             if value.payload.slot:
                 value.payload.slot.finish_copies()
 
-    def linger(self, value: Value) -> None:
+    def lock_for_next(self, value: Value) -> None:
         """Make a value resident, and keep it so until the next operator has run."""
         self.ledger.acquire([value])
         self.finish_copies([value])
-        self.lingering.append(value)
+        self.locked_for_next.append(value)
 
-    def let_go(self) -> None:
-        self.shed(self.lingering)
-        self.ledger.unlock(self.lingering)
-        self.lingering.clear()
+    def unlock_after_operator(self) -> None:
+        self.shed(self.locked_for_next)
+        self.ledger.unlock(self.locked_for_next)
+        self.locked_for_next.clear()
 
     def reclaim(self, value: Value) -> None:
         """Give a locked value ordinary memory again, and no slot."""

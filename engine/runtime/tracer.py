@@ -27,8 +27,8 @@ class Tracer(Executor):
     def advance(self, name: str, reads: Sequence[Value]) -> bool:
         return True
 
-    def deliver(self, parameter: int, gradient: Tensor) -> None:
-        self._observer.delivery(parameter, [] if gradient.is_sparse else [self.storages.value_of(gradient)])
+    def on_gradient_ready(self, parameter: int, gradient: Tensor) -> None:
+        self._observer.gradient_ready(parameter, [] if gradient.is_sparse else [self.storages.value_of(gradient)])
 
     def before_write(self, value: Value) -> None:
         if self.is_dry_run:  # Its place on the slow tier may be that of the process that trains.
@@ -38,7 +38,7 @@ class Tracer(Executor):
         self._observer.escape()
 
     def on_share(self, value: Value) -> None:
-        self.storages.linger(value)
+        self.storages.lock_for_next(value)
         self.before_write(value)
 
     def on_death(self, value: Value) -> None:

@@ -89,7 +89,7 @@ class Updater:
         with changing(storages, written, read, workspace):
             rule.apply(group)
         group.clear()
-        storages.bury()  # A gradient that has just died need not be saved.
+        storages.collect()  # A gradient that has just died need not be saved.
         for value in absent:
             storages.ledger.spill(value)
 

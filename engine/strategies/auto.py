@@ -12,7 +12,7 @@ from ..planning.joint import queued, serial
 from ..planning.joint.descent import Descent, Policy
 from ..planning.joint.layout import Layout
 from ..planning.joint.replays import Replays
-from ..planning.step import deliveries
+from ..planning.step import gradient_ready_positions
 from ..residency.plan import Plan
 from ..residency.trace import Kind, Trace
 from ..spec.budget import format_bytes
@@ -111,8 +111,8 @@ def _descent(problem: Problem, early: frozenset[int], replays: Replays, policy: 
 
 def _early_sets(problem: Problem) -> list[frozenset[int]]:
     """Updating a weight in backward frees its gradient, and costs a call of its own: so the largest go first."""
-    parameters, delivered, costs = problem.one_pass.parameters, deliveries(problem.one_pass), problem.costs
-    ranked = sorted(problem.early, key=lambda index: (-parameters[index].nbytes, delivered.get(index, [0])[0]))
+    parameters, ready_at, costs = problem.one_pass.parameters, gradient_ready_positions(problem.one_pass), problem.costs
+    ranked = sorted(problem.early, key=lambda index: (-parameters[index].nbytes, ready_at.get(index, [0])[0]))
     if costs.overlaps:
         return [frozenset(ranked)]
     total = sum(parameters[index].nbytes for index in ranked)

@@ -10,7 +10,7 @@ from ..planning.region.simulator import simulate_syn
 from ..planning.region.solver import REACH, lowest_peak, solve
 from ..planning.timeline import live_bytes
 from ..residency.plan import Plan
-from ..residency.trace import DELIVER, Kind, Trace
+from ..residency.trace import GRADIENT_READY, Kind, Trace
 from .problem import Problem, Room
 from .segments import Segment, find_segments, save_ahead, stream_weights
 
@@ -105,11 +105,11 @@ def _weights(problem: Problem, kept: dict[int, int]) -> dict[int, Weight]:
 
 
 def _kept_gradients(trace: Trace) -> dict[int, int]:
-    """For each weight whose gradient outlives its delivery, that gradient."""
+    """For each weight whose gradient outlives the hook that reports it ready, that gradient."""
     return {
         trace.parameters[operator.parameter].storage: index
         for position, operator in enumerate(trace.operators)
-        if operator.name == DELIVER and operator.parameter is not None
+        if operator.name == GRADIENT_READY and operator.parameter is not None
         for index in operator.reads
         if trace.operators[trace.deaths.get(index, position)].unit < 0
     }

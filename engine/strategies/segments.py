@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ..residency.plan import Plan
-from ..residency.trace import DELIVER, Kind, Trace
+from ..residency.trace import GRADIENT_READY, Kind, Trace
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _stream_companions(plan: Plan, trace: Trace, weights: Collection[int]) -> No
         for position in trace.touches[index]:
             plan.add(position + 1, "spill", index)
     for position, operator in enumerate(trace.operators):
-        if operator.name == DELIVER and operator.parameter in owners:
+        if operator.name == GRADIENT_READY and operator.parameter in owners:
             for index in operator.reads:
                 if trace.deaths.get(index, position) > position:
                     plan.add(position + 1, "spill", index)

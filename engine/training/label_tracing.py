@@ -113,14 +113,14 @@ class LabelTracer(TorchFunctionMode):
         parts = [part for part in index if isinstance(part, slice)]
         is_one_sample = bool(index) and isinstance(index[0], int)
         is_foreign = any(tensor not in self._recipes for tensor in tensors_in((args[1:], kwargs)))
-        if is_one_sample or is_foreign or not all(map(_suits_any_length, parts)):
+        if is_one_sample or is_foreign or not all(map(_fits_any_length, parts)):
             return None
         more, keywords = map_tensors((args[1:], kwargs), self._recipes.__getitem__)
         is_shift = func.__name__ == "__getitem__" and any(part.start == 1 for part in parts)
         return Recipe(func, (source, *more), keywords, source.is_shifted or is_shift)
 
 
-def _suits_any_length(part: slice) -> bool:
+def _fits_any_length(part: slice) -> bool:
     """An end that is counted from the start may be the watched batch's length."""
     return all(isinstance(bound, int | None) for bound in (part.start, part.stop)) and (part.stop or 0) <= 0
 

@@ -66,7 +66,7 @@ def fragmented(storages):
     tensors = {number: numbered(storages, 8 * MIB, number) for number in range(20)}
     bound = storages.device.used_bytes() + 10 * MIB
     tensors = {number: pair for number, pair in tensors.items() if number % 2}
-    storages.bury()
+    storages.collect()
     return tensors, bound
 
 
@@ -164,7 +164,7 @@ def test_pools_that_the_passes_no_longer_need_are_unpinned(open_storages, monkey
     storages = open_storages(MIB)
     tensors = spilled(storages, [16 * KIB] * 32)
     tensors = {number: pair for number, pair in tensors.items() if number % 4 == 0}  # one in each pool
-    storages.bury()
+    storages.collect()
     before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     for _ in range(4):
         storages.end_pass()
@@ -179,7 +179,7 @@ def test_ram_that_only_some_passes_need_is_not_pinned_again_and_again(open_stora
     for number in range(96):
         if number % 8 == 0:
             spilled(storages, [256 * KIB])
-            storages.bury()
+            storages.collect()
         storages.end_pass()
         sizes.append(storages.tier.pools.pinned_bytes)
     assert set(sizes[48:]) == {256 * KIB}
@@ -190,7 +190,7 @@ def test_what_went_to_the_disk_comes_back_when_the_ram_has_room(open_storages, d
     tensors = spilled(storages, [64 * KIB] * 4)
     assert len(disk_slots) == 2
     del tensors[0]
-    storages.bury()
+    storages.collect()
     for _ in range(4):
         storages.end_pass()
     assert sum(value.payload.slot.allocates_at_fetch for _, value in tensors.values()) == 2

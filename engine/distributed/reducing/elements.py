@@ -92,7 +92,7 @@ class Elements:
 
     def _make_room(self, nbytes: int) -> None:
         if self._gradients.is_managed:
-            self._storages.bury()
+            self._storages.collect()
             self._ledger.make_room(nbytes)
 
     def _value(self, tensor: Tensor) -> Value | None:

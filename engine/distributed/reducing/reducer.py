@@ -13,7 +13,7 @@ from functools import partial
 from torch import Tensor
 
 from ...control.controller import Controller
-from ...planning.step import deliveries
+from ...planning.step import gradient_ready_positions
 from ...residency.trace import Trace
 from ...runtime.gradients import Gradients
 from ...runtime.runtime import Runtime
@@ -59,7 +59,9 @@ class BucketReducer(ABC):
             self._packer = self._new_packer(gradients)
         indices = {n: self._indices[weight] for n, weight in enumerate(gradients.weights) if weight in self._indices}
         for trace in traces if not self._is_order_guessed else ():
-            self._orders.append(Counter({indices[n]: len(at) for n, at in deliveries(trace).items() if n in indices}))
+            self._orders.append(
+                Counter({indices[n]: len(at) for n, at in gradient_ready_positions(trace).items() if n in indices})
+            )
         return [self._as_reduced(trace, gradients) for trace in traces]
 
     def start(self) -> None:

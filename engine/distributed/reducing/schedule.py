@@ -1,4 +1,4 @@
-"""Pack weights into buckets, in the order in which backward delivers their gradients.
+"""Pack weights into buckets, in the order in which their gradients become ready.
 
 A bucket has a lane for each owner, with its elements: one lane in all, unless the job is sharded. Every process has the
 same schedule and sends every bucket of it, so that the collectives match whatever its own backward does.
