@@ -1,4 +1,4 @@
-"""Losses on logits, as models write them, and a way to run one whole or in pieces."""
+"""Losses on logits, as models write them, and a way to run one whole or in tiles."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from tightfit.engine.memory.select import select_device
-from tightfit.engine.runtime.rows.rule import Rule
 from tightfit.engine.runtime.runtime import Runtime
+from tightfit.engine.runtime.tiling.rule import Rule
 from tightfit.engine.spec.options import MemoryOptions
 
 # The width is odd, so that rows start at every alignment and end in a part of a vector.
@@ -61,11 +61,11 @@ LOSSES = {
 
 
 @contextmanager
-def runtime_on(classes=SMALL[-1], device="cpu", products=False, pieces=32):
-    """With ``classes`` None, nothing runs in pieces."""
+def runtime_on(classes=SMALL[-1], device="cpu", products=False, tiles=32):
+    """With ``classes`` None, nothing runs in tiles."""
     backend = select_device(device)
     runtime = Runtime(backend, backend.open_tier(MemoryOptions()))
-    runtime.interceptor.rows.follow(classes and Rule(frozenset({classes, classes - 3}), 2**40, products, pieces))
+    runtime.interceptor.tiler.follow(classes and Rule(frozenset({classes, classes - 3}), 2**40, products, tiles))
     try:
         with runtime.on():
             yield runtime
@@ -83,10 +83,10 @@ def head(shape=SMALL, device="cpu"):
     return layer, inputs, labels.to(device)
 
 
-def run(loss_of, in_pieces, autocast=None, shape=SMALL, device="cpu", **rule):
+def run(loss_of, in_tiles, autocast=None, shape=SMALL, device="cpu", **rule):
     """The loss and the gradients, and the tensors' peak in copies of the logits."""
     layer, inputs, labels = head(shape, device)
-    with runtime_on(shape[-1] if in_pieces else None, device, **rule) as runtime:
+    with runtime_on(shape[-1] if in_tiles else None, device, **rule) as runtime:
         with torch.autocast(device, autocast, enabled=autocast is not None):
             loss = loss_of(layer(inputs), labels)
         loss.backward()

@@ -78,7 +78,7 @@ def saving_and_loading(budget):
 
 
 def wide_activations(budget):
-    """The loss needs more than any of the model's operators, and its gradient more again. It has no pieces."""
+    """The loss needs more than any of the model's operators, and its gradient more again. It cannot be tiled."""
     model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, 4096))
     optimizer = torch.optim.AdamW(model.parameters())
     with fit(model, budget=budget):

@@ -73,7 +73,7 @@ class ScriptListener:
             with ExitStack() as switched_on:
                 if self._learns:
                     runtime.keeps_fast_paths = True
-                    runtime.interceptor.rows.follow(self._controller.plans.tiling())
+                    runtime.interceptor.tiler.follow(self._controller.plans.tiling())
                     # Also while the runtime is bypassed, or the result would depend on the budget.
                     switched_on.enter_context(torch.compiler.set_stance("force_eager"))
                     switched_on.callback(self._tensors.unhook)

@@ -372,7 +372,7 @@ class Controller:
                 self._last_traced = kind
                 if not self.runtime.kernels.are_real:
                     self.plans.take_back(kind)
-        self.runtime.interceptor.rows.follow(self.plans.tiling())
+        self.runtime.interceptor.tiler.follow(self.plans.tiling())
 
     def note_step(self, optimizer: Optimizer) -> None:
         """After one that the script has taken."""
@@ -474,14 +474,14 @@ class Controller:
     @contextmanager
     def tiling(self) -> Iterator[None]:
         """Call with the runtime on."""
-        rows = self.runtime.interceptor.rows
-        before = rows.rule
-        rows.follow(before or self.plans.tiling())
+        tiler = self.runtime.interceptor.tiler
+        before = tiler.rule
+        tiler.follow(before or self.plans.tiling())
         try:
             yield
         finally:
-            rows.let_go()
-            rows.follow(before)
+            tiler.let_go()
+            tiler.follow(before)
 
     def check(self) -> None:
         """Between steps: raise BudgetTooSmall if the run cannot go on. Its state is whole, and can be saved."""

@@ -23,13 +23,13 @@ from ..profiling.reachable import reachable
 from ..profiling.trials import Trials
 from ..residency.trace import Trace
 from ..runtime.estimates import Measured
-from ..runtime.rows.rule import ChainFinder
+from ..runtime.tiling.rule import ChainFinder
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall
 from .kinds import PassKind, Recording
 from .limits import FIRST_CALLS
 from .refusal import on_products
-from .splitting import Chains
+from .tiling import Chains
 
 if TYPE_CHECKING:
     from .controller import Controller

@@ -17,15 +17,15 @@ from ..planning.costs import Costs
 from ..planning.step import StepShape, gradient_ready_positions
 from ..profiling.recorder import Recorder
 from ..profiling.units import Unit, find_regions, find_units
-from ..profiling.unsplit import PiecesRecorder
+from ..profiling.untiled import TilingRecorder
 from ..residency.graph import Value
 from ..residency.trace import Kind, Parameter, Storage, Trace
 from ..runtime.follower import Follower
 from ..runtime.gradients import Gradients
 from ..runtime.operators import is_plain
 from ..runtime.reducer import Reducer
-from ..runtime.rows.rule import ChainFinder, Rule
 from ..runtime.runtime import Runtime
+from ..runtime.tiling.rule import ChainFinder, Rule
 from ..spec.options import MemoryOptions
 from .decision import Decision
 from .tensors import TensorRegistry
@@ -108,12 +108,12 @@ class Recording:
                 kind.summed.append(index)
 
     def recorder(self, on_peak: Callable[[int], None], is_dry_run: bool) -> Recorder:
-        """The rows' splitter must follow the kind's rule by now."""
+        """The tiler must follow the kind's rule by now."""
         arguments = self._storages, self._units, self._parameters, self._costs, self._is_modelled
         rule = self.kind.rule
         # A driven pass that only finds the chains must still show whether the budget will do, before its update.
         if isinstance(rule, Rule) or (rule and self.kind.is_driven and not is_dry_run):
-            return PiecesRecorder(self._runtime, *arguments, on_peak=on_peak)
+            return TilingRecorder(self._runtime, *arguments, on_peak=on_peak)
         return Recorder(*arguments, on_peak=on_peak)
 
     def finish(self, recorder: Recorder) -> Trace:

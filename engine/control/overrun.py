@@ -24,8 +24,8 @@ from ..profiling.shape_only import ShapeOnly
 from ..profiling.update_size import working_set
 from ..runtime.estimates import Estimate
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
-from ..runtime.rows.rule import ChainFinder
 from ..runtime.runtime import Runtime
+from ..runtime.tiling.rule import ChainFinder
 from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
 from .limits import FIRST_CALLS, Limits
@@ -147,7 +147,7 @@ class Overrun:
             undo.close()
 
     def _on_products(self) -> str:
-        rule = self._runtime.interceptor.rows.rule
+        rule = self._runtime.interceptor.tiler.rule
         found = rule.found if isinstance(rule, ChainFinder) else rule
         if found is None or found.splits_products:
             return ""
@@ -180,15 +180,15 @@ class _Shapes:
         self._shapes, self._may_fake = ShapeOnly(runtime.ledger), may_fake
         self._made: WeakSet[UntypedStorage] = WeakSet()
         self._fake: WeakSet[UntypedStorage] = WeakSet()
-        self._rows = runtime.interceptor.rows
+        self._tiler = runtime.interceptor.tiler
         self.most_bytes = self.output_bytes = 0
 
     def is_fake(self, tensor: Tensor) -> bool:
         return is_plain(tensor) and storage_of(tensor) in self._fake
 
     def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
-        # Between the pieces of a row-wise chain, its ends stay, and a few pieces wait for their next use.
-        held = sum(value.nbytes for value in set(self._rows.held))
+        # Between the tiles of a row-wise chain, its ends stay, and a few tiles wait for their next use.
+        held = sum(value.nbytes for value in set(self._tiler.held))
         between = held and held + (1 + _OPERANDS) * estimate.nbytes
         self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate), between)
         if not self._may_fake():

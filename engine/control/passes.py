@@ -61,7 +61,7 @@ class Passes:
 
     def start(self, way: PassKind | Recording | None, is_last: bool, is_dry_run: bool = False) -> None:
         """Follow a kind's plan, record a trace, or do neither. Call with the runtime on, unless it is bypassed."""
-        runtime, rows = self._runtime, self._runtime.interceptor.rows
+        runtime, tiler = self._runtime, self._runtime.interceptor.tiler
         runtime.ledger.replay_seconds = 0.0
         runtime.interceptor.update_plan.clear()
         kind = way.kind if isinstance(way, Recording) else way
@@ -70,8 +70,8 @@ class Passes:
             current.state, current.most_calls = State.BYPASSED, _DEEPER * kind.calls
         elif kind:
             with runtime.interceptor.paused(), current.cleanup as cleanup:
-                cleanup.callback(rows.follow, rows.rule)
-                rows.follow(kind.rule)
+                cleanup.callback(tiler.follow, tiler.rule)
+                tiler.follow(kind.rule)
                 if isinstance(way, Recording):
                     self._start_tracing(current, way, is_dry_run)
                 elif kind.follower and runtime.kernels.are_real:

@@ -18,16 +18,16 @@ from ..profiling.update_size import elementwise_bytes, update_bytes
 from ..residency.graph import Value
 from ..residency.trace import Kind
 from ..runtime.follower import Follower
-from ..runtime.rows.rule import ChainFinder, Rule
 from ..runtime.runtime import Runtime
+from ..runtime.tiling.rule import ChainFinder, Rule
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
 from ..strategies.problem import Problem
 from .decision import Decision, Leanest, decide
 from .kinds import Drive, PassKind, Recording
 from .limits import Limits
-from .splitting import Chains, plain_traces
 from .tensors import TensorRegistry
+from .tiling import Chains, plain_traces
 
 COUNTED_STEPS = 3  # those that a share is a share of
 

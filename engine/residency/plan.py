@@ -20,7 +20,7 @@ class Plan:
 
     strategy: str
     early: frozenset[int] = frozenset()  # the parameters that are updated in backward
-    by_rows: bool = False  # whether row-wise chains run in pieces, so that the trace is the one traced that way
+    by_rows: bool = False  # whether row-wise chains run in tiles, so that the trace is the one traced that way
     absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all

@@ -99,7 +99,7 @@ class Trace:
     units: list[str] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     number: int = 0  # of the pass that it stands for, from the start of the run
-    whole: "Trace | None" = None  # the same pass with no operator in pieces, if this one has any
+    whole: "Trace | None" = None  # the same pass with no operator in tiles, if this one has any
     is_half: bool = False  # whether it computes in 16 bits
     reads_data: bool = False  # whether the operators that run may depend on the values in the tensors
 

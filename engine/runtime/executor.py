@@ -23,8 +23,8 @@ from .events import Event
 from .kernels import Kernels
 from .operators import SCALARS, OperatorInfo, is_plain, tensors_in
 from .replay import make_recipe
-from .rows.splitter import RowSplitter
 from .storages import Storages
+from .tiling.tiler import Tiler
 
 
 class Executor:
@@ -41,7 +41,7 @@ class Executor:
         """Whether it does without being shown the commonest views, which traces leave out."""
         return False
 
-    def dispatch_before(self, slow_path: Handler, rows: RowSplitter) -> Handler:
+    def dispatch_before(self, slow_path: Handler, tiler: Tiler) -> Handler:
         """The function that PyTorch calls for each operator, given the interceptor's own."""
         return slow_path
 

@@ -17,9 +17,9 @@ from ..compat.tensors import storage_of
 from .cursor import Cursor
 from .kernels import Kernels
 from .operators import SCALARS, tensors_in
-from .rows.splitter import RowSplitter
 from .storages import Reference, Storages
 from .table import Entry, signature_of
+from .tiling.tiler import Tiler
 
 # For a storage that was made elsewhere, and for a sparse or nested tensor.
 _NOT_READY = (KeyError, NotImplementedError, RuntimeError, TypeError)
@@ -30,7 +30,7 @@ NO_ROW: Row = (None, None, None, False, False)
 
 
 def fast_path(
-    rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, splitter: RowSplitter, slow_path: Handler
+    rows: list[Row], cursor: Cursor, storages: Storages, kernels: Kernels, tiler: Tiler, slow_path: Handler
 ) -> Handler:
     ledger, known, counted, dead = storages.ledger, storages.known, storages.counted, storages.dead
     locked_for_next, is_usable, note_death = storages.locked_for_next, storages.is_usable, dead.append
@@ -88,7 +88,7 @@ def fast_path(
             or (signature != entry.admitted and not entry.admits(signature, kwargs))
             or resident + (needed if ledger.counts_workspace else estimate.nbytes) > ledger.limit
             or kernels.sees_all
-            or (entry.writes and splitter.sources)
+            or (entry.writes and tiler.sources)
             or device.shortfall(needed, resident) > 0
         ):
             return slow_path(func, args, kwargs)

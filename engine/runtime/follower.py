@@ -22,9 +22,9 @@ from .fast_path import NO_ROW, fast_path
 from .kernels import Kernels
 from .operators import OperatorInfo
 from .packed_masks import keep_as_bits
-from .rows.splitter import RowSplitter
 from .storages import Storages
 from .table import Entry, signature_of
+from .tiling.tiler import Tiler
 
 
 class Follower(Executor):
@@ -69,8 +69,8 @@ class Follower(Executor):
         cursor.position += 1
         return True
 
-    def dispatch_before(self, slow_path: Handler, rows: RowSplitter) -> Handler:
-        return fast_path(self._rows, self._cursor, self.storages, self.kernels, rows, slow_path)
+    def dispatch_before(self, slow_path: Handler, tiler: Tiler) -> Handler:
+        return fast_path(self._rows, self._cursor, self.storages, self.kernels, tiler, slow_path)
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if info.name in HIDDEN_VIEWS:

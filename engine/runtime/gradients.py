@@ -111,7 +111,7 @@ class Gradients:
     def step(self, skip: bool) -> None:
         """Update whichever of the optimizer's weights has a gradient, and clear those. Call with the runtime on."""
         if not skip:
-            with self._interceptor.rows.suspended(), without_gaps(self._with_gaps):
+            with self._interceptor.tiler.suspended(), without_gaps(self._with_gaps):
                 self._is_stepping = True
                 if self.is_streamable and self.is_managed:
                     with self._interceptor.paused():
@@ -162,7 +162,7 @@ class Gradients:
         if gradient.is_sparse and self.is_streamable and (weight in self._groups or self.reducer):
             gradient = gradient.to_dense()
         interceptor = self._interceptor
-        interceptor.rows.before_write(weight)
+        interceptor.tiler.before_write(weight)
         executor = interceptor.executor
         if is_wrapper(gradient) and index in sums and not executor.is_dry_run:
             gradient = sums.pop(index).add_(gradient)  # Its own operators do not run while the runtime pauses.

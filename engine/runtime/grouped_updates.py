@@ -57,7 +57,7 @@ def update_lists(
 
 def _grouped(update: Callable[..., None], interceptor: Interceptor, is_watched: Callable[[], bool]) -> Any:
     @functools.wraps(update)
-    @interceptor.rows.suspended()
+    @interceptor.tiler.suspended()
     def grouped(*lists: Any, **options: Any) -> None:
         # A fused step is one operator, which reaches the updater as such. Lists given by name cannot be told apart.
         is_apart = options.get("fused") or options.get("differentiable") or list in map(type, options.values())

@@ -15,8 +15,8 @@ from ..compat.modes import are_modes_bypassed
 from .executor import Executor
 from .kernels import Kernels
 from .operators import OperatorInfo, describe
-from .rows.splitter import RowSplitter
 from .storages import Storages
+from .tiling.tiler import Tiler
 from .update_plan import UpdatePlan
 
 
@@ -33,7 +33,7 @@ class Interceptor:
         self.executor = Executor(storages, kernels)
         self.splitters: dict[str, Splitter] = {}  # by operator name, such as "aten.mm.default"
         self.hook = make_dispatch_hook(self._dispatch)
-        self.rows = RowSplitter(storages, self.hook)
+        self.tiler = Tiler(storages, self.hook)
         self.update_plan = UpdatePlan()
         self.busy = False
         self.is_bypassing = False
@@ -51,7 +51,7 @@ class Interceptor:
         if are_modes_bypassed():  # So PyTorch works on a wrapper or a fake tensor as if it were a plain one.
             return kernel_of(func)(*args, **kwargs)
         info = describe(func)
-        if self.rows.is_on and (result := self.rows.intercept(info, args, kwargs)) is not NotImplemented:
+        if self.tiler.is_on and (result := self.tiler.intercept(info, args, kwargs)) is not NotImplemented:
             return result
         if splitter := self.splitters.get(info.name):
             with self.hook.reentered():
@@ -76,7 +76,7 @@ class Interceptor:
     @contextmanager
     def using(self, executor: Executor) -> Iterator[None]:
         before = self.executor, self.hook.handler
-        self.executor, self.hook.handler = executor, executor.dispatch_before(self._dispatch, self.rows)
+        self.executor, self.hook.handler = executor, executor.dispatch_before(self._dispatch, self.tiler)
         try:
             with self.hook.hiding_views() if executor.hides_views else nullcontext():
                 yield

@@ -223,7 +223,7 @@ def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor:
     def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if interceptor.is_watching and (value := _find(interceptor, holder)):
             if guard in (_address, _share, _lend) and isinstance(holder, Tensor):
-                interceptor.rows.before_write(holder)
+                interceptor.tiler.before_write(holder)
             with without_transforms(), interceptor.paused():
                 guard(interceptor, value)
             interceptor.executor.on_read()

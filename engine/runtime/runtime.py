@@ -94,7 +94,7 @@ class Runtime:
             else:
                 self._watch()
                 stack.enter_context(interceptor.hook.on())
-            stack.callback(interceptor.rows.let_go)
+            stack.callback(interceptor.tiler.let_go)
             yield
 
     def resume_watching(self) -> None:

@@ -55,7 +55,7 @@ class Problem:
 
     @cached_property
     def plain(self) -> "Problem":
-        """The same with no operator in pieces, so that its ordinary step is plain training."""
+        """The same with no operator in tiles, so that its ordinary step is plain training."""
         return replace(self, one_pass=self.one_pass.whole) if self.one_pass.whole else self
 
     @property

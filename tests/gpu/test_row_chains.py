@@ -1,4 +1,4 @@
-"""On CUDA too, a loss in pieces has the bits of the whole one."""
+"""On CUDA too, a loss in tiles has the bits of the whole one."""
 
 import pytest
 import standin

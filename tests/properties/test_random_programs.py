@@ -22,7 +22,7 @@ from properties.layers import LAYERS
 from properties.programs import CONTAINERS, OPTIMIZERS, Program, around_the_script, by_fitted_step, plainly, train
 
 from tightfit.engine import BudgetTooSmall, Unsupported
-from tightfit.engine.runtime.rows import rule
+from tightfit.engine.runtime.tiling import rule
 from tightfit.engine.spec.options import HEURISTICS, SOLVERS
 
 EXAMPLES, SEED = os.environ.get("TIGHTFIT_EXAMPLES"), os.environ.get("TIGHTFIT_SEED", "0")
@@ -87,7 +87,7 @@ def train_within(program, form, share, **options):
 
 
 def check(program, form, strategy, share, options):
-    # So that these toy tensors count as large enough for auto to run their operators in pieces.
+    # So that these toy tensors count as large enough for auto to run their operators in tiles.
     with mock.patch.multiple(rule, SMALLEST=2**14, _SMALLEST_PIECE=2**12):
         ours = train_within(program, FORMS[form], share, strategy=strategy, **options)
     torch.testing.assert_close(ours, train(program, plainly), rtol=0, atol=0, equal_nan=True)

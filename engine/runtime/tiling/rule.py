@@ -1,4 +1,4 @@
-"""Which chains run in pieces, and how a forward pass shows them."""
+"""Which chains run in tiles, and how a forward pass shows them."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,8 +8,8 @@ from ...compat.dispatch import is_in_backward
 
 # A smaller result is no model's floor: Python and PyTorch take ten times as much.
 SMALLEST = 32 * 2**20
-# Each piece costs the host some twenty operators. Beside one copy of the whole, more of them would save little.
-_SMALLEST_PIECE, _FEWEST_PIECES, _MOST_PIECES = 8 * 2**20, 4, 32
+# Each tile costs the host some twenty operators. Beside one copy of the whole, more of them would save little.
+_SMALLEST_TILE, _FEWEST_TILES, _MOST_TILES = 8 * 2**20, 4, 32
 # A softmax holds three tensors of its size, so one this much smaller than the largest fits where that one does.
 _SMALLER = 3
 
@@ -29,7 +29,7 @@ class Rule:
     widths: frozenset[int]
     elements: int  # of the largest
     splits_products: bool = False
-    pieces: int = 1  # at least
+    tiles: int = 1  # at least
     room: float = float("inf")  # bytes for tensors, roughly
 
     def starts(self, shape: tuple[int, ...], kind: Start) -> bool:
@@ -39,7 +39,7 @@ class Rule:
     def describe(self) -> str:
         widths = " or ".join(f"{width:,}" for width in sorted(self.widths))
         products = ", and so do the products around them, which agrees to rounding" * self.splits_products
-        return f"Operators on rows of {widths} values run in {self.pieces} pieces{products}."
+        return f"Operators on rows of {widths} values run in {self.tiles} pieces{products}."
 
 
 class ChainFinder:
@@ -76,7 +76,7 @@ class ChainFinder:
         self.found = Rule(frozenset().union(*large), largest, self.splits_products, room=self.room)
 
 
-def pieces_for(elements: int, most_for_product: int | None) -> int:
-    """Where a product is split too, the pieces are all that exists, so there may be more."""
-    most = _MOST_PIECES if most_for_product is None else min(2 * _MOST_PIECES, most_for_product)
-    return max(min(4 * elements // _SMALLEST_PIECE, most), _FEWEST_PIECES)
+def tiles_for(elements: int, most_for_product: int | None) -> int:
+    """Where a product is split too, the tiles are all that exists, so there may be more."""
+    most = _MOST_TILES if most_for_product is None else min(2 * _MOST_TILES, most_for_product)
+    return max(min(4 * elements // _SMALLEST_TILE, most), _FEWEST_TILES)

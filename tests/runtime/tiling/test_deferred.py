@@ -11,7 +11,7 @@ from row_chains import assert_same_bits, head, plain, run, runtime_on
 from torch.utils.checkpoint import checkpoint
 
 from tightfit.engine.compat.memory import CAN_BAR
-from tightfit.engine.runtime.rows.deferred import Deferred
+from tightfit.engine.runtime.tiling.deferred import Deferred
 from tightfit.engine.spec.errors import Unsupported
 
 
@@ -92,13 +92,13 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 def test_any_use_finds_the_right_bytes(name):
-    def use(in_pieces):
+    def use(in_tiles):
         logits = torch.randn(3, 61, 1003, generator=torch.Generator().manual_seed(0))
         scores = (logits * 2).log_softmax(-1)
-        assert isinstance(scores, Deferred) == in_pieces
+        assert isinstance(scores, Deferred) == in_tiles
         return USES[name](logits, scores).cumsum(-1)
 
-    with runtime_on(pieces=4):
+    with runtime_on(tiles=4):
         ours = use(True)
     assert_same_bits([ours], [use(False)])
 
@@ -117,7 +117,7 @@ def keeping(kept, what):
 )
 def test_logits_that_are_kept_are_not_written_over(what):
     kept = []
-    ours, whole = (run(keeping(kept, what), in_pieces, pieces=4) for in_pieces in (True, False))
+    ours, whole = (run(keeping(kept, what), in_tiles, tiles=4) for in_tiles in (True, False))
     assert_same_bits(ours.tensors, whole.tensors)
     assert torch.equal(*kept)
 
@@ -125,7 +125,7 @@ def test_logits_that_are_kept_are_not_written_over(what):
 def test_a_kept_product_has_the_weights_of_its_own_time():
     layer, inputs, _ = head()
     expected = layer(inputs).detach()
-    with runtime_on(products=True, pieces=4):
+    with runtime_on(products=True, tiles=4):
         before, after = layer(inputs).detach(), None
         layer.weight.data.mul_(2)
         after, doubled = layer(inputs).detach(), inputs.detach() @ layer.weight.T + layer.bias
@@ -172,12 +172,12 @@ def recomputed(reentrant):
     "loss", [twice, retained, hooked, changed_labels, reversed_rows, recomputed(True), recomputed(False)]
 )
 def test_any_backward_has_the_same_bits(loss):
-    assert_same_bits(*(run(loss, in_pieces, pieces=4).tensors for in_pieces in (True, False)))
+    assert_same_bits(*(run(loss, in_tiles, tiles=4).tensors for in_tiles in (True, False)))
 
 
 def test_a_leaf_gets_an_ordinary_gradient():
     labels = head()[2]
-    with runtime_on(pieces=4):
+    with runtime_on(tiles=4):
         leaves = [torch.randn(3, 61, 1003, generator=torch.manual_seed(0)).requires_grad_() for _ in range(2)]
         plain(leaves[0], labels).backward()
     plain(leaves[1], labels).backward()
@@ -188,14 +188,14 @@ def test_a_leaf_gets_an_ordinary_gradient():
     "misuse", [lambda s: setattr(s, "data", torch.ones(3)), lambda s: s.resize_(5), lambda s: s.set_(torch.ones(3))]
 )
 def test_giving_it_other_memory_is_refused(misuse):
-    with runtime_on(pieces=4), pytest.raises(Unsupported, match="computed in pieces"):
+    with runtime_on(tiles=4), pytest.raises(Unsupported, match="computed in pieces"):
         misuse(torch.ones(64, 1003) * 2)
 
 
 @pytest.mark.skipif(not CAN_BAR, reason="this torch cannot bar a storage")
 def test_a_read_that_no_operator_shows_raises():
     other = torch.ones(64, 1003)
-    with runtime_on(pieces=4), pytest.raises(RuntimeError, match=r"computed in pieces|incompatible tensor type"):
+    with runtime_on(tiles=4), pytest.raises(RuntimeError, match=r"computed in pieces|incompatible tensor type"):
         other.data = torch.ones(64, 1003) * 2
         other.sum()
 
@@ -204,7 +204,7 @@ def test_kept_logits_leave_before_their_gradient_is_whole():
     layer, inputs, labels = head()
     one_copy = 4 * labels.numel() * layer.out_features
     with runtime_on() as runtime:
-        runtime.interceptor.rows.rule.room = runtime.ledger.limit = 1.4 * one_copy
+        runtime.interceptor.tiler.rule.room = runtime.ledger.limit = 1.4 * one_copy
         with runtime.building():
             logits = layer(inputs)
             plain(logits, labels).backward()
@@ -216,13 +216,13 @@ def test_kept_logits_leave_before_their_gradient_is_whole():
 def test_labels_are_taken_out_of_a_dataset_that_another_library_holds():
     dataset = torch.from_numpy(numpy.zeros(2**20, numpy.int64))
     logits = torch.randn(64, 1003, requires_grad=True)
-    with runtime_on(pieces=4) as runtime:
+    with runtime_on(tiles=4) as runtime:
         torch.nn.functional.cross_entropy(logits, dataset[:64]).backward()
     assert runtime.ledger.peak_bytes < dataset.nbytes / 4
 
 
 def test_a_chain_is_not_extended_under_another_runtime():
-    with runtime_on(pieces=4):
+    with runtime_on(tiles=4):
         scores = torch.ones(64, 1003) * 2
     with runtime_on(None):
         offset = torch.ones(64, 1003)

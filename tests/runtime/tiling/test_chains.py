@@ -1,4 +1,4 @@
-"""A loss in pieces has the bits of the whole one, in one copy of the logits."""
+"""A loss in tiles has the bits of the whole one, in one copy of the logits."""
 
 import pytest
 import torch
@@ -6,15 +6,15 @@ from row_chains import LOSSES, assert_same_bits, head, plain, run, runtime_on
 from torch.nn import functional as F
 
 from tightfit.engine.runtime.operators import describe
-from tightfit.engine.runtime.rows import ends, exactness
+from tightfit.engine.runtime.tiling import ends, exactness
 
 HALVES = [None, torch.bfloat16]
 
 
 @pytest.mark.parametrize("autocast", HALVES)
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_in_pieces_has_the_same_bits_and_holds_one_copy_of_the_logits(name, autocast):
-    ours, whole = (run(LOSSES[name], in_pieces, autocast) for in_pieces in (True, False))
+def test_a_loss_in_tiles_has_the_same_bits_and_holds_one_copy_of_the_logits(name, autocast):
+    ours, whole = (run(LOSSES[name], in_tiles, autocast) for in_tiles in (True, False))
     assert_same_bits(ours.tensors, whole.tensors)
     assert ours.copies < 1.9 < whole.copies
 
@@ -31,20 +31,20 @@ def test_with_split_products_the_logits_never_exist(name, autocast):
 
 def test_class_weights_are_exact_where_the_kernel_fuses_the_weighing(monkeypatch):
     monkeypatch.setattr(ends, "weighs_before_adding", lambda *_: False)
-    ours, whole = (run(LOSSES["weighted"], in_pieces) for in_pieces in (True, False))
+    ours, whole = (run(LOSSES["weighted"], in_tiles) for in_tiles in (True, False))
     assert_same_bits(ours.tensors, whole.tensors)
     assert ours.copies < 1.9
 
 
 @pytest.mark.parametrize("link", [F.silu, F.gelu, torch.sigmoid, torch.erf, lambda z: z.add(z * 3, alpha=0.3)])
 def test_a_kernel_that_rounds_by_position_keeps_its_bits(link):
-    ours, whole = (run(lambda z, y: plain(link(z), y), in_pieces, pieces=8) for in_pieces in (True, False))
+    ours, whole = (run(lambda z, y: plain(link(z), y), in_tiles, tiles=8) for in_tiles in (True, False))
     assert_same_bits(ours.tensors, whole.tensors)
 
 
 @pytest.mark.parametrize("products", [False, True])
 @pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
-def test_validation_runs_in_pieces(without_gradients, products):
+def test_validation_runs_in_tiles(without_gradients, products):
     layer, inputs, labels = head()
 
     def score():

@@ -24,7 +24,7 @@ _COPIED = 2**20
 _INNER_PER_ROW = 4
 
 
-class NotByRows(Exception):
+class CannotTile(Exception):
     """The operator has to run whole."""
 
 
@@ -37,7 +37,7 @@ class Call:
     kwargs: dict[str, Any]
     device: torch.device
     source_of: Callable[[Tensor], Source]
-    hold: Callable[[Iterable[Tensor]], None]  # keeps them resident from piece to piece
+    hold: Callable[[Iterable[Tensor]], None]  # keeps them resident from tile to tile
     splits_products: bool
 
     @cached_property
@@ -47,7 +47,7 @@ class Call:
             with without_modes():
                 return infer_outputs(self.info, self.args, self.kwargs)[0]
         except Exception as error:  # The kernel will say what is wrong with its arguments.
-            raise NotByRows from error
+            raise CannotTile from error
 
     def argument(self, name: str) -> Any:
         return self.info.argument(self.info.argument_names.index(name), self.args, self.kwargs)
@@ -57,7 +57,7 @@ class Call:
         tensor = _apart(tensor)
         rows = Rows.of(node_of(tensor) or self.source_of(tensor), tensor, leading, as_column)
         if rows is None:
-            raise NotByRows
+            raise CannotTile
         return rows
 
     def whole(self, tensor: Tensor) -> Whole:
@@ -82,8 +82,8 @@ class Call:
         operator, options = self.info.func, {name: item for name, item in given.items() if name not in tensors}
         names = self.info.argument_names[: len(self.args)]
 
-        def compute(_: int, *pieces: Tensor) -> Any:
-            named = options | dict(zip(rows, pieces, strict=True)) | {name: w.tensor() for name, w in wholes.items()}
+        def compute(_: int, *tiles: Tensor) -> Any:
+            named = options | dict(zip(rows, tiles, strict=True)) | {name: w.tensor() for name, w in wholes.items()}
             return operator(*[named.pop(name) for name in names], **named)
 
         return list(rows.values()), list(wholes.values()), compute
@@ -95,7 +95,7 @@ class Call:
 
 def require(condition: object) -> None:
     if not condition:
-        raise NotByRows
+        raise CannotTile
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ def _slice_gradient(call: Call) -> Node:
     rows = call.rows(gradient, gradient.shape[:-1])
     if dim == len(sizes) - 1:
         operator, width = call.info.func, sizes[-1]
-        return Node(call.result, [rows], lambda count, piece: operator(piece, (count, width), 1, start, end, step))
+        return Node(call.result, [rows], lambda count, tile: operator(tile, (count, width), 1, start, end, step))
     kept, inner = range(sizes[dim])[start:end], prod(sizes[dim + 1 : -1])
     require(step == 1 and kept)
     return Padding(call.result, call.device, rows, sizes[dim] * inner, kept.start * inner, len(kept) * inner)
@@ -166,7 +166,7 @@ def _product(call: Call) -> Node:
     operator, options, weight = call.info.func, call.kwargs, call.whole(right)
     require(all(term.dim() for term in bias))
     rows = [call.rows(operand, left.shape[:-1]) for operand in (*bias, left)]
-    node = Node(call.result, rows, lambda _, *pieces: operator(*pieces, weight.tensor(), **options), [weight])
+    node = Node(call.result, rows, lambda _, *tiles: operator(*tiles, weight.tensor(), **options), [weight])
     node.least_rows = -(-len(right) // _INNER_PER_ROW)
     return node
 

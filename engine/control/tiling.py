@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..residency.trace import Trace
-from ..runtime.rows.rule import ChainFinder, Rule
+from ..runtime.tiling.rule import ChainFinder, Rule
 
 
 @dataclass

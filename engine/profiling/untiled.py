@@ -1,4 +1,4 @@
-"""Trace a pass that runs in pieces, and beside it the pass that plain training would have run.
+"""Trace a pass that runs in tiles, and beside it the pass that plain training would have run.
 
 A share and a slowdown are measured against plain training, whose operators may be too large to run even once.
 """
@@ -16,29 +16,29 @@ from ..residency.graph import Recipe, Value
 from ..residency.trace import Trace
 from ..runtime.events import Event
 from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
-from ..runtime.rows.deferred import Contents, Deferred
 from ..runtime.runtime import Runtime
 from ..runtime.storages import Holding
+from ..runtime.tiling.deferred import Contents, Deferred
 from .recorder import Recorder
 
 
-class PiecesRecorder(Recorder):
+class TilingRecorder(Recorder):
     """Its trace has the other as ``whole``. There, each deferred result has a value that stands for its storage."""
 
     def __init__(self, runtime: Runtime, *args: Any, on_peak: Callable[[int], None]) -> None:
         super().__init__(*args)
-        self._runtime, self._rows = runtime, runtime.interceptor.rows
+        self._runtime, self._tiler = runtime, runtime.interceptor.tiler
         self._whole = Recorder(*args, on_peak=on_peak)
         self._deferred: WeakKeyDictionary[Contents, Value] = WeakKeyDictionary()
         self._filled: dict[Value, Value] = {}  # for a real storage, the deferred result that it has come to hold
         self._dying: list[Value] = []
         self._dead: set[Value] = set()
-        self._rows.witness = self
+        self._tiler.witness = self
 
     def operator(self, event: Event) -> None:
-        if self._rows.is_in_pieces:
-            # Or a plan would send the logits away and back between two pieces.
-            event.reads = list(dict.fromkeys((*event.reads, *self._rows.held)))
+        if self._tiler.is_in_tiles:
+            # Or a plan would send the logits away and back between two tiles.
+            event.reads = list(dict.fromkeys((*event.reads, *self._tiler.held)))
         else:
             self._catch_up()
             reads, written, made = map(self._in_whole, (event.reads, event.written, event.made))
@@ -57,10 +57,10 @@ class PiecesRecorder(Recorder):
 
     def trace(self) -> Trace:
         self._catch_up()
-        self._rows.witness = None
+        self._tiler.witness = None
         return replace(super().trace(), whole=self._whole.trace())
 
-    def unsplit(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def untiled(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         with self._runtime.interceptor.paused():
             self._catch_up()
             if isinstance(result, Deferred) and result.contents not in self._deferred:
@@ -98,7 +98,7 @@ class PiecesRecorder(Recorder):
     def _catch_up(self) -> None:
         """In plain training, a storage that only chains hold would have died."""
         self._whole.in_backward = self.in_backward
-        for source in self._rows.sources:
+        for source in self._tiler.sources:
             if not source.is_shared and (value := self._runtime.storages.find(source.storage)):
                 self._dying += self._in_whole([value])
         while self._dying:

@@ -141,8 +141,8 @@ class Node:
     def needs(self, start: int, stop: int) -> list[Need]:
         return [(rows, start, stop) for rows in self.operands]
 
-    def compute(self, start: int, stop: int, pieces: list[Tensor]) -> Tensor:
-        return self._compute(stop - start, *pieces).contiguous()
+    def compute(self, start: int, stop: int, tiles: list[Tensor]) -> Tensor:
+        return self._compute(stop - start, *tiles).contiguous()
 
 
 class Padding(Node):
@@ -155,10 +155,10 @@ class Padding(Node):
     def needs(self, start: int, stop: int) -> list[Need]:
         return [(self.operands[0], row, row + count) for _, row, count in self._filled(start, stop)]
 
-    def compute(self, start: int, stop: int, pieces: list[Tensor]) -> Tensor:
+    def compute(self, start: int, stop: int, tiles: list[Tensor]) -> Tensor:
         result = self._compute(stop - start)
-        for (row, _, count), piece in zip(self._filled(start, stop), pieces, strict=True):
-            result.narrow(0, row - start, count).copy_(piece)
+        for (row, _, count), tile in zip(self._filled(start, stop), tiles, strict=True):
+            result.narrow(0, row - start, count).copy_(tile)
         return result
 
     def _filled(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -170,10 +170,10 @@ class Padding(Node):
                 yield low, number * self._length + low - first, high - low
 
 
-def ranges(height: int, pieces: int, device: torch.device) -> list[tuple[int, int]]:
+def ranges(height: int, tiles: int, device: torch.device) -> list[tuple[int, int]]:
     """The same number of ranges for any height that has enough rows, so that one plan fits batches of many sizes."""
     step = grain(device)
-    count = max(min(pieces, height // step), 1)
+    count = max(min(tiles, height // step), 1)
     starts = [height * number // count // step * step for number in range(count)]
     return list(zip(starts, [*starts[1:], height], strict=True))
 
@@ -240,9 +240,9 @@ class _Evaluation:
 
     def _node(self, node: Node, start: int, stop: int) -> Tensor:
         key = (node, start, stop)
-        if (piece := self._kept.pop(key, None)) is None:
-            piece = node.compute(start, stop, [self.rows(*need) for need in node.needs(start, stop)])
+        if (tile := self._kept.pop(key, None)) is None:
+            tile = node.compute(start, stop, [self.rows(*need) for need in node.needs(start, stop)])
         self._uses[key] -= 1
         if self._uses[key]:
-            self._kept[key] = piece
-        return piece
+            self._kept[key] = tile
+        return tile

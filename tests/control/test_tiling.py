@@ -1,4 +1,4 @@
-"""When a job's row-wise chains run in pieces, and what a share and a refusal then mean."""
+"""When a job's row-wise chains run in tiles, and what a share and a refusal then mean."""
 
 from contextlib import closing, nullcontext
 from functools import partial
@@ -15,7 +15,7 @@ from tightfit.engine.control.controller import Controller
 from tightfit.engine.control.dry_run import Work
 from tightfit.engine.planning.baseline import ordinary_peak
 from tightfit.engine.planning.step import StepShape
-from tightfit.engine.runtime.rows import rule
+from tightfit.engine.runtime.tiling import rule
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.errors import BudgetTooSmall
 from tightfit.engine.spec.options import MemoryOptions, Strategy
@@ -27,7 +27,7 @@ LOGITS = 4 * CLASSES * ROWS
 @pytest.fixture(autouse=True)
 def small_results_count(monkeypatch):
     monkeypatch.setattr(rule, "SMALLEST", 2**17)
-    monkeypatch.setattr(rule, "_SMALLEST_PIECE", LOGITS // 16)
+    monkeypatch.setattr(rule, "_SMALLEST_TILE", LOGITS // 16)
 
 
 class Language(nn.Module):
@@ -127,14 +127,14 @@ def own_script(block):
 @pytest.mark.parametrize(
     ("budget", "products", "copies"), [("35%", False, 1.7), ("20%", True, 1), ("auto", False, None)]
 )
-def test_a_script_s_own_loop_runs_in_pieces_where_it_needs_to(budget, products, copies):
+def test_a_script_s_own_loop_runs_in_tiles_where_it_needs_to(budget, products, copies):
     ours, plan, peak = own_script(partial(fit, budget=budget, split_products=products))
     tolerance = 1e-5 * products
     torch.testing.assert_close(ours, own_script(lambda _: nullcontext())[0], rtol=tolerance, atol=tolerance)
-    assert ("pieces" in plan and peak < copies * LOGITS) if copies else "Everything fits" in plan
+    assert ("tiles" in plan and peak < copies * LOGITS) if copies else "Everything fits" in plan
 
 
-def test_validation_runs_in_pieces_with_no_plan():
+def test_validation_runs_in_tiles_with_no_plan():
     with closing(Controller(MemoryOptions(), measure=True)) as controller:
         model, (batch,) = controller.build(Language).eval(), batches((64,))
         with controller.unplanned(), torch.no_grad():
@@ -149,7 +149,7 @@ def refusal(**strategy):
         controller.attach(model, torch.optim.SGD(model.parameters()), StepShape())
         with pytest.raises(BudgetTooSmall) as raised:
             controller.plan(Work([lambda: model(**batches()[0])]))
-        assert controller.runtime.interceptor.rows.rule is None
+        assert controller.runtime.interceptor.tiler.rule is None
     return str(raised.value)
 
 

@@ -23,9 +23,9 @@ from .chains import Node, Source, grain, ranges
 from .deferred import Contents, Deferred, deferred_in, node_of
 from .ends import ENDS
 from .filling import fill, put_together, spent_source, take_apart
-from .links import LINKS, Call, NotByRows, require
+from .links import LINKS, Call, CannotTile, require
 from .others import is_view, reads_only_shape, run_on_shape, run_whole, view
-from .rule import ChainFinder, Rule, Start, pieces_for
+from .rule import ChainFinder, Rule, Start, tiles_for
 
 # A chain that grows from layer to layer would be computed again and again, with all of its sources resident.
 _DEEPEST, _MOST_SOURCES = 32, 3
@@ -41,20 +41,20 @@ _STARTS = {*LINKS, *_SOFTMAX_LIKE, *_COMPOSITES}
 class Witness(Protocol):
     """Is told what would have run, had nothing been deferred."""
 
-    def unsplit(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None: ...
+    def untiled(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None: ...
 
     def filled(self, contents: Contents) -> None: ...
 
 
-class RowSplitter:
+class Tiler:
     def __init__(self, storages: Storages, hook: DispatchHook) -> None:
         self._storages, self._hook, self._device = storages, hook, storages.device.torch_device
         self.rule: Rule | ChainFinder | None = None
         self.is_on = False  # whether operators on real tensors have to be shown to it
         self.witness: Witness | None = None
         self.sources: WeakSet[Source] = WeakSet()
-        self.is_in_pieces = False  # whether the operators that run now stand for a larger one
-        self.held: list[Value] = []  # what stays resident from the first piece to the last
+        self.is_in_tiles = False  # whether the operators that run now stand for a larger one
+        self.held: list[Value] = []  # what stays resident from the first tile to the last
         self._is_suspended = False
         self._contents: WeakSet[Contents] = WeakSet()
 
@@ -67,7 +67,7 @@ class RowSplitter:
 
     def intercept(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For an operator on real tensors: its result if it starts a chain, else NotImplemented."""
-        if self.is_in_pieces:
+        if self.is_in_tiles:
             if not is_composite(info.func):
                 return NotImplemented
             with self._hook.reentered():
@@ -83,11 +83,11 @@ class RowSplitter:
         with self._hook.reentered():
             if is_composite(info.func):
                 return call_composite(info.func, args, kwargs)
-            return self._by_rows(info, args, kwargs)
+            return self._tiled(info, args, kwargs)
 
     def before_write(self, tensor: Tensor | None) -> None:
         """Chains that read a tensor's storage get a copy of it."""
-        if self.is_on and self.sources and tensor is not None and is_plain(tensor) and not self.is_in_pieces:
+        if self.is_on and self.sources and tensor is not None and is_plain(tensor) and not self.is_in_tiles:
             storage = storage_of(tensor)
             self._copy([source for source in self.sources if source.storage is storage])
 
@@ -117,7 +117,7 @@ class RowSplitter:
         if is_pending and is_view(info):
             result = view(info, args, kwargs)
         elif any(map(node_of, deferred_in(args, kwargs))) and self._may_defer():
-            result = (self._in_place if info.writes else self._by_rows)(info, args, kwargs)
+            result = (self._in_place if info.writes else self._tiled)(info, args, kwargs)
         else:
             result = NotImplemented
         return run_whole(info, args, kwargs) if result is NotImplemented else result
@@ -127,18 +127,18 @@ class RowSplitter:
         assert node is not None
         if isinstance(rule, ChainFinder) and not node.has_softmax:
             rule.note_needed_whole(node.height, node.width)
-        spans = ranges(node.height, self._pieces_of(node.height * node.width, node), device)
+        spans = ranges(node.height, self._tiles_of(node.height * node.width, node), device)
         needed = {s for other in self._contents if other is not contents and other.node for s in other.node.sources}
         spent = spent_source(node, spans, needed, device)
         # Logits that the script keeps cannot be written over, but they can leave before their gradient is whole.
         is_beside = not spent and 2 * sum(source.elements.nbytes for source in node.sources) >= node.nbytes
         if is_beside and is_in_backward() and rule and _COPIES_WITH_EASE * node.nbytes > rule.room:
-            with self._in_pieces():
-                pieces = take_apart(node, spans, device, self._hold)
-            with self._in_pieces():
-                elements = put_together(node, spans, pieces, device, self._hold)
+            with self._in_tiles():
+                tiles = take_apart(node, spans, device, self._hold)
+            with self._in_tiles():
+                elements = put_together(node, spans, tiles, device, self._hold)
         else:
-            with self._in_pieces():
+            with self._in_tiles():
                 elements = fill(node, spans, spent, device, self._hold)
         contents.node, contents.elements = None, elements
         if self.witness:
@@ -166,17 +166,17 @@ class RowSplitter:
         value, ledger = self._storages.find(storage_of(tensor)), self._storages.ledger
         return value is None or not value.nbytes or value.queue is ledger.persistent or value.queue is ledger.streamed
 
-    def _by_rows(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _tiled(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call = self._call(info, args, kwargs)
-            with self._in_pieces():
+            with self._in_tiles():
                 result = self._end(call) if info.base in ENDS and _ends_chain(call) else self._defer(call)
-        except NotByRows:
+        except CannotTile:
             return NotImplemented
         if isinstance(self.rule, ChainFinder) and info.base in _NORMALIZING:
             self.rule.note_softmax(frozenset({args[0].shape[-1], *_widths(node_of(args[0]))}), args[0].numel())
         if self.witness:
-            self.witness.unsplit(info, args, kwargs, result)
+            self.witness.untiled(info, args, kwargs, result)
         return result
 
     def _in_place(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -190,12 +190,12 @@ class RowSplitter:
             call = self._call(describe(pure), args, kwargs)
             require(target.is_contiguous() and target.nbytes == old.nbytes and not target.storage_offset())
             require((call.result.shape, call.result.dtype) == (target.shape, target.dtype))
-            with self._in_pieces():
+            with self._in_tiles():
                 target.contents.node = self._link(call)
-        except NotByRows:
+        except CannotTile:
             return NotImplemented
         if self.witness:
-            self.witness.unsplit(info, args, kwargs, target)
+            self.witness.untiled(info, args, kwargs, target)
         return target
 
     def _call(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -226,16 +226,16 @@ class RowSplitter:
     def _end(self, call: Call) -> Any:
         operand = next((tensor for tensor in tensors_in(call.args) if node_of(tensor)), call.args[0])
         node = node_of(operand)
-        pieces = self._pieces_of(node.height * node.width, node) if node else self._pieces_of(operand.numel())
-        return ENDS[call.info.base](call, pieces)
+        tiles = self._tiles_of(node.height * node.width, node) if node else self._tiles_of(operand.numel())
+        return ENDS[call.info.base](call, tiles)
 
-    def _pieces_of(self, elements: int, node: Node | None = None) -> int:
-        pieces = pieces_for(elements, node.height // node.least_rows if node and node.least_rows else None)
+    def _tiles_of(self, elements: int, node: Node | None = None) -> int:
+        tiles = tiles_for(elements, node.height // node.least_rows if node and node.least_rows else None)
         if isinstance(self.rule, Rule):
-            pieces = max(pieces, self.rule.pieces)
+            tiles = max(tiles, self.rule.tiles)
             if self.witness:  # Smaller batches will run the operators of the largest that was traced.
-                self.rule.pieces = pieces
-        return pieces
+                self.rule.tiles = tiles
+        return tiles
 
     def _source_of(self, tensor: Tensor) -> Source:
         if isinstance(self.rule, ChainFinder):
@@ -254,7 +254,7 @@ class RowSplitter:
         self.sources.add(source)
         return source
 
-    # Running pieces
+    # Running tiles
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
         """Once an operator has loaded them. Deferred ones stand for their sources."""
@@ -266,13 +266,13 @@ class RowSplitter:
                 self.held.append(value)
 
     def _copy(self, sources: list[Source]) -> None:
-        with self._in_pieces():
+        with self._in_tiles():
             for source in sources:
                 source.move_to_copy()
 
     @contextmanager
-    def _in_pieces(self) -> Iterator[None]:
-        before, self.is_in_pieces = self.is_in_pieces, True
+    def _in_tiles(self) -> Iterator[None]:
+        before, self.is_in_tiles = self.is_in_tiles, True
         held = len(self.held)
         try:
             with as_kernel():
@@ -280,7 +280,7 @@ class RowSplitter:
         finally:
             self._storages.ledger.unlock(self.held[held:])
             del self.held[held:]
-            self.is_in_pieces = before
+            self.is_in_tiles = before
 
 
 def _ends_chain(call: Call) -> bool:

@@ -19,16 +19,16 @@ _NONE, _MEAN, _SUM = range(3)  # a loss's reduction
 _IGNORED = -100
 
 
-def _each(call: Call, operands: Sequence[Rows], height: int, pieces: int, act: Callable[..., Any]) -> list[Any]:
+def _each(call: Call, operands: Sequence[Rows], height: int, tiles: int, act: Callable[..., Any]) -> list[Any]:
     """``act`` gets a range's first row and that range of each operand, which is freed before the next is computed."""
     call.hold(tensors_in(call.args))
     return [
         act(start, *evaluate([(rows, start, stop) for rows in operands], call.device))
-        for start, stop in ranges(height, pieces, call.device)
+        for start, stop in ranges(height, tiles, call.device)
     ]
 
 
-def _reduce(call: Call, pieces: int) -> Any:
+def _reduce(call: Call, tiles: int) -> Any:
     """Each row gives a value, or a few."""
     operand = call.args[0]
     require("dim" in call.info.argument_names)
@@ -38,32 +38,32 @@ def _reduce(call: Call, pieces: int) -> Any:
     results = call.result if isinstance(call.result, tuple) else (call.result,)
     require(all(result.is_contiguous() and result.numel() for result in results))
     rows, _, compute = call.by_rows(operand.shape[:-1], **changed)
-    parts = _each(call, rows, prod(operand.shape[:-1]), pieces, compute)
+    parts = _each(call, rows, prod(operand.shape[:-1]), tiles, compute)
     columns = zip(*parts, strict=True) if isinstance(call.result, tuple) else [parts]
     joined = [reshaped(torch.cat(list(part)), like.shape) for part, like in zip(columns, results, strict=True)]
     return tuple(joined) if isinstance(call.result, tuple) else joined[0]
 
 
-def _sum(call: Call, pieces: int) -> Any:
+def _sum(call: Call, tiles: int) -> Any:
     operand = call.args[0]
     require("dim" in call.info.argument_names)
     if call.info.base == "sum" and list(call.argument("dim") or ()) == list(range(operand.dim() - 1)):
-        return _sum_of_rows(call, pieces)
+        return _sum_of_rows(call, tiles)
     require(is_sum_exact(operand))
-    return _reduce(call, pieces)
+    return _reduce(call, tiles)
 
 
-def _sum_of_rows(call: Call, pieces: int) -> Tensor:
+def _sum_of_rows(call: Call, tiles: int) -> Tensor:
     """A bias's gradient, equal to rounding."""
     operand, like = call.args[0], call.result
     require(call.splits_products and like.is_floating_point())
     rows = call.rows(operand, operand.shape[:-1])
     total = _total(call)
-    _each(call, [rows], prod(operand.shape[:-1]), pieces, lambda _, x: total.add_(x.sum(0, dtype=total.dtype)))
+    _each(call, [rows], prod(operand.shape[:-1]), tiles, lambda _, x: total.add_(x.sum(0, dtype=total.dtype)))
     return total.to(like.dtype)
 
 
-def _nll(call: Call, pieces: int) -> tuple[Tensor, Tensor]:
+def _nll(call: Call, tiles: int) -> tuple[Tensor, Tensor]:
     """Pick each row's score, and let the kernel add those up: its order depends on the number of rows alone."""
     scores, labels, weight, reduction, ignored = call.args
     require(node_of(scores) and scores.dim() == 2 and labels.dim() == 1 and call.result)
@@ -76,7 +76,7 @@ def _nll(call: Call, pieces: int) -> tuple[Tensor, Tensor]:
     def pick(_: int, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return aten.nll_loss_forward(scores, labels.flatten(), None if is_fused else weight, _NONE, ignored)
 
-    parts = _each(call, operands, height, pieces, pick)
+    parts = _each(call, operands, height, tiles, pick)
     losses = torch.cat([losses for losses, _ in parts])
     if reduction == _NONE:
         return losses, parts[0][1]
@@ -93,7 +93,7 @@ def _nll(call: Call, pieces: int) -> tuple[Tensor, Tensor]:
     return total / total_weight if reduction == _MEAN else total, total_weight
 
 
-def _product(call: Call, pieces: int) -> Tensor:
+def _product(call: Call, tiles: int) -> Tensor:
     """The gradients of a product that was split, equal to rounding."""
     left, right = call.args
     require(call.splits_products and not call.kwargs and bool(node_of(left)) != bool(node_of(right)))
@@ -101,7 +101,7 @@ def _product(call: Call, pieces: int) -> Tensor:
     if node_of(left) and left.stride(1) == 1:  # The input's: each range gives its own rows.
         rows = call.rows(left, left.shape[:1])
         call.hold([result := torch.empty(like.shape, dtype=like.dtype, device=call.device)])
-        _each(call, [rows], len(left), pieces, lambda at, x: result[at : at + len(x)].copy_(x @ right))
+        _each(call, [rows], len(left), tiles, lambda at, x: result[at : at + len(x)].copy_(x @ right))
         return result
     # The weight's: each range gives a term.
     operands = [call.rows(matrix, right.shape[:1]) for matrix in (left.t(), right)]
@@ -110,7 +110,7 @@ def _product(call: Call, pieces: int) -> Tensor:
     def add(_: int, first: Tensor, second: Tensor) -> None:
         total.addmm_(first.t(), second) if total.dtype == like.dtype else total.add_(first.t() @ second)
 
-    _each(call, operands, len(right), pieces, add)
+    _each(call, operands, len(right), tiles, add)
     return total.to(like.dtype)
 
 

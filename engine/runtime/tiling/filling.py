@@ -37,11 +37,11 @@ def take_apart(node: Node, spans: Spans, device: torch.device, hold: Hold) -> li
     return [evaluate([(Rows.all_of(node), *span)], device)[0] for span in spans]
 
 
-def put_together(node: Node, spans: Spans, pieces: list[Tensor], device: torch.device, hold: Hold) -> Tensor:
+def put_together(node: Node, spans: Spans, tiles: list[Tensor], device: torch.device, hold: Hold) -> Tensor:
     """Empties the list."""
     hold([elements := _empty(node, device)])
     for start, stop in spans:
-        _rows_of(elements, node, start, stop).copy_(pieces.pop(0))
+        _rows_of(elements, node, start, stop).copy_(tiles.pop(0))
     return elements
 
 
