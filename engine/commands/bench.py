@@ -36,9 +36,9 @@ def bench(session: Session, result: Result) -> None:
         for rep in range(-options.dry_run, options.n_reps):
             # Read anew each time, since a model may write into its input.
             window = next(session.iterator(position))
-            figures = _repeat(session, stepper, window)
+            metrics = _repeat(session, stepper, window)
             if rep >= 0:
-                rows.append({"input": index, "rep": rep, "num_retries": 0, **figures})
+                rows.append({"input": index, "rep": rep, "num_retries": 0, **metrics})
             session.stop_if_signalled()
         position = window.end
     session.write_plan()  # a larger input may have changed it
@@ -52,21 +52,21 @@ def bench(session: Session, result: Result) -> None:
 
 
 def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, float]:
-    """One repetition's figures; with several processes, the largest of each."""
+    """One repetition's metrics; with several processes, the largest of each."""
     controller, updates = session.controller, session.job.bench.optimizer_step
     input_bytes = sum(batch.nbytes for batch in window.read_ahead(sys.maxsize))
     session.plan(window.read_ahead())
     gc.collect()
     controller.report.reset()
     model_bytes = controller.report.tensor_bytes()
-    figures = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), controller)
+    metrics = _timed(partial(stepper.run, window, 1.0) if updates else partial(stepper.passes, window), controller)
     timings, peak = controller.report.timings(), controller.report.usage().tensor_peak_bytes or 0
     if not updates:
         with controller.managed():
             session.runner.optimizer.zero_grad()
     with session.ranks.together():
         controller.check()
-    figures |= {
+    metrics |= {
         "input_mem": input_bytes / MB,
         "model_mem": (input_bytes + model_bytes) / MB,
         # On the CPU the batch exists before the step does; a GPU's copy of it is in the peak.
@@ -76,8 +76,8 @@ def _repeat(session: Session, stepper: Stepper, window: Window) -> dict[str, flo
         "search_time": timings.search * 1000,
         "cost_time": timings.cost * 1000,
     }
-    figures = dict(zip(figures, session.ranks.max(list(figures.values())), strict=True))
-    return figures | {"ips": window.samples / figures["time"] * 1000}
+    metrics = dict(zip(metrics, session.ranks.max(list(metrics.values())), strict=True))
+    return metrics | {"ips": window.samples / metrics["time"] * 1000}
 
 
 def _timed(work: Callable[[], object], controller: Controller) -> dict[str, float]:

@@ -5,7 +5,7 @@ from functools import partial
 from ..spec.errors import BudgetTooSmall, ConfigError
 from ..spec.result import Result
 from ..training.session import Session
-from ..training.validation import report_figures, validate, with_whole_minimum
+from ..training.validation import report_metrics, validate, with_whole_minimum
 from ..training.workers import check_workers
 
 
@@ -18,11 +18,11 @@ def evaluate(session: Session, result: Result) -> None:
         session.plan(batches)
     del batches
     try:
-        figures = validate(session)
+        metrics = validate(session)
     except BudgetTooSmall as refusal:
         session.ranks.raise_together(with_whole_minimum(session, refusal))
     session.stop_if_signalled()
     check_workers(session)
-    if figures is None or figures["val_loss"] is None:
+    if metrics is None or metrics["val_loss"] is None:
         session.ranks.raise_together(ConfigError("data has no label that counts, so there is nothing to score."))
-    report_figures(figures, session, result)
+    report_metrics(metrics, session, result)

@@ -71,7 +71,7 @@ class _Run:
         self._console = Console(speaks=self._ranks.first)
         self._controller: Controller | None = None
         self._failure: Failure | None = None
-        self._in_step = True  # with the other processes, so that figures can still be exchanged
+        self._in_step = True  # with the other processes, so that metrics can still be exchanged
         self._reserve: Path = job.folder / ".reserved"
 
     def execute(self, cleanup: contextlib.ExitStack) -> None:
@@ -135,7 +135,7 @@ class _Run:
                 self._ranks.max([0])  # torchrun kills the first process as soon as another exits with an error
 
     def _measure(self) -> None:
-        """Each figure is the largest among the processes."""
+        """Each metric is the largest among the processes."""
         usages = [
             {"peak_bytes": peak_resident_bytes()}
             if self._controller is None

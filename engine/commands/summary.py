@@ -17,16 +17,16 @@ from ..training.console import describe_metrics
 
 def training_summary(result: Result, job: Job, share: float | None) -> str:
     quality = [
-        _figure("loss {:.4f}", result.loss),
-        _figure("valid loss: {:.4f}", result.val_loss),
+        _formatted("loss {:.4f}", result.loss),
+        _formatted("valid loss: {:.4f}", result.val_loss),
     ]
     speed = [
-        _figure("{:.3f} samples/sec", result.samples_per_second),
-        _figure("{:.3f} sec/epoch (average)", result.seconds_per_epoch),
+        _formatted("{:.3f} samples/sec", result.samples_per_second),
+        _formatted("{:.3f} sec/epoch (average)", result.seconds_per_epoch),
     ]
     lines = [
         _join(" | ", f"{_trained(result)} with strategy={result.strategy}", *quality),
-        _join(" | ", _figure("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
+        _join(" | ", _formatted("valid accuracy: {:.4f}", result.val_accuracy), _join(", ", *speed)),
         describe_metrics(result.metrics),
         _best(result, job),
         memory_summary(result, share),
@@ -36,8 +36,8 @@ def training_summary(result: Result, job: Job, share: float | None) -> str:
 
 
 def evaluation_summary(result: Result, job: Job, share: float | None) -> str:
-    figures = describe_metrics({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
-    return _join("\n", f"Scored {job.weights} | {figures}", memory_summary(result, share), f"folder: {job.folder}")
+    metrics = describe_metrics({"val_loss": result.val_loss, "val_accuracy": result.val_accuracy, **result.metrics})
+    return _join("\n", f"Scored {job.weights} | {metrics}", memory_summary(result, share), f"folder: {job.folder}")
 
 
 def _trained(result: Result) -> str:
@@ -62,7 +62,7 @@ def memory_summary(result: Result, share: float | None) -> str:
     return " | ".join(f"{name}: {format_bytes(size)}" for name, size in sizes.items() if size is not None)
 
 
-def _figure(template: str, value: float | None) -> str:
+def _formatted(template: str, value: float | None) -> str:
     return "" if value is None else template.format(value)
 
 

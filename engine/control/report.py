@@ -1,4 +1,4 @@
-"""What a job took and what its plan predicts: figures for result.json, the plan in words, plan.json and plan.png."""
+"""What a job took and what its plan predicts: metrics for result.json, the plan in words, plan.json and plan.png."""
 
 import json
 import sys
@@ -147,10 +147,10 @@ def _write_json(decision: Decision, usage: Usage, file: Path) -> None:
         for index, storage in enumerate(trace.storages)
         if index in named
     }
-    figures = {name: value for name, value in asdict(usage).items() if name not in ("peak_bytes", "tensor_peak_bytes")}
+    metrics = {name: value for name, value in asdict(usage).items() if name not in ("peak_bytes", "tensor_peak_bytes")}
     contents = {
         "format": FORMAT,
-        **figures,
+        **metrics,
         "predicted_tensor_peak_bytes": decision.outcome.peak,
         "predicted_slowdown": decision.slowdown,
         "predicted_upload_bytes": decision.outcome.uploaded_bytes,

@@ -1,6 +1,6 @@
-"""The processes of one job: joining them, adding up their figures, and making them fail together.
+"""The processes of one job: joining them, adding up their metrics, and making them fail together.
 
-Figures travel on gloo even beside NCCL, because gloo raises as soon as a peer's connection closes, where NCCL waits.
+Metrics travel on gloo even beside NCCL, because gloo raises as soon as a peer's connection closes, where NCCL waits.
 Only tensors and JSON travel: nothing that a process receives is unpickled.
 """
 
@@ -83,7 +83,7 @@ class Ranks:
             self.raise_together(max(filter(None, errors), key=_precedence))
 
     def raise_together(self, error: TightfitError) -> NoReturn:
-        """Raise an error that every process is raising now, after which they can still exchange their figures."""
+        """Raise an error that every process is raising now, after which they can still exchange their metrics."""
         self.agreed = error
         raise error
 

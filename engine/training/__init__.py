@@ -1,1 +1,1 @@
-"""The training loop: a step, validation, and the figures that it reports."""
+"""The training loop: a step, validation, and the metrics that it reports."""

@@ -1,6 +1,6 @@
 """What the loop needs from whoever runs the model: one process with all of it, or a pipeline stage with a part.
 
-Invariant: every figure that a runner gives is this process's *contribution*. The loop adds them over all processes,
+Invariant: every number that a runner gives is this process's *contribution*. The loop adds them over all processes,
 so a stage that has no loss returns none, and a weight held by two stages is counted by one.
 """
 

@@ -15,10 +15,10 @@ from .scoring import Score, evaluating
 from .session import Session
 from .weighting import take_weighed
 
-Figures = dict[str, float | None]  # by val_NAME
+MetricValues = dict[str, float | None]  # by val_NAME
 
 
-def validate(session: Session) -> Figures | None:
+def validate(session: Session) -> MetricValues | None:
     """The loss, the accuracy and the metrics; or None if a signal cut it short."""
     if session.ranks.max([session.objective.is_watching])[0]:
         _watch_one_pass(session)
@@ -26,12 +26,12 @@ def validate(session: Session) -> Figures | None:
     if scored is None:
         return None
     score, weight = scored
-    figures: Figures = {"val_loss": None, "val_accuracy": None, **session.metrics.compute()}
+    metrics: MetricValues = {"val_loss": None, "val_accuracy": None, **session.metrics.compute()}
     if weight:
-        figures["val_loss"] = score.loss if session.objective.reduction.over == "sum" else score.loss / weight
+        metrics["val_loss"] = score.loss if session.objective.reduction.over == "sum" else score.loss / weight
     if score.labels and session.job.metrics.get("accuracy") is None:  # A class of the user's may have that name.
-        figures["val_accuracy"] = score.correct / score.labels
-    return figures
+        metrics["val_accuracy"] = score.correct / score.labels
+    return metrics
 
 
 def try_one_batch(session: Session) -> None:
@@ -48,11 +48,11 @@ def try_one_batch(session: Session) -> None:
         )
 
 
-def report_figures(figures: Figures, session: Session, result: Result) -> None:
-    result.val_loss, result.val_accuracy = figures["val_loss"], figures["val_accuracy"]
-    result.metrics = {name: value for name, value in figures.items() if name not in ("val_loss", "val_accuracy")}
-    metrics = session.metrics
-    result.lower_is_better = [n for n in result.metrics if metrics.lower_is_better.get(metrics.metric_of(n) or n)]
+def report_metrics(metrics: MetricValues, session: Session, result: Result) -> None:
+    result.val_loss, result.val_accuracy = metrics["val_loss"], metrics["val_accuracy"]
+    result.metrics = {name: value for name, value in metrics.items() if name not in ("val_loss", "val_accuracy")}
+    scorers = session.metrics
+    result.lower_is_better = [n for n in result.metrics if scorers.lower_is_better.get(scorers.metric_of(n) or n)]
 
 
 def with_whole_minimum(session: Session, refusal: BudgetTooSmall) -> BudgetTooSmall:

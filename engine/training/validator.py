@@ -1,4 +1,4 @@
-"""Validate a run when that is due, and pass the figures on to its history, its best weights and its result."""
+"""Validate a run when that is due, and pass the metrics on to its history, its best weights and its result."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from .history import History
 from .length import Length
 from .recovery import Recovery
 from .session import Session
-from .validation import Figures, report_figures, try_one_batch, validate, with_whole_minimum
+from .validation import MetricValues, report_metrics, try_one_batch, validate, with_whole_minimum
 
 
 class Validator:
@@ -20,7 +20,7 @@ class Validator:
         self._session, self._job, self._state = session, session.job, session.state
         self._history, self._recovery = history, recovery
         self.best = Best(session)
-        self._latest: tuple[int, Figures] | None = None  # of this process, with its step
+        self._latest: tuple[int, MetricValues] | None = None  # of this process, with its step
 
     def prepare(self, resumed: Path | None) -> None:
         """``resumed`` is the folder of the run that this one continues."""
@@ -44,38 +44,38 @@ class Validator:
     def run_if_due(self, length: Length) -> None:
         state = self._state
         if self.follows(length) and state.validation.get("step") != state.step:
-            figures, is_best = self._run()
+            metrics, is_best = self._run()
             where = f"step {state.step}" if self._job.eval_every else f"epoch {state.position.epoch}"
-            if described := describe_metrics(figures):
+            if described := describe_metrics(metrics):
                 self._session.console.say(f"{where} | {described}{' | best so far' * is_best}")
 
     def run_last(self) -> None:
-        if self._session.val is not None and self._figures_now() is None:
+        if self._session.val is not None and self._metrics_now() is None:
             self._run()
 
     def report(self, result: Result) -> None:
-        if (figures := self._figures_now()) is not None:
-            report_figures(figures, self._session, result)
+        if (metrics := self._metrics_now()) is not None:
+            report_metrics(metrics, self._session, result)
         if (record := self.best.record) is not None:
             result.best_step, result.best_value = record["step"], record["value"]
 
-    def _figures_now(self) -> Figures | None:
+    def _metrics_now(self) -> MetricValues | None:
         return self._latest[1] if self._latest is not None and self._latest[0] == self._state.step else None
 
-    def _run(self) -> tuple[Figures, bool]:
+    def _run(self) -> tuple[MetricValues, bool]:
         session, state = self._session, self._state
         with self._naming_the_minimum(), self._recovery.between_steps():
-            figures = validate(session)
-            if figures is None:
+            metrics = validate(session)
+            if metrics is None:
                 session.stop_if_signalled()
-            assert figures is not None
+            assert metrics is not None
             with session.ranks.together():
-                self.best.check(figures)
-            is_best = self.best.observe(figures)
-        self._latest, state.validation["step"] = (state.step, figures), state.step
-        self._history.add(state.step, figures)
+                self.best.check(metrics)
+            is_best = self.best.observe(metrics)
+        self._latest, state.validation["step"] = (state.step, metrics), state.step
+        self._history.add(state.step, metrics)
         self._history.flush()
-        return figures, is_best
+        return metrics, is_best
 
     @contextlib.contextmanager
     def _naming_the_minimum(self) -> Iterator[None]:

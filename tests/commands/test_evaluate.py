@@ -40,7 +40,7 @@ def test_several_processes_score_as_one(tmp_path, tuned, strategy):
     assert result_of(tmp_path)["val_loss"] == pytest.approx(tuned[1], rel=1e-5)
 
 
-def test_the_best_weights_score_the_best_figure(tmp_path):
+def test_the_best_weights_score_the_best_metric(tmp_path):
     best = run(noisy(tmp_path / "run", data=with_validation, eval_every=2, keep_best="val_loss")).best_value
     assert run(noisy(tmp_path, command="eval", data=with_validation, weights=tmp_path / "run/best")).val_loss == best
 

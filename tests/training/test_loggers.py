@@ -20,7 +20,7 @@ def series(folder, name):
     return [(step, value) for step, value in enumerate(metric(folder, name), 1) if value is not None]
 
 
-def test_tensorboard_has_each_figure_once_after_a_resume(tmp_path):
+def test_tensorboard_has_each_metric_once_after_a_resume(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     trained(logged(tmp_path, logger="tensorboard"))
     trained(logged(tmp_path, logger="tensorboard", steps=6, resume=tmp_path))
@@ -44,7 +44,7 @@ def wandb_records(folder):
     return records
 
 
-def test_wandb_gets_the_config_and_every_figure(tmp_path, monkeypatch):
+def test_wandb_gets_the_config_and_every_metric(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "PROJECT": "mine", "CACHE_DIR": tmp_path / "cache"}
     for name, value in settings.items():
@@ -114,7 +114,7 @@ def test_a_passing_fault_at_a_resume_starts_no_second_run(tmp_path, mlflow_runs,
     assert points(client, *runs(), "loss") == series(tmp_path / "second", "loss")
 
 
-def test_a_run_that_the_environment_names_gets_every_figure_of_a_new_job(tmp_path, mlflow_runs, monkeypatch):
+def test_a_run_that_the_environment_names_gets_every_metric_of_a_new_job(tmp_path, mlflow_runs, monkeypatch):
     client, runs = mlflow_runs
     trained(logged(tmp_path / "first", logger="mlflow", steps=1))
     monkeypatch.setenv("MLFLOW_RUN_ID", runs()[0].info.run_id)

@@ -340,7 +340,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, monkeypatch):
     assert shown.index("\x1b[?25l") < shown.rindex("\x1b[?25h") < shown.index("Trained 4 steps")
 
 
-def test_tensorboard_gets_the_same_figures(tmp_path):
+def test_tensorboard_gets_the_same_metrics(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     result = run(toy(tmp_path, logger="tensorboard", data=with_validation))
     log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()

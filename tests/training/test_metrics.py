@@ -123,7 +123,7 @@ def test_one_of_a_metrics_values_can_choose_the_best_weights(tmp_path):
     assert result["best_value"] == min(metric(tmp_path, "val_each_1")) and "val_each_1" in result["lower_is_better"]
 
 
-def test_a_class_that_is_named_accuracy_gives_that_figure(tmp_path):
+def test_a_class_that_is_named_accuracy_gives_that_metric(tmp_path):
     any_of_three = partial(torchmetrics.Accuracy, "multiclass", num_classes=3, top_k=3)
     assert scored(tmp_path, {"accuracy": any_of_three}, data=with_validation, steps=1)["val_accuracy"] == 1
 
