@@ -8,6 +8,7 @@ gradients then runs other operators than one that makes them, and is of another 
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -151,12 +152,8 @@ def _weight_storages(runtime: Runtime, tensors: TensorRegistry, units: list[Unit
 
 def _free_ready_gradients(trace: Trace) -> None:
     """A traced pass keeps them for its update. How long they live under a plan is the plan's choice."""
-    ready = {
-        index
-        for places in gradient_ready_positions(trace).values()
-        for p in places
-        for index in trace.operators[p].reads
-    }
+    positions = chain.from_iterable(gradient_ready_positions(trace).values())
+    ready = {index for position in positions for index in trace.operators[position].reads}
     freed = {index for operator in trace.operators for index in operator.frees}
     for index in sorted(ready - freed):
         if trace.storages[index].kind is Kind.GRADIENT:

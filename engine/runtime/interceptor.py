@@ -42,7 +42,7 @@ class Interceptor:
 
     @property
     def is_watching(self) -> bool:
-        """Whether an operator that is called here is seen. Other threads, such as a data loader's, have no dispatch hook."""
+        """Whether an operator that is called here is seen. On other threads, such as a data loader's, none is."""
         return not self.busy and self.hook.is_on() and not self.is_bypassing
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tightfit.engine import fit
-from tightfit.engine.control import splitting
+from tightfit.engine.control import tiling
 from tightfit.engine.control.controller import Controller
 from tightfit.engine.control.dry_run import Work
 from tightfit.engine.planning.baseline import ordinary_peak
@@ -70,7 +70,7 @@ def test_a_share_below_one_operator_s_size_trains_to_the_same_bits(autocast):
 def test_the_pass_that_plain_training_would_run_is_known_without_running_it(autocast, products):
     data = batches((64,))
     ours = train_fitted(Language, data, "auto", "40%", autocast=autocast, split_products=products)
-    derived = splitting.plain_traces([ours.controller.limits.decision.problem.one_pass])
+    derived = tiling.plain_traces([ours.controller.limits.decision.problem.one_pass])
     real = train_fitted(Language, data, "none", autocast=autocast).controller.limits.decision.problem.one_pass
     assert ordinary_peak(derived, StepShape()) == pytest.approx(ordinary_peak([real], StepShape()), rel=0.001)
 
