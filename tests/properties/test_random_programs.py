@@ -88,7 +88,7 @@ def train_within(program, form, share, **options):
 
 def check(program, form, strategy, share, options):
     # So that these toy tensors count as large enough for auto to run their operators in tiles.
-    with mock.patch.multiple(rule, SMALLEST=2**14, _SMALLEST_PIECE=2**12):
+    with mock.patch.multiple(rule, SMALLEST=2**14, _SMALLEST_TILE=2**12):
         ours = train_within(program, FORMS[form], share, strategy=strategy, **options)
     torch.testing.assert_close(ours, train(program, plainly), rtol=0, atol=0, equal_nan=True)
 
