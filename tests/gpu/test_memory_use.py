@@ -210,7 +210,7 @@ def test_a_step_with_no_plan_recomputes_rather_than_fill_the_disk(disk_slots, ma
     runtime = Runtime(device, device.open_tier(MemoryOptions(host_budget=16 * inputs.nbytes)))
     runtime.ledger.limit, runtime.ledger.may_recompute = 12 * inputs.nbytes, may_recompute
     observer = Mock(operator=lambda event: None)  # A mock of its own would keep each operator's tensors alive.
-    with runtime.on(), runtime.interceptor.using(Tracer(runtime.storages, runtime.kernels, observer)):
+    with runtime.on(), runtime.interceptor.using(Tracer(runtime.storages, runtime.kernels, observer, is_dry_run=False)):
         gradients = gradients_of(model, inputs)
         with runtime.interceptor.paused():
             runtime.storages.end_pass()

@@ -63,6 +63,7 @@ def last_step(budget, toy_gpu, build=llama, **shape):
         for forward in forwards:
             torch.cuda.current_stream().synchronize()
             started, before = time.perf_counter(), toy_gpu.counts()
+            forced = controller.runtime.ledger.forced_bytes
             losses.append(controller.backward(forward, last=True))
             controller.step()
             counts = toy_gpu.counts() - before - models_own
@@ -73,7 +74,7 @@ def last_step(budget, toy_gpu, build=llama, **shape):
             stalled=counts.stalled_nanoseconds / 1e9,
             copied=[counts.uploaded_bytes, counts.downloaded_bytes],
             host_waits=counts.host_waits + counts.device_waits,
-            forced=controller.runtime.ledger.forced_bytes,
+            forced=controller.runtime.ledger.forced_bytes - forced,
             peak=controller.report.usage().tensor_peak_bytes,
             plan=controller.limits.decision.plan,
             predicted=controller.limits.decision.outcome,
