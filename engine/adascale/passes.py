@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..compat.backward import after_backward, backward_id, fills_grad, running_node
+from ..compat.autograd import after_backward, backward_id, fills_grad, running_node
 from .norm import squared_norm
 
 

@@ -1,4 +1,7 @@
-"""Where autograd stands: which node it makes or runs, and which hooks a weight has."""
+"""Where autograd stands: which node it makes or runs, in which backward, and which hooks a weight has."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +15,7 @@ def next_node_number() -> int:
 
 def running_node_number() -> int | None:
     """The number of the node that backward is running."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return node._sequence_nr() if node else None
 
 
@@ -23,3 +26,27 @@ def run_after_other_hooks(weight: Tensor, handle: RemovableHandle) -> bool:
         return False
     hooks[handle.id] = hooks.pop(handle.id)
     return True
+
+
+def backward_id() -> int:
+    """Each call of ``backward`` has its own, also one that reentrant checkpointing starts inside another."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Any:
+    """None between nodes, so a callback that finds one has ended a backward that is nested in another."""
+    return torch._C._current_autograd_node()
+
+
+def fills_grad() -> bool:
+    """In a leaf's hook. False under ``torch.autograd.grad``, where the engine refuses this question about a leaf."""
+    try:
+        torch._C._will_engine_execute_node(running_node())
+    except RuntimeError:
+        return False
+    return True
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order in which they were queued, and may queue more."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

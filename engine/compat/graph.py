@@ -1,14 +1,9 @@
-"""The graph that autograd builds: the age of its nodes, the hooks on its tensors, and where it cannot be cut."""
+"""The graph that autograd builds: the hooks on its tensors, and where it cannot be cut."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def node_number(node: Any) -> int:
-    """In the order in which forward made the nodes. One that adds to a leaf's gradient comes after all."""
-    return node._sequence_nr()
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:

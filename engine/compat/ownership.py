@@ -17,8 +17,8 @@ def storage_key(tensor: Tensor) -> int:
 
 
 def count_views(storage: UntypedStorage) -> int:
-    """How many tensors lie over a storage. A NumPy array that shares it holds one."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    """How many tensors use a storage, those that only autograd holds included. A NumPy array over it holds one."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ These are all the patches. None outlasts its job or its ``fit`` block.
 | compat/dispatch_hooks | TorchDispatchMode | a ``ModeHook`` is bypassed | resume it when another mode is entered |
 | compat/loading | serialization | torch 2.11 loads a file in a block | read into memory that can be freed |
 | compat/higher_order | HigherOrderOperator | the runtime is on | refuse ``cond`` and ``flex_attention`` by name |
-| compat/optimizer_steps | optimizer | a step is sized | keep global hooks from seeing that step |
+| compat/optimizers | optimizer | a step is sized | keep global hooks from seeing that step |
 | api/events | Module, autograd, inference_mode | a ``fit`` block is open | hear of a script's passes and moves |
 | api/events | torch.export | a ``fit`` block is open | refuse it by name |
 | api/files | load, save_file, save_pretrained | a ``fit`` block is open | read and write a tensor at a time |

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .dispatch import without_autocast, without_modes
 
@@ -31,11 +31,6 @@ class Wrapper(Tensor):
         """Take another view's shape and strides, as ``transpose_`` and its like do."""
         with without_modes():
             self.as_strided_(like.shape, like.stride(), like.storage_offset())
-
-
-def tensors_on(storage: UntypedStorage) -> int:
-    """How many tensors use a storage, those that only autograd holds included."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
 
 
 def is_storing_gradient() -> bool:

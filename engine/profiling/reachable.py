@@ -42,14 +42,14 @@ class Globals:
 
 def reachable(model: nn.Module) -> Iterator[Any]:
     """The model's modules and tensors, what they hold, and the variables of their code."""
-    own = _own(model)
-    return _walk(own, own, in_module=True, through_code=True)
+    own = [*model.parameters(), *model.buffers(), *model.modules()]
+    return _walk(own, own, through_code=True)
 
 
 def reachable_from(roots: Iterable[Any], modules: Sequence[nn.Module]) -> Iterator[Any]:
     """The data that some of the modules' attributes lead to, short of the modules themselves."""
     distinct = list({id(root): root for root in roots}.values())
-    return _walk(distinct, [*distinct, *modules], in_module=True, through_code=False)
+    return _walk(distinct, [*distinct, *modules], through_code=False)
 
 
 def is_helper(name: str, value: Any) -> bool:
@@ -86,12 +86,9 @@ def cell_values(cell: CellType) -> dict[str, Any]:
         return {}
 
 
-def _own(model: nn.Module) -> list[Any]:
-    return [*model.parameters(), *model.buffers(), *model.modules()]
-
-
-def _walk(roots: list[Any], known: list[Any], in_module: bool, through_code: bool) -> Iterator[Any]:
-    queue, seen = deque((root, in_module) for root in roots), {id(item): item for item in known}
+def _walk(roots: list[Any], known: list[Any], through_code: bool) -> Iterator[Any]:
+    # Each item is queued with whether a module holds it.
+    queue, seen = deque((root, True) for root in roots), {id(item): item for item in known}
     most = _MOST_OBJECTS + 32 * len(known)
     while queue:
         item, in_module = queue.popleft()

@@ -18,7 +18,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ..compat.dispatch import DispatchMode
-from ..compat.optimizer_steps import attributes_without_hooks, without_global_hooks
+from ..compat.optimizers import attributes_without_hooks, without_global_hooks
 from ..compat.tensors import storage_of
 from ..runtime.estimates import Estimate, Estimates
 from ..runtime.operators import describe, is_plain, tensor_bytes, tensors_in

@@ -99,9 +99,9 @@ class Executor:
         if storages.dead:
             storages.collect()
         event = Event(info, args, kwargs, [])
-        is_simple = self._collect(args, event.reads)
+        is_simple = self._list_values(args, event.reads)
         if kwargs:
-            is_simple &= self._collect(kwargs.values(), event.reads)
+            is_simple &= self._list_values(kwargs.values(), event.reads)
         record = self.advance(info.name, event.reads)
         if storages.updated and not storages.updated.keys().isdisjoint(event.reads):
             self._refuse_stale_read(event.reads)
@@ -117,7 +117,7 @@ class Executor:
                 storages.unlock_after_operator()
         return event
 
-    def _collect(self, items: Any, values: list[Value]) -> bool:
+    def _list_values(self, items: Any, values: list[Value]) -> bool:
         """List the values among an operator's arguments, and say whether a replay could rebuild all of those."""
         is_simple = True
         for item in items:
@@ -131,7 +131,7 @@ class Executor:
                     continue
             elif type(item) in (list, tuple):
                 if item and type(item[0]) is not int:
-                    is_simple &= self._collect(item, values)
+                    is_simple &= self._list_values(item, values)
                 continue
             elif isinstance(item, UntypedStorage):
                 storage = item
@@ -193,7 +193,7 @@ class Executor:
 
     def _values(self, tensors: Sequence[Any]) -> list[Value]:
         values: list[Value] = []
-        self._collect(tensors, values)
+        self._list_values(tensors, values)
         return values
 
     def _enter_outputs(self, event: Event, estimate: Estimate) -> None:

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from ..compat.autograd import run_after_other_hooks
 from ..compat.optimizers import note_step
 from ..compat.tensors import is_wrapper
-from ..residency.graph import Value
 from ..residency.trace import GRADIENT_READY
 from ..spec.errors import Unsupported
 from ..spec.spelling import setting
@@ -82,9 +81,6 @@ class Gradients:
 
     def states(self, weight: Tensor) -> list[Tensor]:
         return [item for item in self._optimizer.state.get(weight, {}).values() if _is_like(item, weight)]
-
-    def state_values(self, index: int) -> list[Value]:
-        return [self._interceptor.storages.value_of(state) for state in self.states(self.weights[index])]
 
     @contextmanager
     def collecting(self, early: Collection[int] = (), is_dry_run: bool = True) -> Iterator[None]:

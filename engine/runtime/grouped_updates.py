@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.optimizer_steps import update_functions
+from ..compat.optimizers import update_functions
 from ..compat.patching import replaced
 from ..residency.trace import PIECE
 from .interceptor import Interceptor

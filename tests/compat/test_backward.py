@@ -1,7 +1,7 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tightfit.engine.compat.backward import after_backward, backward_id, fills_grad, running_node
+from tightfit.engine.compat.autograd import after_backward, backward_id, fills_grad, running_node
 
 
 def test_a_nested_backward_has_its_own_id_and_ends_inside_a_node():

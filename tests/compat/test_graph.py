@@ -10,7 +10,7 @@ def test_nodes_are_numbered_by_age_and_a_leaf_comes_last():
     earlier = torch.ones(1, requires_grad=True) * 2
     now = next_node_number()
     later, leaf = earlier * 2, earlier.grad_fn.next_functions[0][0]
-    assert graph.node_number(earlier.grad_fn) < now <= graph.node_number(later.grad_fn) < graph.node_number(leaf)
+    assert earlier.grad_fn._sequence_nr() < now <= later.grad_fn._sequence_nr() < leaf._sequence_nr()
 
 
 def test_emptying_a_table_of_hooks_removes_them():

@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tightfit.engine.compat.dispatch import schema_of
 from tightfit.engine.compat.list_operators import foreach_names, fused_step_names
-from tightfit.engine.compat.optimizer_steps import attributes_without_hooks, update_functions, without_global_hooks
+from tightfit.engine.compat.optimizers import attributes_without_hooks, update_functions, without_global_hooks
 
 
 def schemas(names):

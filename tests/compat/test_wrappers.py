@@ -2,7 +2,7 @@
 
 import torch
 
-from tightfit.engine.compat import row_operators, wrappers
+from tightfit.engine.compat import ownership, row_operators, wrappers
 from tightfit.engine.compat.dispatch import DispatchMode
 from tightfit.engine.compat.tensors import storage_of
 
@@ -23,9 +23,9 @@ def test_a_storage_counts_the_tensors_on_it():
     tensor = torch.ones(3, requires_grad=True).exp()  # Autograd saves this result.
     storage = storage_of(tensor)
     alias = tensor.detach()
-    assert wrappers.tensors_on(storage) == 3, "logits that are still needed would be written over"
+    assert ownership.count_views(storage) == 3, "logits that are still needed would be written over"
     del tensor
-    assert wrappers.tensors_on(storage_of(alias)) == 1, "the logits would never be written over"
+    assert ownership.count_views(storage_of(alias)) == 1, "the logits would never be written over"
 
 
 def test_a_loss_runs_the_operators_that_chains_are_made_of():

@@ -11,8 +11,8 @@ from math import prod
 import torch
 from torch import Tensor, UntypedStorage
 
+from ...compat.ownership import count_views
 from ...compat.tensors import storage_of
-from ...compat.wrappers import tensors_on
 
 # Each run of a view costs a few operators.
 _MOST_RUNS = 4096
@@ -41,7 +41,7 @@ class Source:
     @property
     def is_shared(self) -> bool:
         """Whether anything but the graphs can read or write it."""
-        return tensors_on(self.storage) > 1
+        return count_views(self.storage) > 1
 
     def move_to_copy(self) -> None:
         self.elements = self.elements.clone()
