@@ -1,1 +1,1 @@
-"""The one door to what is private in PyTorch and transformers, and the one way to patch their classes."""
+"""Every use of a private name of PyTorch or transformers, and the helper that patches their classes."""

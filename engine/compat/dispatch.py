@@ -17,7 +17,7 @@ _ABOVE_PYTHON = _Keys.from_raw_repr(torch._C._dispatch_keyset_full().raw_repr() 
 _PLAIN_TYPES = (Tensor,)  # what a mode is told of the arguments of `detach`, though none is of a subclass
 
 # Context managers. They are classes of PyTorch's own, which cost less to enter than a wrapper would.
-without_modes = partial(torch._C._ExcludeDispatchKeyGuard, _SEEING)  # nor a dispatch hook, nor a subclass
+without_modes = partial(torch._C._ExcludeDispatchKeyGuard, _SEEING)  # hides operators from our hook and subclasses too
 kernels_only = partial(torch._C._ExcludeDispatchKeyGuard, _ABOVE_PYTHON)  # no autograd, autocast or vmap
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction

@@ -1,7 +1,7 @@
-"""Two ways to have PyTorch's dispatcher hand each of a thread's operators to Python.
+"""Dispatch hooks: two ways to have PyTorch's dispatcher hand each of a thread's operators to a Python function.
 
-A dispatch key of our own costs the least, and PyTorch computes under it as it does without. A dispatch mode serves
-where that key cannot be had.
+A fallback on a dispatch key of our own costs the least, and PyTorch computes under it as it does without. A
+``TorchDispatchMode`` serves where that key is not available.
 """
 
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class DispatchHook(ABC):
 
     @abstractmethod
     def reentered(self) -> AbstractContextManager[Any]:
-        """For a handler that calls operators which it wants to get in turn."""
+        """Within the handler: have the operators that it calls sent to it as well."""
 
     @abstractmethod
     def hiding_views(self) -> AbstractContextManager[Any]:
@@ -156,7 +156,7 @@ class ModeHook(DispatchHook):
         return any(mode is self._mode for mode in _get_current_dispatch_mode_stack())
 
     def may_switch(self, is_on: bool) -> bool:
-        """Modes leave in the order in which they came."""
+        """Modes form a stack, so ours can only leave or return while no other is on it."""
         return count_modes() == is_on
 
     def _resume(self) -> None:
@@ -209,7 +209,10 @@ def _fallback(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _claim_key() -> list[torch.library.Library]:
-    """For good, which other code does not notice: the key is off on every thread until a dispatch hook includes it."""
+    """Register the fallback for the life of the process, or return [] if the key is not available.
+
+    Other code does not notice: the key is off on every thread until a dispatch hook includes it.
+    """
     both = torch._C.DispatchKeySet(HOOK_KEY).add(torch._C.DispatchKey.Python)
     # Older releases have it above `Python`, where it would be off while a subclass runs.
     if both.highestPriorityTypeId() == HOOK_KEY or torch._C._dispatch_has_backend_fallback(HOOK_KEY):

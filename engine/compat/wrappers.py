@@ -55,6 +55,6 @@ def call_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 @contextmanager
 def as_kernel() -> Iterator[None]:
-    """Call operators as a kernel does, which autocast and autograd have seen already."""
+    """Call operators below autocast and autograd, as a kernel does."""
     with without_autocast(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined, unused-ignore]
         yield

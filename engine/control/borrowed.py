@@ -23,7 +23,11 @@ from ..runtime.runtime import Runtime
 
 
 def keep_other_views(runtime: Runtime, tensors: list[Tensor]) -> None:
-    """A checkpoint's pages are replaced under all of a storage's views at once. Other memory that is viewed stays."""
+    """Keep other views of these weights' memory valid.
+
+    A mapped checkpoint's storage is repointed to a copy, which all of its views then see. Any other memory that
+    something else views is pinned.
+    """
     storages, reads = runtime.storages, MappedReads()
     parts = {id(part): part for tensor in tensors for part in inner_tensors(tensor) if is_plain(part)}.values()
     borrowed = {storage_of(part): value for part in parts if is_borrowed(value := storages.value_of(part))}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from ..spec.budget import MIB
 
-# Never planned into: what arrives between two readings of the meter, such as the next batch.
+# A margin that no plan may use, for what is allocated between two memory readings, such as the next batch.
 _GUARD, _GUARD_SHARE = 10 * MIB, 0.01
-# What the floor grows by after a trace (the optimizer's, validation's and saving's code), and malloc's loose ends.
+# What the floor grows by after a trace (the code for the optimizer, validation and saving), and malloc's overhead.
 _SPARE = 16 * MIB
 # The floor differs a little from run to run, and a named minimum must hold in the next one too.
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
@@ -34,7 +34,7 @@ class ProcessBudget:
         return self.ceiling - self.floor - _SPARE
 
     def comfortable_room(self, least: int, share: float) -> int:
-        """The room less a share for reuse, without which each step would fault its memory in many times over."""
+        """The room less a share for freed memory that is kept for reuse, which saves each step many page faults."""
         return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
     def expected_peak(self, tensor_peak: int, staying: int, mapped: int) -> int:
@@ -47,11 +47,11 @@ class ProcessBudget:
         return min(self.floor + tensor_peak + reuse, self.ceiling)
 
     def comfort(self, expected_peak: int) -> int:
-        """Up to here, freed memory is kept for reuse."""
+        """The size of the process up to which freed memory is kept for reuse, and not returned to the system."""
         return min(int(expected_peak * (1 if self.is_gpu_share else 1 + _LEEWAY)), self.ceiling)
 
     def is_ample(self, tensor_peak: float) -> bool:
-        """Whether the budget holds with no watch on each operator, however the allocator fragments."""
+        """Whether the budget holds with no check before each operator, however the allocator fragments."""
         return self.floor + 2 * tensor_peak + 256 * MIB <= self.ceiling
 
     def budget_for(self, tensor_peak: float, reached: int = 0) -> int:

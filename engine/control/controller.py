@@ -47,7 +47,7 @@ from .tensors import TensorRegistry
 
 
 class Controller:
-    # These come with the model.
+    # Set once there is a model.
     tensors: TensorRegistry
     plans: Plans
     passes: Passes
@@ -82,10 +82,10 @@ class Controller:
         self.findings: Findings | None = None  # of the last dry run, which may be handed in before the first ``plan``
         self._gradients: Gradients | None = None
         self._has_dry_run = False
-        self._attempts: Counter[Hashable] = Counter()  # at tracing a kind of which nothing was kept
+        self._attempts: Counter[Hashable] = Counter()  # passes of a kind whose trace was not kept
         self._stepped: set[int] = set()  # the script's optimizers, since its last pass
         self.script_passes = 0  # that have come to their end
-        self._stepped_at = self._passes_per_step = 0  # in those: when the last step came, and after how many
+        self._stepped_at = self._passes_per_step = 0  # in script passes: when the last step came, and its length
         self._last_traced: PassKind | None = None
 
     # The model
@@ -280,7 +280,7 @@ class Controller:
     @contextmanager
     def _refusing_after(self, kind: PassKind) -> Iterator[None]:
         """Around a real pass that is traced. If an operator does not fit, it goes on by shapes to find the minimum."""
-        overrun, is_real = self.overrun, self.runtime.device.asynchronous  # A GPU has no shapes to go on by.
+        overrun, is_real = self.overrun, self.runtime.device.asynchronous  # A GPU cannot run by shapes.
         with self.runtime.on():
             buffers, generators = SavedBuffers(self.tensors.model.named_buffers), generator_state(self.device)
         try:
@@ -302,7 +302,7 @@ class Controller:
             raise
 
     def _take_findings(self, findings: Findings, is_here: bool) -> bool:
-        """False if they are of another model than this one."""
+        """Take over a dry run's results. False if they are of another model than this one."""
         limits, plans, kind, floor = self.limits, self.plans, findings.kind, findings.floor
         limits.dry_run_peak, limits.share_bytes = max(limits.dry_run_peak, findings.peak), findings.share_bytes
         if not is_here:
@@ -361,7 +361,7 @@ class Controller:
         passes.start(way, is_last=self.script_passes - self._stepped_at + 1 >= self._passes_per_step)
 
     def end(self, is_whole: bool) -> None:
-        """The pass under way, if there is one. Only a whole one is learnt from."""
+        """End the pass under way, if there is one. Its trace is kept only if it ran to its end."""
         if not self.passes.is_under_way:
             return
         kind = self.passes.finish(is_whole)
@@ -375,7 +375,7 @@ class Controller:
         self.runtime.interceptor.tiler.follow(self.plans.tiling())
 
     def note_step(self, optimizer: Optimizer) -> None:
-        """After one that the script has taken."""
+        """Call after an optimizer step that the script has taken itself."""
         with self.runtime.interceptor.paused():
             self.runtime.interceptor.update_plan.after_step()
         if not self._stepped:
@@ -394,7 +394,7 @@ class Controller:
         )
 
     def _is_worth_tracing(self, key: Hashable) -> bool:
-        """Passes that nothing is kept of, such as those with no backward, are traced ever more rarely."""
+        """Passes whose trace is not kept, such as those with no backward, are traced the 1st, 2nd, 4th... time."""
         if key in self.plans.kinds or not self.runtime.kernels.are_real:
             return True
         self._attempts[key] += 1
@@ -425,10 +425,10 @@ class Controller:
 
     @contextmanager
     def _counting_calls(self) -> Iterator[None]:
-        """A driven pass has no listener, so its blocks are hooked."""
+        """Count calls to the model's blocks, to end a bypass if a pass runs far deeper than the traced one."""
         is_counting = True
 
-        # A function, since a model that copies itself copies its hooks, and would copy a method's object too.
+        # Not a method: a model that deep-copies itself copies its hooks, and would copy the controller with them.
         def count(*_: object) -> None:
             if is_counting and self.passes.note_call():
                 self.runtime.resume_watching()
@@ -473,7 +473,7 @@ class Controller:
 
     @contextmanager
     def tiling(self) -> Iterator[None]:
-        """Call with the runtime on."""
+        """Run large row-wise chains in tiles within this. Call with the runtime on."""
         tiler = self.runtime.interceptor.tiler
         before = tiler.rule
         tiler.follow(before or self.plans.tiling())

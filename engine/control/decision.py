@@ -16,7 +16,7 @@ from ..strategies.problem import Problem, Room
 from .budget import ProcessBudget
 from .refusal import no_plan_fits
 
-# Tensors that no pass sees, such as earlier losses.
+# Bytes set aside for tensors that are in no trace, such as earlier losses.
 STRAYS = 32 * 1024
 _GPU_SLACK = 768 * MIB
 _FAST_TIER = 3e9  # bytes per second
@@ -139,7 +139,7 @@ def decide(
 
 
 def _limit(plan: Plan, outcome: Outcome, room: Room) -> None:
-    """A strategy that does not adapt keeps to its own peak where control flow leaves its plan."""
+    """The limit for eviction on demand. A strategy that ignores the budget's size is held to its own peak."""
     if plan.limit == math.inf:
         room.bound(plan)
         if plan.strategy in ("offload", "checkpoint"):

@@ -98,7 +98,7 @@ class DryRun:
         return call_in_fork(run)
 
     def here(self) -> Findings:
-        """In a process that will not train, or for passes that leave no mark."""
+        """Do the dry run without a fork: in a process that will not train, or for passes with no side effects."""
         limits, plans, kind, refusal = self._limits, self._plans, None, None
         limits.measure_floor()
         floor = limits.process.floor
@@ -150,7 +150,7 @@ class DryRun:
                 return recording.kind
 
     def _trace_all(self, recording: Recording) -> None:
-        """As many of the passes as may differ."""
+        """Trace the first pass, and those later ones that may run other operators or larger tensors."""
         controller, runtime, forwards, sizes = self._controller, self._runtime, self._work.forwards, self._work.sizes
         assert self._plans.drive
         passes, traces = self._plans.drive.shape.passes, recording.kind.traces
@@ -174,7 +174,7 @@ class DryRun:
             trace.number = trials.number(place)
 
     def _with_advice(self, refusal: BudgetTooSmall) -> BudgetTooSmall:
-        """Say what splitting products would buy."""
+        """Add to a refusal what budget would do if matrix products were tiled too."""
         plans, found = self._plans, self._plans.chains.found
         if found is None or found.splits_products:
             return refusal
@@ -202,5 +202,5 @@ def _outline(trace: Trace) -> tuple[list[str], list[int]]:
 
 
 def _seeds_cudnn(trace: Trace) -> bool:
-    """Only a first pass does, so no later one would follow its plan."""
+    """Whether the pass seeds cuDNN's dropout. Only a first pass does, so no later one would follow its plan."""
     return any(CUDNN_DROPOUT_STATE in operator.name for operator in trace.operators)

@@ -1,4 +1,4 @@
-"""What is known of the passes of one kind, and how one of them is traced.
+"""What is known of the passes that run the same operators (a *kind*), and how one of them is traced.
 
 A pass is a forward and its backward. In a *driven* pass the controller runs backward and the update itself, as under
 ``launch`` and ``fitted.step``. Otherwise the script does, and ``.grad`` is left to PyTorch: a pass that adds to
@@ -43,7 +43,7 @@ class Drive:
     optimizer: Optimizer
     shape: StepShape
     reducer: Reducer | None
-    whole_peak: int | None  # what a share is a share of, if the model is a part of a larger one
+    whole_peak: int | None  # the peak that a share refers to, if the model is a part of a larger one
     name: str
 
 
@@ -151,7 +151,7 @@ def _weight_storages(runtime: Runtime, tensors: TensorRegistry, units: list[Unit
 
 
 def _free_ready_gradients(trace: Trace) -> None:
-    """A traced pass keeps them for its update. How long they live under a plan is the plan's choice."""
+    """Mark gradients as freed in the trace. The traced pass kept them, but a plan chooses how long they live."""
     positions = chain.from_iterable(gradient_ready_positions(trace).values())
     ready = {index for position in positions for index in trace.operators[position].reads}
     freed = {index for operator in trace.operators for index in operator.frees}

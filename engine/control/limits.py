@@ -16,7 +16,7 @@ from .refusal import refusal
 
 # A kernel's first call takes more than its later ones.
 FIRST_CALLS = 32 * MIB
-# Tensors kept beyond an operator's own, where the peak to come is not known yet.
+# The bytes of tensors that may stay resident beside an operator's own, while the peak to come is not known.
 _LEAN = 32 * MIB
 # The floor that a pass by shapes does not show, since it runs no large kernel.
 _UNSEEN_FLOOR = 64 * MIB
@@ -33,7 +33,7 @@ _OWN_PEAK = ("offload", "checkpoint", "gpipe")
 
 
 class _Phase(Enum):
-    """It says what follows when an operator does not fit, and nothing more can leave."""
+    """Decides what happens when an operator does not fit, and nothing more can be evicted."""
 
     PLANNING = auto()  # go on by shapes alone, to find the minimum
     TRAINING = auto()  # refuse
@@ -69,7 +69,7 @@ class Limits:
 
     @property
     def budget_bytes(self) -> int | None:
-        """A share has a figure for the whole process once a pass is traced."""
+        """The budget for the whole process. For a share, that is known only once a pass is traced."""
         if self._options.budget.share is None:
             return None if self.process.size == _ANY_GPU else self.process.size
         if self.share_bytes == math.inf:
@@ -82,7 +82,7 @@ class Limits:
         return self.process.budget_for(comfort - self.process.floor, self.predicted_peak or 0)
 
     def peak(self) -> int:
-        """The job's, so far. What a script's process took before it is not held against the budget."""
+        """The job's peak so far. What a script's process took before the job is not held against the budget."""
         if self._for_other_gpu:
             return 0
         peak = self._device.peak_bytes()
@@ -113,7 +113,7 @@ class Limits:
     def before_trace(self, is_dry_run: bool, is_driven: bool) -> Callable[[int], None]:
         """Returns a function to be told how many bytes the pass keeps alive, whenever that is the most so far.
 
-        Plain training would hold all of those, so a share of them is within the share, whatever it comes to.
+        Plain training peaks at least that high, so the budget's fraction of them is a safe limit meanwhile.
         """
         ledger, share = self._runtime.ledger, self._options.budget.share or 0
         if is_driven and self.decision is None:
@@ -160,7 +160,7 @@ class Limits:
             self.process.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
 
     def make_space(self, nbytes: int) -> None:
-        """For the solver, in a process that may be at its ceiling. If too little can leave, the decision refuses."""
+        """Free memory for the planner's own use. If too little can be evicted, planning refuses the budget."""
         if nbytes and not self.is_by_shapes:
             with self._runtime.interceptor.paused():
                 self._device.trim()
@@ -169,7 +169,7 @@ class Limits:
                     self._device.trim()
 
     def largest_operator(self, run: Callable[[], None]) -> int:
-        """The bytes that the operator of ``run`` needs that needs the most. The model must not be used again."""
+        """The most bytes that any one operator of ``run`` needs. The model must not be used again."""
         runtime, real_peak = self._runtime, self._runtime.ledger.peak_bytes
         runtime.kernels.replace_by(shapes := ShapeOnly(runtime.ledger, self._for_other_gpu, self._device.asynchronous))
         runtime.is_bypassed, runtime.ledger.limit, self._phase = False, _LEAN, _Phase.ENDING
@@ -242,14 +242,14 @@ class Limits:
             self._must_finish = before
 
     def clear_space(self, nbytes: int) -> None:
-        """For something other than tensors, as the job ends."""
+        """Evict tensors to free so many bytes for other work, as the job ends."""
         self._phase = _Phase.ENDING
         with self._runtime.interceptor.paused():
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
     def refusal(self, cause: str, tensors: float, at_least: int = 0) -> BudgetTooSmall:
-        """One that names a budget for so many bytes of tensors."""
+        """A refusal that names a budget for so many bytes of tensors."""
         planned = self.decision.minimum_bytes if self.decision else 0
         minimum = max(self.process.budget_for(tensors, self.peak()), planned, at_least)
         return refusal(self._options.budget, self.process, cause, minimum)
@@ -279,7 +279,7 @@ class Limits:
 
     def _go_by_shapes(self, nbytes: int) -> None:
         if self._device.asynchronous:
-            self._device.confine(math.inf, math.inf)  # A GPU has no memory that is free until it is written.
+            self._device.confine(math.inf, math.inf)  # On a GPU even untouched memory counts, so no tensor can be fake.
             self._runtime.ledger.limit = _LEAN
         elif self._for_other_gpu or self._device.used_bytes() + nbytes > self._ceiling:
             self._is_over = not self._for_other_gpu

@@ -1,9 +1,9 @@
-"""What follows when an operator of a real pass does not fit, and nothing more can leave the device.
+"""What happens when an operator of a real pass does not fit, and nothing more can be evicted.
 
-That one operator does not tell what budget would work. So the work goes on by shapes alone, noting what each operator
-needs, until its owner asks for the refusal.
+The job will be refused, but that one operator does not tell what budget would work. So the pass goes on with fake
+tensors, noting what each operator needs, until the caller asks for the refusal.
 
-Invariant: nothing that was there before is written by shapes, and the script never reads a fake value.
+Invariant: no fake result is written into a tensor that existed before, and the script never reads a fake value.
 """
 
 import functools
@@ -101,7 +101,7 @@ class Overrun:
         self._undo = undo = ExitStack()
         runtime.kernels.replace_by(self._stand_in)
         undo.callback(runtime.kernels.replace_by, None)
-        if runtime.device.asynchronous:  # It has no memory that is free until it is written, so the work is real.
+        if runtime.device.asynchronous:  # Untouched GPU memory counts too, so the work is real.
             undo.callback(setattr, ledger, "limit", ledger.limit)
             undo.callback(runtime.device.confine, ceiling, ceiling)
             runtime.device.confine(math.inf, math.inf)

@@ -29,13 +29,13 @@ from .limits import Limits
 from .tensors import TensorRegistry
 from .tiling import Chains, plain_traces
 
-COUNTED_STEPS = 3  # those that a share is a share of
+COUNTED_STEPS = 3  # a share refers to the peak of this many first steps
 
 _MOST_KINDS = 16
 # State below this share of its weight's size, such as Adafactor's, is not planned for.
 _NEGLIGIBLE_STATE = 1 / 8
 _ASSUMED_STATES = 2
-# The whole operators have not been measured when they are chosen over tiles, and their trace must keep to the budget.
+# Untiled operators are chosen over tiles on estimates alone, and the pass that traces them must keep to the budget.
 _UNMEASURED = 1.1
 
 
@@ -58,7 +58,7 @@ class Plans:
     # Tracing
 
     def expected(self, key: Hashable, size: float) -> PassKind | None:
-        """None if the coming pass has to be traced."""
+        """The kind whose plan the coming pass can follow, or None if it has to be traced."""
         kind = self.kinds.get(key)
         if kind is None or kind.needs_trace:
             return None
@@ -81,16 +81,19 @@ class Plans:
         return Recording(self._runtime, self._tensors, self._options, self._costs, kind, drive)
 
     def tiling(self) -> Rule | ChainFinder | None:
-        """For work that has no plan; None under a strategy that splits nothing."""
+        """The tiling rule for work that has no plan; None under a strategy that tiles nothing."""
         if self._options.strategy.name != "auto" or self.chains.found:
             return self.chains.found
         floor = self._runtime.device.used_bytes() - self._runtime.ledger.resident_bytes
-        # What a share comes to is not known yet.
+        # A share's size in bytes is not known yet.
         room = 0 if self._options.budget.share else self._limits.process.size - max(floor, 0)
         return ChainFinder(self.splits_products, room)
 
     def keep(self, kind: PassKind) -> bool:
-        """Take in a kind whose passes are traced, and say so. Not one that only found its chains, unlike any later."""
+        """Register a kind that was traced, and return True.
+
+        A pass that deferred operators to find its chains is like no later one, so only the chains are kept of it.
+        """
         if isinstance(finder := kind.rule, ChainFinder):
             kind.rule = None
             if finder.has_deferred:
@@ -162,7 +165,7 @@ class Plans:
         return Leanest.of(problem).minimum(self._limits.process, self._limits.reached() if kind.is_driven else 0)
 
     def problem(self, kind: PassKind) -> Problem:
-        """It also settles what a share comes to."""
+        """The planning problem for a kind of pass. This also settles a share's size in bytes."""
         limits, share = self._limits, self._options.budget.share
         problem, peak = self._driven_problem(kind) if kind.is_driven else (self._script_problem(kind), 0)
         if share is not None and (self.steps < COUNTED_STEPS or limits.share_bytes == math.inf):
@@ -191,7 +194,7 @@ class Plans:
         return decision.plan.is_empty or decision.step_seconds <= in_tiles.step_seconds
 
     def _driven_problem(self, kind: PassKind) -> tuple[Problem, int]:
-        """That of the largest pass so far, and the tensors' peak in plain training."""
+        """The problem of the largest pass so far, and the tensors' peak in plain training."""
         drive = self.drive
         assert drive
         strategy, gradients, shape = self._options.strategy, drive.gradients, drive.shape

@@ -56,7 +56,8 @@ class Report:
 
     def note_step(self) -> None:
         written = self._runtime.storages.tier.disk_write_bytes
-        self._written_in_step = written - self._written_so_far if self.has_stepped else 0  # The first step is unlike.
+        # The first step is not typical.
+        self._written_in_step = written - self._written_so_far if self.has_stepped else 0
         self._written_so_far, self.has_stepped = written, True
 
     def disk_notice(self) -> str:
@@ -87,7 +88,7 @@ class Report:
         return f"{_describe(self._limits.decision, self.usage())}\n{self.disk_notice()}".rstrip()
 
     def write_plan(self, folder: Path, *, picture: bool = False) -> None:
-        """If there is one yet."""
+        """Write the plan's files, if there is a plan yet."""
         if (decision := self._limits.decision) is None:
             return
         _write_json(decision, self.usage(), folder / "plan.json")

@@ -61,7 +61,7 @@ class TensorRegistry:
         self._optimizers.setdefault(optimizer, -1)
 
     def find_optimizers(self) -> None:
-        """Those that have a weight of the model. One that was resumed has its state before it takes a step."""
+        """Register the optimizers that hold a weight of the model. A resumed one has state before its first step."""
         weights = set(map(id, self.model.parameters()))
         kinds = set(map(id, _subclasses(Optimizer)))
         for found in [item for item in gc.get_objects() if id(type(item)) in kinds]:
@@ -83,7 +83,7 @@ class TensorRegistry:
         return True
 
     def adopt(self) -> None:
-        """Have them all count, and able to leave, wherever they were made."""
+        """Enter all of these tensors in the ledger, so that they count and can be evicted, wherever they were made."""
         runtime, optimizers = self._runtime, self.optimizers
         own: list[Tensor] = list(self.model.parameters())
         # For the length of a ``functional_call``, the model holds the caller's tensors in place of its own.
@@ -121,7 +121,7 @@ class TensorRegistry:
         return self._runtime.storages.value_of(gradient) if gradient is not None and is_plain(gradient) else None
 
     def update_bytes(self) -> int:
-        """For the figure in a refusal. The script may still make an optimizer, clip, or add up gradients."""
+        """The update's part of the minimum budget. The script may still make an optimizer, clip, or sum gradients."""
         self.find_optimizers()
         needs = (update_bytes(optimizer, may_try_any=True) for optimizer in self.optimizers)
         return max(elementwise_bytes(self.parameters), *needs, 0)

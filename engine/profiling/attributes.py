@@ -99,12 +99,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def _sparse_bytes(tensor: Tensor) -> int:
-    """Of its values, at the most. One that is not coalesced does not say how many it has."""
+    """The most bytes that its values take. An uncoalesced tensor does not say how many it has."""
     return tensor.values().nbytes if tensor.is_coalesced() else tensor.numel() * tensor.element_size()
 
 
 def _digest(array: numpy.ndarray) -> bytes:
-    """To compare by, without a second copy."""
+    """A hash to compare an array by, without a second copy."""
     return hashlib.sha256(numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data).digest()
 
 
@@ -180,7 +180,7 @@ class _Contents(list[Any]):
 
 @lru_cache
 def _base(kind: type) -> Any:
-    """Its own methods may forbid changes, as those of a frozen config do."""
+    """The built-in container that it derives from. Its own methods may forbid changes, as a frozen config's do."""
     return next(base for base in _CONTAINERS if issubclass(kind, base))
 
 

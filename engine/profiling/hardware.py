@@ -124,7 +124,7 @@ def _measure_link(device: Device, tier: Tier, costs: Costs) -> Costs:
 
 
 def _each(device: Device, call: Callable[[], object]) -> float:
-    """The seconds of one call. Where calls are queued, a row of them hides the wait at its end."""
+    """The seconds of one call. On a GPU many are queued in a row, which hides the wait at the end."""
     row = 16 if device.torch_device.type == "cuda" else 1
     return min(_seconds(device, *[(call,)] * row) for _ in range(_ROUNDS)) / row
 

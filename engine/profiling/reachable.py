@@ -130,7 +130,7 @@ def _parts(item: Any) -> Iterator[Any]:
         yield from dict.values(item)
     elif issubclass(kind, list | tuple | deque):
         yield from item
-    # The standard library's other objects are loggers, files and locks, which must not be turned back.
+    # The standard library's other objects are loggers, files and locks, whose state must not be restored.
     if _origin(kind.__module__) != "standard" or issubclass(kind, _STANDARD_HOLDERS):
         if kind.__dictoffset__ and not issubclass(kind, type | ModuleType | Globals):
             yield _attributes(item)
@@ -181,7 +181,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _is_ours(item: Any) -> bool:
-    """The engine's own state goes on through a pass that is undone."""
+    """Whether it is one of the engine's objects, whose state must not be recorded or restored with the model's."""
     return _origin(type(item).__module__) == "ours" and not issubclass(type(item), nn.Module | Globals)
 
 

@@ -27,7 +27,7 @@ class ShapeOnly:
     """Stands in for the kernels, and notes the most memory that the real ones would have needed at once."""
 
     def __init__(self, ledger: Ledger, as_on_gpu: bool = False, only_measures: bool = False) -> None:
-        """A GPU has no memory that is free until it is written, so there it ``only_measures``."""
+        """On a GPU even untouched memory counts, so there it ``only_measures``, and the kernels run."""
         self._ledger, self._as_on_gpu, self._only_measures = ledger, as_on_gpu, only_measures
         self.most_bytes = 0
 

@@ -17,7 +17,7 @@ class Trials:
         self.todo = [0, *sorted(ranked[: _MOST - 1])]
 
     def skip_the_like_of(self, place: int, again: bool) -> None:
-        """The model does the same with any input of one size. ``again`` asks for one more pass all the same."""
+        """Drop the later passes that would repeat this one's trace. ``again`` keeps one of them all the same."""
         size, fullest = self._sizes[place], self._sizes[self._fullest]
         kept = self._fullest if again or size != fullest else None
         self.todo = [later for later in self.todo if later == kept or self._sizes[later] > max(size, fullest)]

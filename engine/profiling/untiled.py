@@ -23,7 +23,7 @@ from .recorder import Recorder
 
 
 class TilingRecorder(Recorder):
-    """Its trace has the other as ``whole``. There, each deferred result has a value that stands for its storage."""
+    """Its trace holds the untiled one as ``whole``, in which each deferred result counts as a real storage."""
 
     def __init__(self, runtime: Runtime, *args: Any, on_peak: Callable[[int], None]) -> None:
         super().__init__(*args)
@@ -37,7 +37,7 @@ class TilingRecorder(Recorder):
 
     def operator(self, event: Event) -> None:
         if self._tiler.is_in_tiles:
-            # Or a plan would send the logits away and back between two tiles.
+            # Count the chain's locked tensors as read, or a plan would evict the logits between two tiles.
             event.reads = list(dict.fromkeys((*event.reads, *self._tiler.held)))
         else:
             self._catch_up()

@@ -1,6 +1,6 @@
-"""Run the operators that build a model, which may read a checkpoint through a mapping of its file.
+"""The executor for the operators that build a model, which may read a memory-mapped checkpoint.
 
-Every page of such a file that is read counts as the process's memory until it is shed.
+Every page of such a file that is read counts as the process's memory until it is *shed*, with ``MADV_DONTNEED``.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ READ_BETWEEN_SHEDS = 16 * 2**20
 
 
 def is_borrowed(value: Value) -> bool:
-    """Whether its memory is another's, as a mapped checkpoint's is, and so not ours to free."""
+    """Whether PyTorch does not own its memory, as with a memory-mapped checkpoint, so that we cannot free it."""
     return bool(value.nbytes) and not (value.payload.slot or value.payload.exposed or value.payload.storage.resizable())
 
 
@@ -55,7 +55,7 @@ class MappedReads:
 
 
 class Builder(Executor):
-    """While a model is built, what was made elsewhere, such as a loaded checkpoint, counts and may leave."""
+    """Tensors that no operator made, such as a loaded checkpoint's, count here too and can be evicted."""
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         super().__init__(storages, kernels)

@@ -1,4 +1,4 @@
-"""Guard the operators that call several others, and between those use their tensors' memory directly."""
+"""Keep tensors resident for composite operators, such as ``quantile``, that read them directly in C++."""
 
 import weakref
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from .operators import is_plain, tensors_in
 
 
 def composites_guarded(interceptor: Interceptor) -> AbstractContextManager[None]:
-    reference = weakref.ref(interceptor)  # PyTorch remembers a kernel after it is taken away.
+    reference = weakref.ref(interceptor)  # PyTorch keeps a kernel alive after it is unregistered.
 
     def guard(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (interceptor := reference()) and interceptor.is_watching:

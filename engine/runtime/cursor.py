@@ -1,4 +1,4 @@
-"""Where in its plan a running pass is."""
+"""Track which operator of its plan a running pass has reached, and carry out the actions that are planned there."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -68,7 +68,7 @@ class Cursor:
         return self._plan.records(self.position - 1)
 
     def bind(self, made: Sequence[Value]) -> None:
-        """Name what the last operator made."""
+        """Tie the last operator's outputs to their numbers in the trace, by which the plan refers to them."""
         if not self.is_lost and (indices := self.makes.get(self.position - 1)):
             self._values.update(zip(indices, made, strict=False))
 

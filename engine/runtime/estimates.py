@@ -25,7 +25,7 @@ class Estimate:
     packing_seconds: float | None = None  # of a mask: to turn it into bits, and about the same back
 
 
-# What one process can tell another: estimates by their key's text, and the excesses.
+# What a dry run hands to the process that trains: estimates by their key's text, and ``Estimates._excess``.
 Measured = tuple[dict[str, Estimate], dict[str, float]]
 
 
@@ -34,7 +34,8 @@ class Estimates:
         self._is_for_gpu = is_for_gpu
         self._known: dict[tuple[OperatorInfo, Hashable, Hashable], Estimate] = {}
         self._inherited: dict[str, Estimate] = {}
-        # Some kernels return buffers that their shape functions leave out: the most seen, over what was inferred.
+        # Some kernels return buffers that their meta functions leave out. By operator, the largest ratio seen of real
+        # to inferred bytes.
         self._excess: dict[str, float] = {"aten.mkldnn_rnn_layer.default": 12}
 
     def before(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Estimate:

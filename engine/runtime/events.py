@@ -1,4 +1,4 @@
-"""An operator call as the runtime sees it, and who else may see it."""
+"""The record of one operator call, and the interface through which a trace recorder is told of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -28,17 +28,17 @@ from .tiling.tiler import Tiler
 
 
 class Executor:
-    # Whether gradients are only looked at, in a dry run.
+    # True in a dry run, where gradients are recorded and then dropped.
     is_dry_run = False
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
 
-    # What a phase may do in its own way
+    # What a subclass may override
 
     @property
     def hides_views(self) -> bool:
-        """Whether it does without being shown the commonest views, which traces leave out."""
+        """Whether common view operators may stay in C++, without reaching this executor. Traces leave them out."""
         return False
 
     def dispatch_before(self, slow_path: Handler, tiler: Tiler) -> Handler:
@@ -54,7 +54,7 @@ class Executor:
         return False
 
     def on_gradient_ready(self, parameter: int, gradient: Tensor) -> None:
-        """A parameter's gradient has arrived, and ``skips`` has declined. The runtime is paused."""
+        """A parameter's gradient is ready, and ``skips`` has returned False. The runtime is paused."""
 
     def before_write(self, value: Value) -> None:
         """A locked value is about to change."""
@@ -69,7 +69,7 @@ class Executor:
         """The last reference to a value's storage is gone."""
 
     def _meet(self, storage: UntypedStorage) -> Value:
-        """Outside a pass, what was made elsewhere may be a whole dataset: part of the floor, not a job's tensor."""
+        """Register a storage that no intercepted operator made. It may be a whole dataset, so it is not counted."""
         return self.storages.enter(storage, None, is_counted=False)
 
     def _estimate(self, event: Event) -> Estimate:
@@ -84,7 +84,7 @@ class Executor:
     # One operator
 
     def shortcut(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of an operator that needs nothing, or else NotImplemented."""
+        """Run a view of a resident tensor with no bookkeeping. NotImplemented for any other operator."""
         storages = self.storages
         if not info.is_lone_view or storages.locked_for_next:
             return NotImplemented
@@ -233,7 +233,7 @@ def _is_worth_recording(event: Event) -> bool:
     is_large = False
     for value in (*event.made, *event.written):
         nbytes = value.payload.storage.nbytes()
-        # It is on another device. A GPU's attention returns its seed on the host, which costs nothing to make again.
+        # The sizes differ for an output on another device. A small one, such as attention's seed, does no harm.
         if nbytes != value.nbytes and (nbytes >= SMALLEST_MOVED or value in event.written):
             return False
         is_large |= value.nbytes >= SMALLEST_MOVED

@@ -41,7 +41,7 @@ class Follower(Executor):
 
     @property
     def has_kept_to_plan(self) -> bool:
-        """After a pass, whether it ended where the plan's pass does."""
+        """Whether the last pass ran to the end of the plan, and had not lost its place in it."""
         return self._cursor.is_at_end
 
     @property

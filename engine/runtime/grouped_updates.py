@@ -38,7 +38,7 @@ def update_lists(
     temporaries: int,
 ) -> bool:
     """Do what ``update(*lists, **options)`` does, and say so; or decline, if the executor has to see its operators."""
-    # It must see what is to be undone or run by its shapes, and tensors that are new or have no one storage.
+    # The executor must see a dry run, a run by shapes, and tensors that are new or have no single storage.
     if interceptor.executor.is_dry_run or not interceptor.kernels.are_real or not _are_plain(lists):
         return False
     weights = list(zip(*filter(None, lists), strict=True))
@@ -64,7 +64,7 @@ def _grouped(update: Callable[..., None], interceptor: Interceptor, is_watched: 
         temporaries = temporaries_of(update.__name__, options)
         if is_apart or not is_watched() or not update_lists(interceptor, update, lists, options, temporaries):
             return update(*lists, **options)
-        torch.autograd.graph.increment_version(lists[0])  # A window is not a view of its weight.
+        torch.autograd.graph.increment_version(lists[0])  # A write through a window does not bump it.
 
     return grouped
 
@@ -75,7 +75,7 @@ def _fits_windows(operands: Operands) -> bool:
 
 
 def _are_plain(lists: Sequence[Any]) -> bool:
-    """Lists of unequal lengths are left to the callee, to object to."""
+    """Lists of unequal lengths are left for PyTorch to reject."""
     if len(lists) < 2 or not all(isinstance(items, list | tuple) for items in lists) or not (lists[0] and lists[1]):
         return False
     is_even = all(len(items) in (0, len(lists[0])) for items in lists)

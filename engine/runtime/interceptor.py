@@ -1,4 +1,4 @@
-"""See every operator of an unedited model, and hand it to the executor that is at work."""
+"""Receive every operator of an unedited model from the dispatch hook, and hand it to the current executor."""
 
 import gc
 import os
@@ -59,7 +59,7 @@ class Interceptor:
                     return result
         if (result := self.executor.shortcut(info, args, kwargs)) is not NotImplemented:
             return result
-        # A collection could free a storage between a decision about it and the act.
+        # Python's garbage collector could free a storage between the ledger's decision about it and the action.
         collecting = gc.isenabled()
         gc.disable()
         self.busy = True
@@ -85,7 +85,7 @@ class Interceptor:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Work on the ledger and on tensors from outside an operator, unseen."""
+        """For the runtime's own work between operators: nothing is intercepted, and autograd and autocast are off."""
         collecting, busy = gc.isenabled(), self.busy
         gc.disable()
         self.busy = True

@@ -36,7 +36,7 @@ class Kernels:
         self._times_all, self.sees_all = times_all, times_all or not self.are_real
 
     def replace_by(self, stand_in: StandIn | None) -> None:
-        """This holds at once, also for an operator that is making room. None brings the real kernels back."""
+        """Takes effect at once, even for an operator that is making room. None brings the real kernels back."""
         self._stand_in, self.sees_all = stand_in, self._times_all or stand_in is not None
 
     def call(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
@@ -60,7 +60,8 @@ class Kernels:
         if not is_exact and is_emulated(info, args, kwargs):
             return stand_in(info, args, estimate, device)
         timed = partial(device.timed, lambda: info.call(*args, **kwargs))
-        # While finding a minimum the bound stands, since the next run has to make room for it before it can measure.
+        # While a minimum budget is sought, the workspace keeps its upper bound: a run at that budget has to make room
+        # for the bound before it can measure.
         if estimate.seconds is None and self.are_real and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
             (result, seconds), hidden = device.probed(timed)
             estimate.workspace = measured_workspace(info, estimate.workspace, hidden, device.asynchronous)

@@ -43,7 +43,7 @@ class _ListCall:
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._args, self._kwargs = args, kwargs
         lists = [item for item in (*args, *kwargs.values()) if isinstance(item, list | tuple) and item]
-        # Lists of unequal lengths are left whole, for the callee to object to.
+        # Lists of unequal lengths are left whole, for PyTorch to reject.
         self.items: list[tuple[Any, ...]] = list(zip(*lists, strict=True)) if len(set(map(len, lists))) == 1 else []
 
     @property

@@ -78,7 +78,7 @@ def _apply(
             stack.enter_context(closing(_pieces(tensor, slot, spans, place < writes, on_host)))
             for place, (tensor, slot) in enumerate(zip(tensors, absent, strict=True))
         ]
-        # Being strict runs each source to its end, where it writes its last piece back.
+        # ``strict`` exhausts each generator, which then writes its last piece back.
         for span, *pieces in zip(spans, *sources, strict=True):
             compute(pieces, span is spans[-1])
 

@@ -23,7 +23,8 @@ from .composite_guards import composites_guarded
 from .interceptor import Interceptor
 from .operators import is_plain
 
-# How many addresses a caller is taken to gather for one use. Earlier ones are shed only at the next operator.
+# How many addresses one kernel launch is assumed to take. The pages of earlier ones are freed only at the next
+# operator.
 _ADDRESSES_AT_ONCE = 8
 
 
@@ -31,7 +32,7 @@ class _Loans:
     """Values that stay on the device only for as long as NumPy has arrays over their memory."""
 
     def __init__(self) -> None:
-        self.queues: dict[Value, Queue] = {}  # where each waited before
+        self.queues: dict[Value, Queue] = {}  # the eviction queue that each was in before
         self.arrays: Counter[Value] = Counter()
         self.returned: list[Value] = []  # one for each array that has died, which it may do at any moment
 
@@ -40,7 +41,7 @@ _LOANS: weakref.WeakKeyDictionary[Interceptor, _Loans] = weakref.WeakKeyDictiona
 
 
 def end_loans(interceptor: Interceptor) -> None:
-    """Let the tensors leave again whose arrays are gone. Call between operators."""
+    """Make tensors evictable again whose NumPy arrays have died. Call between operators."""
     loans, storages = _LOANS.get(interceptor), interceptor.storages
     if loans is None or not (loans.returned and interceptor.kernels.are_real):
         return
@@ -52,7 +53,7 @@ def end_loans(interceptor: Interceptor) -> None:
                 continue
             del loans.arrays[value]
             if (queue := loans.queues.pop(value, None)) is not None and (storage := value.payload.storage) is not None:
-                if not (storage.resizable() or value.payload.slot):  # PyTorch takes it to be shared for good.
+                if not (storage.resizable() or value.payload.slot):  # ``numpy()`` made it unresizable for good.
                     storages.ledger.make_room(0, value.nbytes)
                     swap(storage, storage.clone())
                 value.payload.exposed = False
@@ -82,7 +83,8 @@ def _address(interceptor: Interceptor, value: Value) -> None:
 def _share(interceptor: Interceptor, value: Value) -> None:
     """Another library gets the memory itself, for as long as it likes."""
     interceptor.storages.lock_for_next(value)
-    # A later plan would take a weight's slot from under the library. A data set keeps its own, which workers may read.
+    # A weight moves out of the spill file, whose slot a later plan could free while the library still uses it. A
+    # dataset keeps its slot, which a data loader's workers may read.
     if value.queue is not None and value.queue is not interceptor.ledger.transient:
         interceptor.storages.reclaim(value)
     _address(interceptor, value)
@@ -137,7 +139,7 @@ def guarded(interceptor: Interceptor) -> Iterator[None]:
 
 
 def _as_element(convert: Callable[[Tensor], Any], interceptor: Interceptor) -> Callable[[Tensor], Any]:
-    """It calls an operator, which ``torch.tensor`` hides while it reads the elements of a list."""
+    """For ``__float__`` and the like, whose operator is hidden while ``torch.tensor`` reads a list of tensors."""
     read = _wrap(convert, _read, interceptor)
 
     @functools.wraps(convert)

@@ -45,7 +45,7 @@ class Runtime:
         self.interceptor = Interceptor(self.storages, self.kernels)
         split_list_operators(self.interceptor)
         self.is_bypassed = self.has_resumed_watching = False
-        self.keeps_fast_paths = False  # for a script, whose validation must give its own bits
+        self.keeps_fast_paths = False  # attention's, so that a script's validation keeps its bits
         self.weights: list[Value] = []
         self._patches: ExitStack | None = None  # while it is prepared
         self._is_on = self._is_guarded = False
@@ -98,7 +98,7 @@ class Runtime:
             yield
 
     def resume_watching(self) -> None:
-        """Watch the operators from here on, in work that a bypassed runtime did not expect."""
+        """End the bypass for the rest of this ``on`` block, for work that a bypassed runtime did not expect."""
         if self._is_on and self.interceptor.is_bypassing and self._is_here() and self.interceptor.hook.resume():
             self._watch()
 

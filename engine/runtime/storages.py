@@ -1,4 +1,4 @@
-"""Tie the ledger's values to real storages, and carry out its decisions on their bytes."""
+"""Map the ledger's values to real storages, and move or free their bytes as the ledger decides."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ class Reference(weakref.ref[UntypedStorage]):
 
 
 class Holding:
-    """A value's payload. A live storage is referred to weakly, so that its death is seen."""
+    """Where a value's bytes are. A live storage is referred to weakly, so that we notice when it is freed."""
 
     __slots__ = ("exposed", "reference", "slot", "strong")
 
@@ -57,8 +57,9 @@ class Storages:
         self.times_replays, self.replay_seconds = False, 0.0
         self._where = device.torch_device
         self.known: dict[int, Reference] = {}  # by the storage's id
-        self.counted: list[Reference] = []  # those that were entered with no value
-        # A storage can die at any moment, also while the ledger is half-way through a change, so deaths queue up.
+        self.counted: list[Reference] = []  # storages whose bytes are counted, but that have no value yet
+        # Weak references to freed storages. Their callback can fire while the ledger is half-way through a change, so
+        # they wait here for ``collect``.
         self.dead: list[Reference] = []
         device.allow_compaction(self._movable)
 
@@ -128,7 +129,7 @@ class Storages:
         return [reference.value for reference in self.known.values() if reference.value]
 
     def collect(self) -> None:
-        """Tell the ledger of the storages that died."""
+        """Tell the ledger of the storages that were freed since the last call."""
         while self.dead:
             reference = self.dead.pop()
             if self.known.get(reference.key) is reference:
@@ -149,18 +150,18 @@ class Storages:
                 holding.slot = moved.get(holding.slot, holding.slot) if holding.slot else None
 
     def settle(self, value: Value, queue: Queue | None) -> None:
-        """Choose where a value waits to be spilled, if it can leave at all."""
+        """Put a value in an eviction queue, unless it is too small to move, pinned, or not ours to free."""
         storage, holding = value.payload.storage, value.payload
         can_leave = value.nbytes >= SMALLEST_MOVED and not holding.exposed and storage is not None
         self.ledger.requeue(value, queue if can_leave and (holding.slot or storage.resizable()) else None)
 
     def pin(self, value: Value) -> None:
-        """Something that the runtime cannot see may use its memory from now on, so it stays and no replay reads it."""
+        """Never evict it, and let no replay read it: code outside PyTorch may use its memory from now on."""
         value.payload.exposed = True
         self.ledger.requeue(value, None)
 
     def shed(self, values: Sequence[Value]) -> None:
-        """An absent storage that was used through its address took pages that the ledger does not count."""
+        """Free the pages that absent storages faulted in when read by address, since the ledger does not count them."""
         for value in values:
             if not value.resident and value.payload.slot:
                 value.payload.slot.shed()
@@ -183,7 +184,7 @@ class Storages:
         self.locked_for_next.clear()
 
     def reclaim(self, value: Value) -> None:
-        """Give a locked value ordinary memory again, and no slot."""
+        """Move a locked value out of the spill file into ordinary memory, and free its slot."""
         holding = value.payload
         if holding.slot is not None:
             if holding.slot.addressable:
@@ -286,7 +287,7 @@ class Storages:
                 self._release_slot(holding)
 
     def _movable(self) -> Iterator[Movable]:
-        """What could be evicted can change its address too."""
+        """The storages that compaction may move: any that could be evicted can change its address too."""
         for reference in self.known.values():
             if (storage := reference()) is None or not storage.resizable():
                 continue

@@ -1,4 +1,4 @@
-"""Run a pass with every operator measured, and shown to an observer that writes it down."""
+"""The executor for a traced pass: it measures every operator, and reports it to the recorder."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +56,7 @@ class Tracer(Executor):
         return self.kernels.measure(event.info, event.args, event.kwargs, estimate, is_exact=not self.is_dry_run)
 
     def _recipe_to_keep(self, event: Event, estimate: Estimate) -> Recipe | None:
-        """The observer learns what could be replayed. Nothing is, unless the slow tier runs short."""
+        """The trace notes what could be recomputed. The ledger gets the recipe only if the slow tier runs short."""
         if event.info.is_random and self.kernels.are_real:
             keep_as_bits(event, estimate, self.storages, is_traced=True)
         if not ((recipe := event.recipe) and self.kernels.are_real and self.ledger.wants_recipes()):

@@ -21,7 +21,8 @@ Operands = Sequence[Tensor]
 _GRADIENT = 1
 # Up to this size, loading a tensor whole costs less than going through it in windows.
 _WORTH_LOADING = 256 * 2**10
-# What a group may load, and take for temporaries. On a GPU a launch is dear, so there they may take what a pass did.
+# The bytes that a group may load, and take for temporaries. On a GPU each kernel launch is costly, so there the
+# temporaries may take as much as a pass did.
 _GROUP, _GROUP_ON_GPU = 2 * PIECE, 512 * 2**20
 
 

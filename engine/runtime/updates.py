@@ -66,7 +66,8 @@ def rule_of(optimizer: Optimizer, group: Group) -> Rule:
         options = {name: group[name] for name in _SGD_OPTIONS}
         return Rule(sgd, options, (True, True, bool(group["momentum"])), temporaries_of("sgd", options))
     options = {name: group[name] for name in _ADAM_OPTIONS}
-    options.update(beta1=group["betas"][0], beta2=group["betas"][1], has_complex=True)  # It looks at each weight.
+    # True makes PyTorch check each weight.
+    options.update(beta1=group["betas"][0], beta2=group["betas"][1], has_complex=True)
     return Rule(adam, options, (True, True, True, True, group["amsgrad"], True), temporaries_of("adam", options))
 
 

@@ -151,7 +151,7 @@ class Cutter:
             holders[id(vars(module).get(name))].append((module, name))
         for slots in holders.values():
             readers = self._at({segment for slot in slots for segment in counters.readers[slot]})
-            # Only the first pass changed one that has no writers, and did so wherever it looked it up.
+            # A helper with no known writers changed in the first pass only, so any of its readers may have written.
             writers = self._at({segment for slot in slots for segment in counters.inner_writers[slot]}) or readers
             if readers and readers[0] < writers[-1]:
                 suspects += slots
@@ -167,7 +167,7 @@ class Cutter:
         first: dict[object, Slot] = {}
         for slot in sorted(read_at, key=read_at.__getitem__):
             if slot not in self._analysis.helpers and (values := plain_values([slot])):
-                # One name is enough for a helper that many modules hold.
+                # A helper that many modules hold is listed under one name.
                 first.setdefault(slot if slot in values else id(vars(slot[0])[slot[1]]), slot)
         names = slot_names(self._model, list(first.values()))
         return {name: read_at[slot] for slot, name in names.items()}

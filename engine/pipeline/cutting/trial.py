@@ -75,7 +75,7 @@ class Trial:
             return not torch.allclose(second_loss(forget=True), carried, rtol=1e-6, atol=0, equal_nan=True)
         except TightfitError:
             raise
-        except Exception:  # It needs what it left.
+        except Exception:  # The second pass fails without what the first left there.
             return True
 
     def seconds(self, cuts: Sequence[int]) -> list[float]:
@@ -128,7 +128,7 @@ class Trial:
 
 @contextlib.contextmanager
 def _faults_refused() -> Iterator[None]:
-    """For a pass that worked whole."""
+    """Refuse the job if a pass that ran without cuts fails with them."""
     try:
         yield
     except (TightfitError, MemoryError, torch.OutOfMemoryError):

@@ -85,7 +85,7 @@ class CounterWatch:
         self._segment = following
 
     def _mark(self) -> None:
-        # A tensor stands as its kind: the analysis follows its uses, and holding it here would keep it alive.
+        # Only a tensor's kind is kept: the analysis follows its uses, and holding it here would keep it alive.
         self._own: dict[Slot, Any] = {
             (module, name): Tensor if isinstance(value, Tensor) else value
             for module in self._modules
@@ -110,7 +110,7 @@ def plain_values(slots: Iterable[Slot]) -> dict[Slot, Any]:
 
 
 def changed_among(before: dict[Slot, Any], now: dict[Slot, Any]) -> list[Slot]:
-    """An entry that has come or gone is a cache's."""
+    """The slots whose value has changed. One that was only added or removed is taken for a cache's, and ignored."""
     return [slot for slot, value in before.items() if _differs(now.get(slot, value), value)]
 
 

@@ -200,7 +200,7 @@ class StagePass(Watcher):
             if number in self._inlets and tensor.grad_fn is not self._inlets[number]:
                 self._attach(number, tensor)
             if number in self._used_earlier:
-                tensor.register_hook(id).remove()  # which makes the table that any later hook goes into
+                tensor.register_hook(id).remove()  # creates the table of hooks, so that later ones can be seen
                 self._hooks.append(gradient_hooks(tensor))
         for group in self._received.aliases:
             self._aliases.append({n: (live[n].detach(), version_of(live[n])) for n in group if n in live})

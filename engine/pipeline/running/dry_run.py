@@ -26,7 +26,7 @@ def dry_run(stage: Stage, count: int, forward: Forward, data: Callable[[], Any],
             for turn in stage.turns(count):
                 if turn.is_forward:
                     received, recompute = sample.detached(copy=True), stage.recomputes(turn.piece, count)
-                    sent_back.clear()  # They crossed what was received, and have gone.
+                    sent_back.clear()  # A real stage has sent them by the time it receives this.
                     sent[turn.piece] = stage.forward(turn.piece, forward, data, received, recompute=recompute)
                     del received
                 else:

@@ -17,7 +17,7 @@ def idle_share(stages: int, microbatches: int) -> float:
 
 
 def gather_plan(job: Job, layout: Layout, ranks: Ranks, usage: Usage, weight_bytes: int) -> dict[str, Any]:
-    """Call on every stage, with its own figures."""
+    """Call on every stage, with that stage's own measurements."""
     strategy, microbatches = job.memory.strategy, min(job.microbatches, job.batch_size)
     own: dict[str, Any] = {
         "units": layout.stage_names(ranks.rank),

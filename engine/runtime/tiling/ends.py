@@ -98,12 +98,12 @@ def _product(call: Call, tiles: int) -> Tensor:
     left, right = call.args
     require(call.splits_products and not call.kwargs and bool(node_of(left)) != bool(node_of(right)))
     like = call.result
-    if node_of(left) and left.stride(1) == 1:  # The input's: each range gives its own rows.
+    if node_of(left) and left.stride(1) == 1:  # The input's gradient: each tile gives its own rows.
         rows = call.rows(left, left.shape[:1])
         call.hold([result := torch.empty(like.shape, dtype=like.dtype, device=call.device)])
         _each(call, [rows], len(left), tiles, lambda at, x: result[at : at + len(x)].copy_(x @ right))
         return result
-    # The weight's: each range gives a term.
+    # The weight's gradient: each tile gives one term of a sum.
     operands = [call.rows(matrix, right.shape[:1]) for matrix in (left.t(), right)]
     total = _total(call)
 

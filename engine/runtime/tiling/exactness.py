@@ -1,4 +1,4 @@
-"""Which kernels give a row the same bits in a range as in the whole. Where that depends on the build, it is tried."""
+"""Which kernels give a row the same bits in a tile as in the whole. Where the build decides, a probe finds out."""
 
 from functools import cache
 from typing import Any

@@ -1,4 +1,4 @@
-"""Compute a chain's result whole, in as little memory beside it as can be."""
+"""Compute a deferred tensor in full, with as little extra memory as possible."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -21,7 +21,7 @@ def spent_source(node: Node, spans: Spans, needed: Collection[Source], device: t
 
 
 def fill(node: Node, spans: Spans, spent: Source | None, device: torch.device, hold: Hold) -> Tensor:
-    """Over the spent source, or else in new memory."""
+    """Compute the node in full, over the ``spent`` source if there is one, or else in new memory."""
     elements = spent.elements.view(node.dtype) if spent else _empty(node, device)
     hold([elements, *(source.elements for source in node.sources)])
     # copy_ casts too, but it refuses a source that overlaps its target.
@@ -32,13 +32,13 @@ def fill(node: Node, spans: Spans, spent: Source | None, device: torch.device, h
 
 
 def take_apart(node: Node, spans: Spans, device: torch.device, hold: Hold) -> list[Tensor]:
-    """A tensor for each range. Unlike one for the whole, they can leave the device while the sources are on it."""
+    """Compute a tensor for each tile. Unlike a full-size one, they can be evicted while the sources are resident."""
     hold(source.elements for source in node.sources)
     return [evaluate([(Rows.all_of(node), *span)], device)[0] for span in spans]
 
 
 def put_together(node: Node, spans: Spans, tiles: list[Tensor], device: torch.device, hold: Hold) -> Tensor:
-    """Empties the list."""
+    """Join the tiles into one tensor. Each is taken off the list, and so freed, once it is copied."""
     hold([elements := _empty(node, device)])
     for start, stop in spans:
         _rows_of(elements, node, start, stop).copy_(tiles.pop(0))

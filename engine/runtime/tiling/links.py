@@ -42,7 +42,7 @@ class Call:
 
     @cached_property
     def result(self) -> Any:
-        """On the meta device."""
+        """The operator's result on the meta device."""
         try:
             with without_modes():
                 return infer_outputs(self.info, self.args, self.kwargs)[0]
@@ -111,7 +111,7 @@ def _elementwise(call: Call) -> Node:
 
 
 def _softmax(call: Call) -> Node:
-    """Or its gradient."""
+    """A softmax or its gradient, along the last dimension."""
     node = call.node(**call.along_last(call.args[0]))
     node.has_softmax = True
     return node

@@ -1,4 +1,4 @@
-"""Which chains run in tiles, and how a forward pass shows them."""
+"""Which chains run in tiles (``Rule``), and how a first forward pass finds them (``ChainFinder``)."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -6,7 +6,7 @@ from math import prod
 
 from ...compat.dispatch import is_in_backward
 
-# A smaller result is no model's floor: Python and PyTorch take ten times as much.
+# A smaller result is not worth tiling: Python and PyTorch alone take ten times as much.
 SMALLEST = 32 * 2**20
 # Each tile costs the host some twenty operators. Beside one copy of the whole, more of them would save little.
 _SMALLEST_TILE, _FEWEST_TILES, _MOST_TILES = 8 * 2**20, 4, 32
@@ -24,7 +24,7 @@ class Start(Enum):
 
 @dataclass
 class Rule:
-    """A chain is known by the width of its rows, which a batch of another size has too."""
+    """Chains are recognised by the width of their rows, such as a vocabulary's size, which any batch size keeps."""
 
     widths: frozenset[int]
     elements: int  # of the largest
@@ -33,7 +33,7 @@ class Rule:
     room: float = float("inf")  # bytes for tensors, roughly
 
     def starts(self, shape: tuple[int, ...], kind: Start) -> bool:
-        # The width of attention's scores is the batch's own.
+        # Attention's scores are as wide as the batch is long, so a large softmax starts a chain at any width.
         return shape[-1] in self.widths or (kind is Start.SOFTMAX and prod(shape) * _SMALLER >= self.elements)
 
     def describe(self) -> str:
@@ -43,7 +43,7 @@ class Rule:
 
 
 class ChainFinder:
-    """Takes a rule's place in a first pass: what follows any large product is deferred, since a softmax may come."""
+    """Used in place of a rule in a first pass. It defers what follows any large matmul, in case a softmax comes."""
 
     def __init__(self, splits_products: bool, room: float) -> None:
         self.splits_products, self.room = splits_products, room
@@ -77,6 +77,6 @@ class ChainFinder:
 
 
 def tiles_for(elements: int, most_for_product: int | None) -> int:
-    """Where a product is split too, the tiles are all that exists, so there may be more."""
+    """How many tiles to use. If the matmul is tiled too, no full-size tensor remains, so more tiles save more."""
     most = _MOST_TILES if most_for_product is None else min(2 * _MOST_TILES, most_for_product)
     return max(min(4 * elements // _SMALLEST_TILE, most), _FEWEST_TILES)

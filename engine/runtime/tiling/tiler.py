@@ -92,13 +92,13 @@ class Tiler:
             self._copy([source for source in self.sources if source.storage is storage])
 
     def let_go(self) -> None:
-        """Before writes that the runtime will not see: a chain that was kept gets copies of what others can reach."""
+        """Before writes that the runtime will not see: copy the sources that other code could change."""
         if self.sources:
             self._copy([source for source in self.sources if source.is_shared])
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Around an optimizer's step, whose results last."""
+        """Defer nothing within this. For an optimizer's step, whose results outlive the pass."""
         self.let_go()
         before, self._is_suspended = self._is_suspended, True
         try:
@@ -162,7 +162,7 @@ class Tiler:
         return kind is Start.SOFTMAX or not any(self._lasts(tensor) for tensor in tensors if tensor.shape == shape)
 
     def _lasts(self, tensor: Tensor) -> bool:
-        """Whether it is a weight, optimizer state or data. What is made of those is as likely to last."""
+        """Whether it outlives the pass, as weights, optimizer state and data do. So may what is computed from it."""
         value, ledger = self._storages.find(storage_of(tensor)), self._storages.ledger
         return value is None or not value.nbytes or value.queue is ledger.persistent or value.queue is ledger.streamed
 
@@ -257,7 +257,7 @@ class Tiler:
     # Running tiles
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
-        """Once an operator has loaded them. Deferred ones stand for their sources."""
+        """Lock tensors that an operator has loaded, until the last tile. For a deferred one, lock its sources."""
         for tensor in tensors:
             if node := node_of(tensor):
                 self._hold(source.elements for source in node.sources)
