@@ -120,7 +120,8 @@ class Fitted:
         try:
             controller.backward(partial(self._share, loss, inputs, losses), last=is_last, key=key, size=batch.nbytes)
         except BudgetTooSmall:
-            self._passes -= self._passes % self._accumulate  # Their gradients are gone.
+            controller.drop_gradients()
+            self._passes -= self._passes % self._accumulate
             raise
         if controller.plans.drive is not self._drive:  # Other parameters are trained now, and the plans are void.
             self._drive, self._planned, is_larger = controller.plans.drive, {}, True

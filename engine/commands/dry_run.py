@@ -21,11 +21,12 @@ from ..training.signals import Signals
 def dry_run_on_gpu(job: Job, ranks: Ranks, make_runner: MakeRunner) -> Findings | None:
     """A process of its own loads the data, builds the model and plans, as ``launch plan`` does. None for a CPU job."""
     is_planned = job.command in ("train", "bench") and job.memory.strategy.name != "gpipe"
-    # Counting the GPUs starts no CUDA.
-    if not is_planned or job.memory.device == "cpu" or torch.cuda.is_initialized() or not torch.cuda.device_count():
+    if not is_planned or job.memory.device == "cpu" or torch.cuda.is_initialized() or not torch.version.cuda:
         return None
 
     def plan_alone() -> Findings | None:
+        if not torch.cuda.is_available():  # Not asked before the fork, since that opens the driver.
+            return None
         own = for_this_process(job, ranks)
         os.environ.pop("RANK", None)
         controller = Controller(own.memory, plan_only=True)

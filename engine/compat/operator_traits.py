@@ -23,3 +23,6 @@ BARE_VIEWS = frozenset(
         *("slice.Tensor", "select.int", "narrow", "split.Tensor", "split_with_sizes", "unbind.int"),
     )
 )
+
+# They return the distinct values, each element's index among those, and their counts.
+UNIQUES = ("_unique2", "unique_consecutive")

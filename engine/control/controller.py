@@ -36,7 +36,7 @@ from ..spec.errors import BudgetTooSmall, ConfigError
 from ..spec.options import MemoryOptions
 from ..strategies.offload import check_slices
 from .buffers import SavedBuffers
-from .dry_run import DryRun, Findings, Forward, Work
+from .dry_run import DryRun, Findings, Forward, Work, in_fork
 from .kinds import Drive, PassKind, Recording
 from .limits import Limits
 from .overrun import Overrun, Way
@@ -154,12 +154,14 @@ class Controller:
         findings, self.findings = None if self._has_dry_run else self.findings, None
         self._has_dry_run, dry_run = True, DryRun(self, work)
         is_here = self._plan_only or self.limits.is_by_shapes  # Such a model will not be trained.
-        findings = dry_run.here() if is_here else findings or dry_run.in_fork()
+        findings = dry_run.run() if is_here else findings or in_fork(self, dry_run.run)
         if findings is None and leaves_no_mark:
-            findings, is_here = dry_run.here(), True
+            findings, is_here = dry_run.run(), True
         self.findings = findings
         with self.runtime.interceptor.paused():
-            self.plans.traces_larger |= not (findings and self._take_findings(findings, is_here))
+            if not (findings and self._take_findings(findings, is_here)):
+                self.plans.traces_larger = True
+                self.retrace(None)
             if drive.reducer and None not in self.plans.kinds:
                 drive.reducer.adapt([], self.runtime, drive.gradients)
         return findings and findings.notes
@@ -182,7 +184,9 @@ class Controller:
 
         In a step's ``last`` pass weights may be updated at once, so the learning rates must be set before it.
         """
-        if self._gradients is None and _is_lazy(self.tensors.model):  # Its weights come with this pass.
+        if self._gradients is None and _is_lazy(self.tensors.model):
+            # Its weights come with this pass, too late for it to be traced.
+            self._check_lazy_pass(forward)
             with self.unplanned():
                 loss = forward()
             return self._drive_pass(lambda: loss, self._take_gradients(), None, last)
@@ -200,7 +204,8 @@ class Controller:
             with self.runtime.interceptor.paused():
                 if self.overrun.is_under_way or not self.plans.keep(recording.kind):
                     self.plans.check_feasible(recording.kind, self.overrun.is_under_way)
-                    self.limits.go_without_plan()
+                    if self.limits.decision is None:
+                        self.limits.go_without_plan()
                 else:
                     self.plans.decide(recording.kind)
                     self.passes.follow(self.plans.kinds[key], after_trace=True)
@@ -230,6 +235,23 @@ class Controller:
     def has_updated(self) -> bool:
         """Whether the step under way, or one that an error ended, has begun to change weights or optimizer state."""
         return bool(self._gradients and self._gradients.has_updated)
+
+    def drop_gradients(self) -> None:
+        """Give up the step under way, which has updated nothing."""
+        self.passes.is_mid_step = False
+        for weight in self.tensors.parameters:
+            weight.grad = None
+
+    def _check_lazy_pass(self, forward: Forward) -> None:
+        """Raise BudgetTooSmall if a fork, in which the pass may run more than once, finds no plan."""
+
+        def prepare() -> None:
+            self.initialize(self.tensors.model, forward)
+            self._take_gradients()
+
+        findings = in_fork(self, DryRun(self, Work([forward], prepare=prepare)).run)
+        if findings and findings.refusal:
+            raise findings.refusal
 
     def _take_gradients(self) -> Drive:
         """Hook the parameters that are trained now. If those are others than before, every plan is void."""
@@ -292,14 +314,15 @@ class Controller:
                         raise
                     raise overrun.refuse(before_backward=True) from None
         except BudgetTooSmall as refusal:
-            self.report.minimum, self.passes.is_mid_step = refusal.minimum_bytes, False
+            self.report.minimum = refusal.minimum_bytes
             self.plans.take_back(kind)
-            for weight in self.tensors.parameters:
-                weight.grad = None
+            self.drop_gradients()
             restore_generators(generators, self.device)
             with self.runtime.on(), self.without_refusal():
                 buffers.restore()
             raise
+        finally:
+            self.limits.resume()
 
     def _take_findings(self, findings: Findings, is_here: bool) -> bool:
         """Take over a dry run's results. False if they are of another model than this one."""
@@ -310,9 +333,15 @@ class Controller:
             if self.runtime.device.asynchronous:  # This process may have more in its context, such as NCCL.
                 floor = max(floor, limits.process.floor + findings.floor_growth)
         unloaded, limits.process.floor = max(floor - limits.process.floor, not is_here), floor
-        if findings.refusal:
-            self.report.minimum = findings.refusal.minimum_bytes
-            raise findings.refusal
+        # A GPU's dry run was made by one process, with no NCCL and no buckets, and on other batches than this one's.
+        is_partial = self.reducer is not None and self.runtime.device.asynchronous and not is_here
+        plans.traces_larger |= is_partial
+        if refusal := findings.refusal:
+            if is_partial and self.reducer:
+                more = floor - findings.floor + self.reducer.reserved_bytes
+                refusal = limits.refusal(" for several processes", 0, (refusal.minimum_bytes or 0) + more)
+            self.report.minimum = refusal.minimum_bytes
+            raise refusal
         self.tensors.adopt()
         assert kind and kind.decision and plans.drive
         if not is_here and kind.layout != self.tensors.layout:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy.random
 from torch import Tensor
@@ -34,6 +34,7 @@ from .tiling import Chains
 if TYPE_CHECKING:
     from .controller import Controller
 
+T = TypeVar("T")
 Forward = Callable[[], Tensor]
 # A first pass is slowed by cold caches. One whose tensors add up to less than this is run again, for its times.
 _WORTH_REPEATING = 2 * 2**30
@@ -50,6 +51,7 @@ class Work:
     sizes: Sequence[int] | None = None  # ranks their inputs
     validate: Callable[[], None] | None = None  # other work that must fit too
     notes: Callable[[], Any] = lambda: None  # what else the caller wants to know of them, as something that pickles
+    prepare: Callable[[], object] = lambda: None  # comes first
 
 
 @dataclass
@@ -72,33 +74,37 @@ class _ChainsFound(Exception):
     """Ends a pass after its forward, which has shown its chains."""
 
 
+def in_fork(controller: "Controller", function: Callable[[], T]) -> T | None:
+    """Call a function that uses the model in a fork, within the budget. None on a GPU, or if it fails there."""
+    runtime, limits = controller.runtime, controller.limits
+    device = runtime.device
+    if device.asynchronous:
+        return None
+    with runtime.interceptor.paused():
+        # This process keeps its tensors while the fork fills a budget of its own.
+        spare = max(device.free_bytes() + device.used_bytes() - limits.process.size, 0)
+        runtime.ledger.evict(int(runtime.ledger.resident_bytes - spare - _SLACK * limits.process.size))
+        limits.make_space(FIRST_CALLS)
+        device.trim(thorough=limits.decision is None)
+    peak = limits.peak()
+
+    def run() -> tuple[T, int]:
+        runtime.take_over_after_fork(device.open_tier(controller.options))
+        limits.dry_run_peak = peak
+        return function(), limits.peak()
+
+    result, limits.dry_run_peak = call_in_fork(run) or (None, limits.dry_run_peak)
+    return result
+
+
 class DryRun:
     def __init__(self, controller: "Controller", work: Work) -> None:
         self._controller, self._work = controller, work
         self._runtime, self._limits, self._plans = controller.runtime, controller.limits, controller.plans
 
-    def in_fork(self) -> Findings | None:
-        """None if it failed there for any other cause than the budget. The real pass then shows that cause."""
-        device, limits = self._runtime.device, self._limits
-        if device.asynchronous:
-            return None
-        with self._runtime.interceptor.paused():
-            # This process keeps its tensors while the fork fills a budget of its own.
-            spare = max(device.free_bytes() + device.used_bytes() - limits.process.size, 0)
-            self._runtime.ledger.evict(int(self._runtime.ledger.resident_bytes - spare - _SLACK * limits.process.size))
-            limits.make_space(FIRST_CALLS)
-            device.trim(thorough=limits.decision is None)
-        peak = limits.peak()
-
-        def run() -> Findings:
-            self._runtime.take_over_after_fork(device.open_tier(self._controller.options))
-            limits.dry_run_peak = peak
-            return self.here()
-
-        return call_in_fork(run)
-
-    def here(self) -> Findings:
-        """Do the dry run without a fork: in a process that will not train, or for passes with no side effects."""
+    def run(self) -> Findings:
+        """In a process that will not train, or for passes with no side effects."""
+        self._work.prepare()
         limits, plans, kind, refusal = self._limits, self._plans, None, None
         limits.measure_floor()
         floor = limits.process.floor

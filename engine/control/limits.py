@@ -195,6 +195,11 @@ class Limits:
             self._device.reduce_fragmentation()
         self._confine(unloaded)
 
+    def resume(self) -> None:
+        """Go back to the plan that was followed, after a trace or a refusal that has changed the limits."""
+        if self.decision and self._phase is not _Phase.TRAINING:
+            self.follow(self.decision)
+
     def covers(self, decision: Decision, growth: float) -> bool:
         """Whether a pass with ``growth`` times the activations needs no new plan: only where everything still fits."""
         return growth <= 1 or (decision.plan.is_empty and self._is_ample(decision.outcome.peak_with_workspace * growth))
@@ -230,7 +235,7 @@ class Limits:
             raise self.refusal(
                 f": recomputing took over {ratio:g} times a pass's own time (strategy.max_recompute)", ample
             )
-        if self.peak() > self.process.size or self.decision.plan.limit <= self.share_bytes < tensors:
+        if self.is_passed() or self.decision.plan.limit <= self.share_bytes < tensors:
             raise self.refusal(": a step needed more memory than the traced ones", tensors)
 
     @contextmanager

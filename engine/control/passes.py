@@ -86,7 +86,7 @@ class Passes:
         kind = current.kind
         with runtime.interceptor.paused(), current.cleanup:
             if kind and current.state is State.FOLLOWING:
-                self._stop_following(kind, current.is_last)
+                self._stop_following(kind, current.is_last, is_whole)
             runtime.storages.end_pass()
             if kind and current.recording and current.recorder and is_whole:
                 kind.traces.append(current.recording.finish(current.recorder))
@@ -100,7 +100,7 @@ class Passes:
         decision, runtime, drive = kind.decision, self._runtime, self._plans.drive
         assert decision and kind.follower
         if decision is self._limits.decision and not after_trace:
-            return
+            return self._limits.resume()
         self._limits.follow(decision, unloaded)
         self._report.follow(decision)
         if kind.is_driven and drive:
@@ -151,9 +151,11 @@ class Passes:
         current.state = State.FOLLOWING
         current.cleanup.enter_context(self._runtime.interceptor.using(kind.follower))
 
-    def _stop_following(self, kind: PassKind, is_last: bool) -> None:
+    def _stop_following(self, kind: PassKind, is_last: bool, is_whole: bool) -> None:
         assert kind.follower and kind.decision
         kind.follower.end_pass()
+        if not is_whole:
+            kind.follower.forget_sizes()
         kind.misses = 0 if kind.follower.has_kept_to_plan else kind.misses + 1
         if is_last and not (kind.is_driven or kind.misses) and kind.decision.plan.actions:
             states, parameters = self._tensors.states, kind.traces[0].parameters

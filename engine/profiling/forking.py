@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import pickle
+import random
 import resource
 import select
 import signal
@@ -39,11 +40,13 @@ def call_in_fork(function: Callable[[], T], may_wait: bool = False) -> T | None:
     # OpenMP would wait in the fork for the threads of its pool. It starts new ones once it has ended these.
     has_ended_pool = hasattr(libc, "omp_pause_resource_all") and libc.omp_pause_resource_all(_OMP_PAUSE_HARD) == 0
     reading, writing = os.pipe()
+    draws = random.getstate()  # Python seeds it anew in a fork.
     with open(reading, "rb") as answer:
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about the other threads
                 child = os.fork()
             if not child:
+                random.setstate(draws)
                 _serve(function, writing, has_ended_pool)
         except OSError:
             return None
@@ -105,7 +108,9 @@ def _answers(child: int, descriptor: int) -> bool:
     while not waiting.poll(1000):
         state, *fields = Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()
         ticks, before = int(fields[10]) + int(fields[11]), ticks  # of CPU time
-        asleep = asleep + 1 if state == "S" and ticks == before else 0
+        # It may wait for a program that it has started, such as a compiler.
+        has_children = any(file.read_text() for file in Path(f"/proc/{child}/task/{child}").glob("children"))
+        asleep = asleep + 1 if state == "S" and ticks == before and not has_children else 0
         if asleep >= _STALLED_SECONDS:
             return False
     return True

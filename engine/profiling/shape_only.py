@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.operator_traits import UNIQUES
 from ..residency.ledger import Ledger
 from ..runtime.estimates import Estimate, infer_outputs
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
@@ -71,7 +72,7 @@ def _largest_selection(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[s
         return zeros(first.numel(), first.dim())
     if info.base == "masked_select":
         return zeros(torch.broadcast_shapes(first.shape, args[1].shape).numel(), dtype=first.dtype)
-    if info.base in ("_unique2", "unique_consecutive") and info.argument(3, args, kwargs) in (None, True, False):
+    if info.base in UNIQUES and info.argument(3, args, kwargs) in (None, True, False):
         return zeros(first.numel(), dtype=first.dtype), zeros(*first.shape), zeros(first.numel())
     if info.base == "index":
         is_mask = [index is not None and index.dtype is torch.bool for index in args[1]]

@@ -58,6 +58,10 @@ class Follower(Executor):
     def end_pass(self) -> None:
         self._cursor.end()
 
+    def forget_sizes(self) -> None:
+        """After a pass that failed. Smaller calls ask for the room of the largest, which may be what did not fit."""
+        self._table[:], self._rows[:] = [None] * len(self._table), [NO_ROW] * len(self._rows)
+
     # The fast path
 
     def skips(self, name: str) -> bool:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Reducer(Protocol):
+    reserved_bytes: int  # for its buckets, known from ``divide`` on
+
     def divide(self) -> None:
         """Leave the optimizer with this process's share. Called once the weights have shapes, before each plan."""
 

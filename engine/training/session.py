@@ -100,7 +100,13 @@ class Session:
 
     def build(self, sample: Batch, updates: bool = True) -> None:
         job, shard = self.job, self.runner.shard
-        whole = job.clip_norm is not None or job.precision == "fp16" or job.adascale is not None or shard.replicas > 1
+        whole = (
+            job.clip_norm is not None
+            or job.precision == "fp16"
+            or job.adascale is not None
+            or job.nproc > 1
+            or shard.replicas > 1
+        )
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
         with self.ranks.together():
             self.runner.build(sample, StepShape(job.accumulate * job.microbatches, whole, copies, updates))

@@ -34,8 +34,8 @@ def validate(session: Session) -> MetricValues | None:
     return metrics
 
 
-def try_one_batch(session: Session) -> None:
-    """So that a metric that does not suit the job is found before training."""
+def try_one_batch(session: Session) -> bool:
+    """Raise if a metric does not suit the job, so that this is found before training. Otherwise return True."""
     scored = _score(session, workers=0, batches=1)
     session.metrics.reset()
     score, weight = scored or (Score(), 0.0)
@@ -46,6 +46,7 @@ def try_one_batch(session: Session) -> None:
                 "Add metrics=[accuracy] for tokens or for labels of 0 and 1, or set keep_best=val_loss."
             )
         )
+    return True
 
 
 def report_metrics(metrics: MetricValues, session: Session, result: Result) -> None:

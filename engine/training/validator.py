@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from ..control.dry_run import in_fork
 from ..spec.errors import BudgetTooSmall
 from ..spec.result import Result
 from .best import Best
@@ -25,8 +27,11 @@ class Validator:
     def prepare(self, resumed: Path | None) -> None:
         """``resumed`` is the folder of the run that this one continues."""
         if self._job.metrics or self._job.keep_best == "val_accuracy":
-            with self._naming_the_minimum():
-                try_one_batch(self._session)
+            session = self._session
+            # Where a fork gets through it, the model that trains need not see the batch.
+            if session.ranks.size > 1 or not in_fork(session.controller, partial(try_one_batch, session)):
+                with self._naming_the_minimum():
+                    try_one_batch(session)
         if resumed is not None:
             self.best.take_over(resumed)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches.batch import Batch, Microbatch
+from ..batches.containers import tensors_in
 from ..batches.iterator import Shard
 from ..control.controller import Controller
 from ..control.dry_run import Work
@@ -61,7 +62,13 @@ class WholeModelRunner:
         pieces = [piece for batch in batches for piece in batch.split(self._job.microbatches)]
         forwards = [partial(self._loss, piece, factor) for piece in pieces]
         objective, validate = self._objective, partial(self._validate, validation) if validation else None
-        work = Work(forwards, [piece.nbytes for piece in pieces], validate, lambda: objective.reduction)
+        work = Work(
+            forwards,
+            [piece.nbytes for piece in pieces],
+            validate,
+            lambda: objective.reduction,
+            partial(_unshare, pieces),
+        )
         if (reduction := self._controller.plan(work)) and objective.is_watching:
             objective.reduction, objective.is_watching = reduction, False
 
@@ -119,3 +126,10 @@ class WholeModelRunner:
         data = piece.to(self._controller.device).data
         with self._objective.autocast():
             return self._objective.loss(self._objective.output(self.model, data), data, factor)
+
+
+def _unshare(batches: Sequence[Batch]) -> None:
+    """A loader's workers hand batches over in shared memory, which a dry run may not write to as a model may."""
+    for tensor in (tensor for batch in batches for tensor in tensors_in(batch.data)):
+        if tensor.is_cpu and tensor.layout is torch.strided and tensor.is_shared():
+            tensor.data = tensor.detach().clone()

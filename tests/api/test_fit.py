@@ -7,6 +7,7 @@ from dataclasses import make_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tightfit.engine
 from tightfit.engine import AdaScale, BudgetTooSmall, ConfigError, Unsupported, fit
+from tightfit.engine.memory.process import resident_bytes
 
 
 def build():
@@ -296,3 +298,60 @@ def test_a_layer_that_is_unfrozen_later_is_trained():
         return model.state_dict()
 
     torch.testing.assert_close(train("offload"), train(None), rtol=0, atol=0)
+
+
+def roomy_budget():
+    """For a toy, and not for a tensor of 400 MiB."""
+    return f"{resident_bytes() // 2**20 + 220}MiB"
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_the_budget_still_holds_after_a_refusal_that_is_caught(is_traced):
+    model, expected, x = nn.Linear(64, 64), nn.Linear(64, 64), torch.ones(8, 64)
+    expected.load_state_dict(model.state_dict())
+
+    def loss(copies, model=model):
+        return model(x).repeat(copies, 1).square().mean()
+
+    with fit(model, sgd_of(model), roomy_budget(), "offload", accumulate=2) as fitted:
+        fitted.step(loss, 1)  # Its gradient goes with the step that is refused.
+        for function in (lambda copies: loss(copies)) if is_traced else loss, loss:
+            with pytest.raises(BudgetTooSmall):
+                fitted.step(function, 200_000)
+        losses = [fitted.step(loss, 2000) for _ in range(2)]
+    for got in losses:
+        want = loss(2000, expected)
+        assert got == want
+        (want / 2).backward()
+    sgd_of(expected).step()
+    assert_same(model, expected)
+
+
+def test_a_lazy_model_is_refused_before_its_first_update():
+    model = nn.Sequential(nn.LazyLinear(256), *(nn.Linear(256, 256) for _ in range(8)))
+    before = model[-1].bias.clone()
+    with pytest.raises(BudgetTooSmall), fit(model, sgd_of(model), "50%", "none") as fitted:
+        fitted.step(lambda x: model(x).square().mean(), torch.ones(64, 256))
+    assert torch.equal(model[-1].bias, before)
+
+
+@pytest.mark.parametrize("holder", [lambda array: [array], lambda array: {"table": array[1:]}])
+def test_a_weight_keeps_the_array_that_it_shares(holder):
+    model, held = nn.Linear(64, 64), holder(table := numpy.ones((64, 64), "f4"))
+    model.weight.data = torch.from_numpy(table)
+    del table
+    with fit(model, strategy="offload"):
+        model(torch.ones(64)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.5).step()
+    assert all((array == 0.5).all() for array in (held.values() if isinstance(held, dict) else held))
+
+
+def test_a_size_holds_when_a_later_step_is_larger_by_an_argument():
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.ones(8, 64)
+    optimizer = sgd_of(model)
+    with pytest.raises(BudgetTooSmall), fit(model, budget=f"{resident_bytes() // 2**20 + 500}MiB"):
+        for copies in (1, 1, 1, 1, 1, 400_000):
+            model(x).repeat(copies, 1).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert copies == 400_000

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import os
 import random
+import subprocess
 import threading
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
@@ -15,8 +17,11 @@ import pytest
 import torch
 from harness import assert_identical, train_fitted, train_plain
 from torch import nn
+from toy_jobs import Points, mlp, toy, trained
+from toy_jobs import assert_identical as assert_same_weights
 
 from tightfit.engine import fit
+from tightfit.engine.profiling.forking import call_in_fork
 
 CALLS = 0
 
@@ -294,3 +299,29 @@ def test_a_dry_run_does_not_write_to_the_buffers_that_have_left():
     run = train_fitted(build, batches, "offload")
     assert run.controller.findings is not None
     assert_identical(run, train_plain(build, batches))
+
+
+def test_a_fork_draws_what_this_process_will():
+    assert call_in_fork(random.random) == random.random()
+
+
+def test_a_fork_may_wait_for_a_program(monkeypatch):
+    monkeypatch.setattr("tightfit.engine.profiling.forking._STALLED_SECONDS", 1)
+    assert call_in_fork(lambda: subprocess.run(["sleep", "2.5"]).returncode) == 0
+
+
+class Counting(nn.Module):
+    """It writes to its batch, and its output depends on how often it was called."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.calls = mlp(), itertools.count(1)
+
+    def forward(self, x):
+        return self.inner(x.div_(2)) / next(self.calls)
+
+
+@pytest.mark.parametrize("keys", [{"workers": 1}, {"metrics": {"accuracy": None}}], ids=["workers", "metrics"])
+def test_a_job_calls_its_model_only_to_train_and_to_validate(tmp_path, keys):
+    job = partial(toy, model=Counting, data=lambda: {"train": Points(), "val": Points()}, microbatches=2, steps=3)
+    assert_same_weights(trained(job(tmp_path / "with", **keys)), trained(job(tmp_path / "without")))

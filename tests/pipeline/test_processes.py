@@ -28,6 +28,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tightfit.engine.commands.run import run_job
 from tightfit.engine.compat.compiler import import_compiler
 from tightfit.engine.pipeline.running import links
+from tightfit.engine.profiling.forking import call_in_fork
 from tightfit.engine.spec.job import AdaScaleOptions, Job
 from tightfit.engine.spec.options import MemoryOptions, Strategy
 from tightfit.engine.training import schedules
@@ -274,7 +275,7 @@ def test_a_stage_that_runs_out_of_budget_while_receiving_saves_with_the_others(r
     assert (runs / "full while receiving" / "checkpoints" / "step-00000001").is_dir()
 
 
-def test_no_stage_unpickles_anything(runs):
+def test_no_stage_unpickles_anything_from_another(runs):
     assert [json.loads((runs / f"unpickled{rank}.json").read_text()) for rank in range(STAGES)] == [[]] * STAGES
 
 
@@ -318,7 +319,13 @@ def record_batches(batches):
 
 def record_unpickling(calls):
     """Python audits each name that a pickle looks up. One without names would come through torch's own function."""
-    sys.addaudithook(lambda event, names: calls.append(names) if event == "pickle.find_class" else None)
+
+    def audit(event, names):
+        # A dry run's findings come from the stage's own fork, through a pipe that nothing else can write to.
+        if event == "pickle.find_class" and sys._getframe(1).f_code is not call_in_fork.__code__:
+            calls.append(names)
+
+    sys.addaudithook(audit)
     read = dist.distributed_c10d._tensor_to_object
     dist.distributed_c10d._tensor_to_object = lambda *args: calls.append("an object") or read(*args)
 
