@@ -95,10 +95,10 @@ def own_step(program, model, optimizer, batches):
 
 
 @contextlib.contextmanager
-def plainly(program, model, optimizer):
-    # Under fit a transformer layer validates by the operators that it trains by, not by one fused kernel.
+def plainly(program, model, optimizer, has_fast_path=True):
+    """Beside ``fitted.step`` a transformer layer validates by the operators that it trains by, not by its fast path."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    torch.backends.mha.set_fastpath_enabled(has_fast_path)
     try:
         yield partial(own_step, program, model, optimizer)
     finally:

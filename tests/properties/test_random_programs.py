@@ -90,7 +90,8 @@ def check(program, form, strategy, share, options):
     # So that these toy tensors count as large enough for auto to run their operators in tiles.
     with mock.patch.multiple(rule, SMALLEST=2**14, _SMALLEST_TILE=2**12):
         ours = train_within(program, FORMS[form], share, strategy=strategy, **options)
-    torch.testing.assert_close(ours, train(program, plainly), rtol=0, atol=0, equal_nan=True)
+    plain = train(program, plainly, has_fast_path=form == "script")
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
 
 
 def with_a_hand_of_parts(program, hand, hands):
