@@ -134,6 +134,8 @@ def decide(
         outcome = problem.simulate(plan)
         if room.holds(outcome) and process.holds(outcome):
             _limit(plan, outcome, room)
+            if plan.limit == share_bytes - STRAYS and not plan.heuristic:  # Or they would push a planned tensor out.
+                plan.limit += STRAYS // 2
             return Decision(problem, plan, outcome, leanest.minimum(process_budget, reached))
     raise leanest.refusal(budget, process_budget, share_bytes, reached)
 

@@ -25,7 +25,7 @@ from ..profiling.update_size import working_set
 from ..runtime.estimates import Estimate
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
 from ..runtime.runtime import Runtime
-from ..runtime.tiling.rule import ChainFinder
+from ..runtime.tiling.rule import ChainFinder, Rule
 from ..spec.budget import MIB, Budget, format_bytes
 from ..spec.errors import BudgetTooSmall
 from .limits import FIRST_CALLS, Limits
@@ -121,6 +121,8 @@ class Overrun:
         with self._runtime.interceptor.paused():
             if before_backward or not after_backward:  # A pass that was seen to its end may have run its loss in tiles.
                 self.expect(_OPERANDS * seen.output_bytes)
+            if self._found_chains() is None:  # What ran in tiles only to look for chains will run whole.
+                self.expect(_OPERANDS * seen.tiled_bytes)
             seen.most_bytes *= _BACKWARD if before_backward else 1
             self.expect(self._tensors.update_bytes())
             self._runtime.device.trim(thorough=True)
@@ -146,10 +148,12 @@ class Overrun:
             self._stand_in = _Shapes(self._runtime, self._may_fake)
             undo.close()
 
-    def _on_products(self) -> str:
+    def _found_chains(self) -> Rule | None:
         rule = self._runtime.interceptor.tiler.rule
-        found = rule.found if isinstance(rule, ChainFinder) else rule
-        if found is None or found.splits_products:
+        return rule.found if isinstance(rule, ChainFinder) else rule
+
+    def _on_products(self) -> str:
+        if (found := self._found_chains()) is None or found.splits_products:
             return ""
         return on_products(f"which saves up to {format_bytes(4 * found.elements)}")
 
@@ -181,7 +185,7 @@ class _Shapes:
         self._made: WeakSet[UntypedStorage] = WeakSet()
         self._fake: WeakSet[UntypedStorage] = WeakSet()
         self._tiler = runtime.interceptor.tiler
-        self.most_bytes = self.output_bytes = 0
+        self.most_bytes = self.output_bytes = self.tiled_bytes = 0
 
     def is_fake(self, tensor: Tensor) -> bool:
         return is_plain(tensor) and storage_of(tensor) in self._fake
@@ -189,6 +193,7 @@ class _Shapes:
     def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
         # Between the tiles of a row-wise chain, its ends stay, and a few tiles wait for their next use.
         held = sum(value.nbytes for value in set(self._tiler.held))
+        self.tiled_bytes = max([self.tiled_bytes, *(value.nbytes for value in self._tiler.held)])
         between = held and held + (1 + _OPERANDS) * estimate.nbytes
         self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate), between)
         if not self._may_fake():

@@ -64,7 +64,6 @@ def test_a_model_that_the_gpu_cannot_hold_ends_on_the_host(budget, monkeypatch):
     torch.testing.assert_close(model.state_dict(), got, rtol=0, atol=0)
 
 
-@pytest.mark.xfail(raises=BudgetTooSmall, strict=True, reason="the named budget is refused too, for a larger operator")
 def test_a_refusal_names_a_budget_that_works(budget, dry):
     def script(budget):
         model = nn.Sequential(nn.Linear(8, 4096), nn.Tanh())

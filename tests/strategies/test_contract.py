@@ -45,7 +45,9 @@ def test_it_is_exact_when_the_first_real_pass_is_traced(name):
         budget, options, share = STRATEGIES[strategy]
         run = train_fitted(*small_case(name), strategy, budget, dry_run=False, **options)
         assert_identical(run, plain)
-        assert run.tensor_peak <= share * none.tensor_peak, strategy
+        # A share is then of steps like the first one, and this model's second tree is smaller.
+        is_of_first = name == "tree" and strategy == "auto"
+        assert run.tensor_peak <= (run.controller.limits.share_bytes if is_of_first else share * none.tensor_peak)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_past_the_recompute_ratio_it_names_a_budget_that_works():
 
 def test_a_saved_log_replays_to_the_peak_of_the_run(tmp_path):
     run = train_fitted(*case(), "dtr", "100%", optimizer=lambda p: torch.optim.SGD(p, 0.1), save_log=True)
-    run.controller.write_plan(tmp_path)
+    run.controller.report.write_plan(tmp_path)
     lines = [json.loads(line) for line in (tmp_path / "operators.jsonl").read_text().splitlines()]
     assert {"ANNOTATE", "CONSTANT", "CALL", "MEMORY", "ALIAS", "MUTATE", "RELEASE"} == {x["INSTRUCTION"] for x in lines}
     trace = read_log(tmp_path / "operators.jsonl")

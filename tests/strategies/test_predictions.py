@@ -86,12 +86,9 @@ def plain_losses():
     return train_plain(llama, batches(), adamw, device="cuda").losses
 
 
-ONE_UPLOAD_MORE = pytest.mark.xfail(reason="from the third step on, 32 KiB more are uploaded than were predicted")
-
-
 @pytest.mark.parametrize(
     ("budget", "shape"),
-    [("70%", {}), pytest.param("40%", {}, marks=ONE_UPLOAD_MORE), ("20%", {}), ("35%", {"whole_gradients": True})],
+    [("70%", {}), ("40%", {}), ("20%", {}), ("35%", {"whole_gradients": True})],
     ids=str,
 )
 def test_a_step_takes_its_predicted_time_and_has_no_wait_that_the_plan_lacks(budget, shape, toy_gpu, plain_losses):

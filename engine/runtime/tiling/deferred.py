@@ -19,7 +19,7 @@ from .chains import Node
 
 def _unseen_read() -> str:
     return (
-        "A result that is computed in pieces, such as the logits, was read in a way that PyTorch's dispatcher does not "
+        "A result that is computed in tiles, such as the logits, was read in a way that PyTorch's dispatcher does not "
         "see: by an extension, or after an assignment to another tensor's .data. "
         f"Use {strategies('region', 'none')}."
     )
@@ -91,7 +91,7 @@ class Deferred(Wrapper):
     @data.setter
     def data(self, _: Tensor) -> None:
         raise Unsupported(
-            "The model assigned to the .data of a result that is computed in pieces, such as the logits. "
+            "The model assigned to the .data of a result that is computed in tiles, such as the logits. "
             f"Use .data.copy_(), or {strategies('region')}."
         )
 

@@ -66,7 +66,7 @@ def run_whole(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any])
         assert elements is not None
         if storage_of(tensor) is not storage_of(elements) or (info.resizes and tensor.shape != wrapper.shape):
             raise Unsupported(
-                f"{info.name} gave other memory to a result that is computed in pieces, such as the logits. "
+                f"{info.name} gave other memory to a result that is computed in tiles, such as the logits. "
                 f"Use a new tensor, or {strategies('region')}."
             )
         wrapper.restride(tensor)

@@ -39,7 +39,7 @@ class Rule:
     def describe(self) -> str:
         widths = " or ".join(f"{width:,}" for width in sorted(self.widths))
         products = ", and so do the products around them, which agrees to rounding" * self.splits_products
-        return f"Operators on rows of {widths} values run in {self.tiles} pieces{products}."
+        return f"Operators on rows of {widths} values run in {self.tiles} tiles{products}."
 
 
 class ChainFinder:

@@ -188,14 +188,14 @@ def test_a_leaf_gets_an_ordinary_gradient():
     "misuse", [lambda s: setattr(s, "data", torch.ones(3)), lambda s: s.resize_(5), lambda s: s.set_(torch.ones(3))]
 )
 def test_giving_it_other_memory_is_refused(misuse):
-    with runtime_on(tiles=4), pytest.raises(Unsupported, match="computed in pieces"):
+    with runtime_on(tiles=4), pytest.raises(Unsupported, match="computed in tiles"):
         misuse(torch.ones(64, 1003) * 2)
 
 
 @pytest.mark.skipif(not CAN_BAR, reason="this torch cannot bar a storage")
 def test_a_read_that_no_operator_shows_raises():
     other = torch.ones(64, 1003)
-    with runtime_on(tiles=4), pytest.raises(RuntimeError, match=r"computed in pieces|incompatible tensor type"):
+    with runtime_on(tiles=4), pytest.raises(RuntimeError, match=r"computed in tiles|incompatible tensor type"):
         other.data = torch.ones(64, 1003) * 2
         other.sum()
 
