@@ -1,5 +1,6 @@
 """Tiny jobs for the loop's tests, and ways to run them here or in processes of their own."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -183,9 +184,11 @@ def run_apart(job, processes=1, prepare=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below those that the kernel hands to connections, of which any could take it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_768)))
+            return probe.getsockname()[1]
 
 
 def after_steps(count, action, rank=None):
