@@ -43,7 +43,7 @@ class Inputs:
             with _noting_reads() as opened:
                 built = build()
             self._add(_paths(option.get(key) for key in _PATH_KEYS))
-            self._add(_paths(islice(filter(_is_users, opened), _MOST_FILES)))
+            self._add(_paths(islice((path for path in opened if _is_users(path, self._cwd)), _MOST_FILES)))
             # Any other text may name a file by chance, as "/" does, or name a place to write to.
             others = [path for path in _paths(flatten(option).values()) if not self._cwd.is_relative_to(path)]
             self._maybe_outputs |= set(others) - self._digests.keys()
@@ -68,7 +68,7 @@ class Inputs:
 
     def _write(self) -> None:
         modules = (str(module.__file__) for module in list(sys.modules.values()) if is_users_module(module))
-        self._add(_paths(filter(_is_users, modules)))
+        self._add(_paths(path for path in modules if _is_users(path, self._cwd)))
         named = {self._name(path): digest for path, digest in self._digests.items()}
         with contextlib.suppress(OSError):
             if self._is_first:
@@ -123,9 +123,12 @@ def _noting_reads() -> Iterator[list[str]]:
         builtins.open = io.open = plain_open
 
 
-def _is_users(path: str) -> bool:
+def _is_users(path: str, cwd: Path) -> bool:
+    """A project may itself lie in one of the system's places, as a container's does in /usr/src/app."""
     system = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", f"{sys.prefix}/lib", f"{cache_folder().parent}/")
-    return not (is_library_file(path) or path.startswith(system) or "/.cache/" in path or "/__pycache__/" in path)
+    is_systems = path.startswith(system) and not (f"{cwd}/".startswith(system) and path.startswith(f"{cwd}/"))
+    is_cached = "/.cache/" in path or "/__pycache__/" in path or path.startswith(f"{cache_folder()}/")
+    return not (is_library_file(path) or is_systems or is_cached)
 
 
 def _digest(path: Path) -> str:

@@ -73,3 +73,11 @@ def test_a_resume_is_warned_of_a_changed_file(stubbed):
     write("rows.csv", "new")
     for keys in (["resume=run"], ["resume=auto", "hydra.run.dir=run"]):
         assert "warning: rows.csv changed" in stubbed(*keys).output
+
+
+def test_a_project_that_lies_in_a_place_of_the_system_is_followed(launch, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd().parent))  # as on a cluster's scratch disk
+    write("opened.csv")
+    record("run", Path("opened.csv").read_text)
+    write("opened.csv", "new")
+    assert changed_inputs(Path("run"), Path.cwd(), {}) == ["opened.csv"]
