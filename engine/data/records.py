@@ -191,8 +191,10 @@ def _quotes_are_text(lines: Iterable[str], width: int) -> bool:
     """
     stray = ragged = 0
     for cells in (line.rstrip("\n").split("\t") for line in lines if line.strip()):
-        stray += any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
-        ragged += len(cells) != width
+        if len(cells) != width:
+            ragged += 1
+        else:
+            stray += any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
     return stray > ragged
 
 

@@ -128,6 +128,11 @@ def test_a_tsv_keeps_its_quotes_whether_or_not_it_was_written_with_quoting(tmp_p
         )
 
 
+@pytest.mark.parametrize("rows", [[("a line\n", "x")], [("x", "a line\n")], [("x", 'He said:\n"Go" and left')]])
+def test_a_quoted_tsv_may_have_a_quote_at_the_start_of_a_line(tmp_path, rows):
+    assert read(tmp_path, "a.tsv", table(rows, delimiter="\t")) == rows
+
+
 def test_parquet_gives_its_rows_or_its_columns(tmp_path):
     def parquet(rows):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
