@@ -15,6 +15,7 @@ import zlib
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ def save_state(model: nn.Module, built: Marks, name: str, tensors: dict[str, Ten
             now, before = marks.get(key), built[path].get(key)
             if now is None and not isinstance(holder, list | deque):
                 values.append({"path": path, "key": key})
+            elif now and before and before.kind is now.kind and isinstance(members[key], Enum):
+                values.append({"path": path, "key": key, "member": members[key].name})
             elif now and now.is_data and (now.kind not in _SPECIAL_DICTS or (before and before.kind is now.kind)):
                 own: dict[str, Tensor] = {}
                 entry = {"path": path, "key": key, "value": pack(members[key], f"{name}/{_label(path, key)}", own)}
@@ -92,7 +95,9 @@ def load_state(model: nn.Module, values: list[Any], stored: Mapping[str, Stored]
             if "value" in entry:
                 like = torch.empty(0, device=device) if entry["on_device"] else None
                 value = _poured_into(now, unpack(entry["value"], stored, like), entry["in_place"])
-            if "value" not in entry and now is not _ABSENT:
+            if "member" in entry:
+                _assign(holder, key, type(now)[entry["member"]])
+            elif "value" not in entry and now is not _ABSENT:
                 holder.pop(key) if isinstance(holder, dict) else delattr(holder, key)
             elif value is not now:
                 _assign(holder, key, value)
@@ -174,6 +179,8 @@ def _members(holder: Any) -> Any:
         own = {key: value for key, value in vars(holder).items() if key not in _OF_EVERY_MODULE}
         parts = (holder.named_parameters(recurse=False), holder.named_buffers(recurse=False), holder.named_children())
         return own | dict(itertools.chain(*parts))
+    if isinstance(holder, Enum):
+        return None
     if isinstance(holder, dict):
         return holder if all(type(key) in (str, int) for key in holder) else None
     if isinstance(holder, list | tuple | deque):

@@ -5,6 +5,7 @@ import random
 import sys
 from collections import Counter, deque
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 
 import numpy
@@ -15,6 +16,7 @@ from torch import nn
 from toy_jobs import Summing, assert_identical, memory, mlp, run, run_apart, toy, trained, weights
 
 CALLS = 0
+Phase = Enum("Phase", ["WARM", "MAIN"])
 
 
 @dataclass(slots=True)
@@ -35,6 +37,7 @@ class Stateful(nn.Module):
         self.row = self.bank[0]  # which must stay a view
         self.seen, self.recent, self.average = Counter(), deque(maxlen=2), Average()
         self.draws = [random.Random(0), numpy.random.default_rng(0), numpy.random.RandomState(0)]
+        self.phase = Phase.WARM
         self.generator = torch.Generator().manual_seed(0)
         self.teacher = [nn.BatchNorm1d(6)]  # hidden from the model's own lists
 
@@ -50,6 +53,8 @@ class Stateful(nn.Module):
         vars(self).pop("first", None)
         if self.count == 2:
             self.body[0].requires_grad_(False)
+            self.phase = Phase.MAIN
+        numbers.append(self.phase is Phase.MAIN)
         self.teacher[0](x)
         x = x + self.total.add_(1) * torch.rand((), generator=self.generator) + self.teacher[0].running_mean
         out = self.body(x) + (0 if self.hidden is None else self.hidden.detach())
