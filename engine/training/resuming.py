@@ -11,6 +11,7 @@ from ..batches.containers import tensors_in
 from ..batches.iterator import Position
 from ..runtime.randomness import generator_state, restore_generators
 from ..saving.checkpoints import Checkpoint, check_room, write_checkpoint
+from ..saving.plain_state import load_state, mark_state, save_state
 from ..saving.snapshot import MODEL, origin_of, restore_snapshot, take_snapshot
 from ..saving.tensor_file import is_dense, tensor_checksum
 from ..spec.errors import ConfigError, as_fault
@@ -31,6 +32,14 @@ def note_start(session: Session) -> None:
     """Call once the model has all its weights, and before any is trained or loaded."""
     with session.ranks.together(), session.controller.managed():
         session.state.origin = origin_of(session.runner, has_adapter=session.job.adapter is not None)
+        session.state.built_loss = mark_state(_holding_loss(session))
+
+
+def _holding_loss(session: Session) -> torch.nn.Module:
+    """In a plain attribute, so that the loss's buffers count as plain state too."""
+    holder = torch.nn.Module()
+    vars(holder)["loss"] = session.objective.criterion
+    return holder
 
 
 def save_session(session: Session, spare_the_disk: bool) -> list[str]:
@@ -50,12 +59,15 @@ def save_session(session: Session, spare_the_disk: bool) -> list[str]:
     assert session.state.origin, "note_start comes first"
     with session.ranks.together(), as_fault(), session.controller.managed():
         own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
+        own["loss"] = save_state(
+            _holding_loss(session), session.state.built_loss, f"loss/{session.ranks.rank}", tensors
+        )
     own["generators"] = generator_state(session.controller.device)
     if spare_the_disk:
         weights = [tensor for name, tensor in tensors.items() if name.startswith(MODEL)]
         check_room(session.folder, [*tensors.values(), *weights], session.ranks)
     write_checkpoint(session.folder, session.state.step, run, own, tensors, session.controller.managed, session.ranks)
-    return own["plain"]["lost"]
+    return own["plain"]["lost"] + _named_for_loss(own["loss"]["lost"])
 
 
 def restore_session(session: Session, checkpoint: Checkpoint) -> None:
@@ -63,6 +75,14 @@ def restore_session(session: Session, checkpoint: Checkpoint) -> None:
     assert origin, "note_start comes first"
     with session.ranks.together():
         lost = restore_snapshot(checkpoint, session.runner, origin, rank, session.controller)
+        # This process's own, or else the last one's: of a pipeline, only the last stage runs the loss.
+        losses = (each.get("loss", {}) for each in (*checkpoint.processes[rank : rank + 1], checkpoint.processes[-1]))
+        if saved := next((loss for loss in losses if any(loss.values())), None):
+            with session.controller.managed():
+                left = load_state(
+                    _holding_loss(session), saved["values"], checkpoint.tensors, session.controller.device
+                )
+            lost += _named_for_loss(saved["lost"] + left)
     session.state.load(checkpoint.run["state"])
     session.state.position = saved_position(checkpoint, session.job.batch_size)
     if rank < len(checkpoint.processes):
@@ -72,6 +92,10 @@ def restore_session(session: Session, checkpoint: Checkpoint) -> None:
     if lost:
         session.console.warn(describe_lost(lost))
     session.console.say(f"Resuming after step {session.state.step}, from {checkpoint.folder}")
+
+
+def _named_for_loss(names: list[str]) -> list[str]:
+    return [name.removeprefix("model.") for name in names]
 
 
 def describe_lost(names: list[str]) -> str:

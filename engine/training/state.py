@@ -6,6 +6,7 @@ from typing import Any
 
 from ..adascale.gain import GainEstimator
 from ..batches.iterator import Position
+from ..saving.plain_state import Marks
 from ..saving.snapshot import Origin
 from .loss_scale import LossScale
 
@@ -23,6 +24,7 @@ class RunState:
     logger_run: str | None = None  # the logger's name for this run, so that a resume continues it
     # Not loaded: a resume builds the job again.
     origin: Origin | None = None
+    built_loss: Marks = field(default_factory=dict)
     data_checksum: int | None = None  # of the run's first batches
 
     @property

@@ -72,6 +72,24 @@ def test_a_resume_keeps_plain_state(tmp_path, capsys, options):
     assert_identical(resumed, trained(toy(tmp_path / "whole", model=Stateful, steps=5)))
 
 
+class Centered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("center", torch.zeros(()))
+
+    def forward(self, output, target):
+        self.calls += 1
+        self.center = 0.5 * self.center + output.detach().abs().mean()
+        return nn.functional.cross_entropy(output, target) * self.center / self.calls
+
+
+def test_a_resume_keeps_the_state_of_the_loss(tmp_path):
+    job = partial(toy, loss=Centered)
+    trained(job(tmp_path / "first", steps=2))
+    assert_identical(trained(job(tmp_path / "then", resume=tmp_path / "first")), trained(job(tmp_path / "whole")))
+
+
 def test_what_training_left_alone_is_not_saved_and_follows_the_resuming_job(tmp_path):
     trained(toy(tmp_path / "first", model=Stateful, steps=2))
     [file] = tmp_path.glob("first/checkpoints/*/*.safetensors")
