@@ -191,6 +191,7 @@ class Controller:
                 loss = forward()
             return self._drive_pass(lambda: loss, self._take_gradients(), None, last)
         drive = self._take_gradients()
+        self.tensors.note_step(self._optimizer)  # A step, or a resume, may have given it state.
         self._leave_bypass_if_evicted()
         if kind := self.plans.expected(key, size):
             return self._drive_pass(forward, drive, kind, last)
@@ -225,7 +226,6 @@ class Controller:
         with self.runtime.on(), self.without_refusal():  # Half an update could not be saved or taken back.
             gradients.step(skip)
         self.plans.steps += 1
-        self.tensors.note_step(self._optimizer)
         self.report.note_step()
         self.passes.is_mid_step = False
         may_bypass = self.plans.steps >= COUNTED_STEPS and self._has_nothing_to_do() and self.limits.may_bypass()
@@ -282,13 +282,8 @@ class Controller:
             passes.start(way, last, is_dry_run)
             passes.is_mid_step = not (last or is_dry_run)
             try:
-                with (
-                    self._counting_calls()
-                    if may_be_bypassed
-                    else GpuOperators()
-                    if self._for_other_gpu
-                    else nullcontext()
-                ):
+                as_on_gpu = GpuOperators() if self._for_other_gpu else nullcontext()
+                with self._counting_calls() if may_be_bypassed else as_on_gpu:
                     loss = forward()
                 if decision is None:
                     _check_loss(loss)
