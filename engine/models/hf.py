@@ -105,8 +105,9 @@ def _ready(model: Any, task: str, origin: Origin) -> nn.Module:
 
 def _with_weights(builder: Any, name: str, settings: Any, dtype: str, new_head: bool) -> tuple[Any, tuple[str, ...]]:
     """The model, and those of its modules that the checkpoint has no weights for."""
+    # On a GPU, transformers would fetch other kernels from the hub at the first validation, and train on with those.
     model, report = builder.from_pretrained(
-        name, config=settings, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+        name, config=settings, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True, use_kernels=False
     )
     shapes = {key: (tuple(saved), tuple(wanted)) for key, saved, wanted in report["mismatched_keys"]}
     if any(

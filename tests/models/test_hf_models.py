@@ -141,3 +141,7 @@ def test_a_gated_model_is_met_with_advice_to_log_in(monkeypatch):
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gate)
     with pytest.raises(ConfigError, match=r"someone/locked is gated.*HF_TOKEN"):
         hf.load("someone/locked")
+
+
+def test_no_kernel_is_swapped_in_from_the_hub(saved):
+    assert not hf.load(str(saved("gpt2"))).use_kernels
