@@ -189,12 +189,14 @@ def _quotes_are_text(lines: Iterable[str], width: int) -> bool:
 
     Real quoting leaves a quote open between two tabs only around a tab or a line break, and that makes a ragged line.
     """
-    stray = ragged = 0
+    stray, ragged, is_open = 0, 0, False
     for cells in (line.rstrip("\n").split("\t") for line in lines if line.strip()):
         if len(cells) != width:
-            ragged += 1
+            is_open = is_open or any('"' in cell for cell in cells)  # A row that is only short tells nothing.
+            ragged += is_open
         else:
-            stray += any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+            is_open = any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+            stray += is_open
     return stray > ragged
 
 

@@ -14,8 +14,9 @@ import sys
 import zlib
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.tensors import version_of
+from ..spec.environment import conceal, reveal
 from ..spec.paths import is_users_module
 from .tensor_file import Stored, is_dense, tensor_checksum
 from .values import GENERATORS, generator_state, pack, set_generator_state, unpack
@@ -72,7 +74,8 @@ def save_state(model: nn.Module, built: Marks, name: str, tensors: dict[str, Ten
                 values.append({"path": path, "key": key, "member": members[key].name})
             elif now and now.is_data and (now.kind not in _SPECIAL_DICTS or (before and before.kind is now.kind)):
                 own: dict[str, Tensor] = {}
-                entry = {"path": path, "key": key, "value": pack(members[key], f"{name}/{_label(path, key)}", own)}
+                packed = pack(members[key], f"{name}/{_label(path, key)}", own)
+                entry = {"path": path, "key": key, "value": _map_text(packed, partial(conceal, by_line=False))}
                 entry["on_device"] = any(tensor.device.type != "cpu" for tensor in own.values())
                 values.append(entry | {"in_place": before is not None and before.identity == now.identity})
                 tensors |= own
@@ -94,7 +97,7 @@ def load_state(model: nn.Module, values: list[Any], stored: Mapping[str, Stored]
             value = now = members.get(key, _ABSENT)
             if "value" in entry:
                 like = torch.empty(0, device=device) if entry["on_device"] else None
-                value = _poured_into(now, unpack(entry["value"], stored, like), entry["in_place"])
+                value = _poured_into(now, unpack(_map_text(entry["value"], reveal), stored, like), entry["in_place"])
             if "member" in entry:
                 _assign(holder, key, type(now)[entry["member"]])
             elif "value" not in entry and now is not _ABSENT:
@@ -104,6 +107,15 @@ def load_state(model: nn.Module, values: list[Any], stored: Mapping[str, Stored]
         except (LookupError, TypeError, AttributeError):
             lost.append(_label(path, key))
     return lost
+
+
+def _map_text(packed: Any, change: Callable[[str], str]) -> Any:
+    """A container that has changed may also hold a value from the environment, which is never stored."""
+    if isinstance(packed, dict):
+        return {key: _map_text(item, change) for key, item in packed.items()}
+    if isinstance(packed, list | tuple):
+        return type(packed)(_map_text(item, change) for item in packed)
+    return change(packed) if isinstance(packed, str) else packed
 
 
 def _poured_into(now: Any, saved: Any, in_place: bool) -> Any:

@@ -15,7 +15,7 @@ from ..spec.result import Result, with_resume_advice
 from .history import History
 from .length import Length
 from .recovery import Recovery
-from .resuming import note_data, note_start, refuse_unread_data, restore_session, saved_metrics, saved_position
+from .resuming import note_data, note_start, refuse_unused_changes, restore_session, saved_metrics, saved_position
 from .schedules import Schedule
 from .session import Session
 from .speed import Speed
@@ -96,7 +96,7 @@ class Loop:
                 check_same_model(checkpoint, session.runner)
             restore_session(session, checkpoint)
             if self._length.reached(self._state):
-                refuse_unread_data(session, checkpoint)
+                refuse_unused_changes(session, checkpoint)
             self.recovery.resumed(job.resume)
             self._result.resumed_step = self._state.step
         self._state.logger_run = logger_run or self._state.logger_run

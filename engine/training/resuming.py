@@ -19,6 +19,7 @@ from .history import FILE
 from .session import Session
 
 _BATCHING = {"seed", "shuffle", "batch_size", "accumulate x nproc"}  # they choose the first batches
+_TRAINING_KEYS = ("model.", "adapter.", "optimizer.", "loss.", "seed", "batch_size", "precision", "clip_norm")
 
 
 def note_data(session: Session, first_batches: list[Batch]) -> None:
@@ -123,12 +124,17 @@ def _has_other_samples(session: Session, run: dict[str, Any]) -> bool:
     return is_read_alike and run["data"] != session.state.data_checksum
 
 
-def refuse_unread_data(session: Session, checkpoint: Checkpoint) -> None:
-    """For a resume with no step left, whose weights would pass for having been trained on the new data."""
+def refuse_unused_changes(session: Session, checkpoint: Checkpoint) -> None:
+    """For a resume with no step left, whose weights would pass for having been trained with the new data or keys."""
+    before = checkpoint.run["settings"]
+    changed = [key for key, now in _settings(session).items() if before.get(key, now) != now]
+    unused = [f"the new {key} would not be used" for key in changed if key.startswith(_TRAINING_KEYS)]
     if session.ranks.max([_has_other_samples(session, checkpoint.run)])[0]:
+        unused = ["the new data would not be trained on"]
+    if unused:
         refusal = ConfigError(
-            "The run that is resumed has no step left, so the new data would not be trained on. Raise steps or epochs, "
-            "or start a new job from its weights: for a Hugging Face model, model.name=RUN/weights."
+            f"The run that is resumed has no step left, so {unused[0]}. Raise steps or epochs, name another folder to "
+            "start afresh, or start a new job from its weights: for a Hugging Face model, model.name=RUN/weights."
         )
         session.ranks.raise_together(refusal)
 

@@ -144,4 +144,4 @@ def test_a_gated_model_is_met_with_advice_to_log_in(monkeypatch):
 
 
 def test_no_kernel_is_swapped_in_from_the_hub(saved):
-    assert not hf.load(str(saved("gpt2"))).use_kernels
+    assert not hf.load(saved / "bert", "masked_lm").use_kernels

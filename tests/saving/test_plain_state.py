@@ -130,3 +130,30 @@ def test_each_replica_gets_its_own_plain_state_back(tmp_path):
     for name, keys in (("whole", {}), ("half", {"steps": 2}), ("then", {"resume": tmp_path / "half"})):
         assert run_apart(job(tmp_path / name, **keys), processes=2) == [0, 0]
     assert_identical(weights(tmp_path / "then"), weights(tmp_path / "whole"))
+
+
+class Calling(nn.Sequential):
+    def __init__(self):
+        super().__init__(mlp())
+        self.service = {"token": "not-a-real-token", "calls": 0}
+
+    def forward(self, x):
+        assert self.service["token"] == "not-a-real-token"
+        self.service["calls"] += 1
+        return super().forward(x) / self.service["calls"]
+
+
+def test_a_value_from_the_environment_stays_out_of_saved_state(tmp_path, monkeypatch):
+    monkeypatch.setattr("tightfit.engine.spec.environment._values", {"TOKEN": "not-a-real-token"})
+    job = partial(toy, model=Calling, save_every=2)
+    trained(job(tmp_path / "half", steps=2))
+    files = list((tmp_path / "half").rglob("checkpoint.json"))
+    assert files and not any("not-a-real-token" in file.read_text() for file in files)
+    resumed = trained(job(tmp_path / "resumed", steps=4, resume=tmp_path / "half"))
+    assert_identical(resumed, trained(job(tmp_path / "whole", steps=4)))
+
+
+def test_a_finished_run_is_not_passed_off_as_trained_with_another_seed(tmp_path):
+    trained(toy(tmp_path / "first", steps=2, save_every=2))
+    result = run(toy(tmp_path / "second", steps=2, seed=7, resume=tmp_path / "first"))
+    assert result.exit_code == 2 and "the new seed would not be used" in result.error
