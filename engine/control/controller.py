@@ -343,13 +343,14 @@ class Controller:
             return False
         self.runtime.kernels.estimates.inherit(findings.measured)
         self.runtime.storages.has_met_other_layouts |= findings.has_met_other_layouts
-        plans.chains, kind.earlier = findings.chains, plans.kinds.get(None)
+        earlier, plans.chains = plans.kinds.get(None), findings.chains
         plans.keep(kind)
         if is_here or (
             not plans.drive.reducer and replace(kind.decision.problem.shape, update_bytes=0) == plans.drive.shape
         ):
             plans.accept(kind, kind.decision)
         else:
+            kind.earlier = earlier
             plans.decide(kind)
         is_first = limits.decision is None
         self.passes.follow(kind, unloaded=unloaded)

@@ -121,7 +121,7 @@ class DryRun:
             elif kind and kind.decision:
                 kind.decision = replace(kind.decision, minimum_bytes=max(kind.decision.minimum_bytes, minimum))
         return Findings(
-            kind and replace(kind, follower=None, named=[]),
+            kind,
             refusal,
             plans.chains,
             limits.share_bytes,

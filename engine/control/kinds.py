@@ -70,6 +70,10 @@ class PassKind:
     named: list[Value] = field(default_factory=list)  # a trace's first storages, in the pass under way
     absent_states: Counter[int] = field(default_factory=Counter)  # by the registry's index
 
+    def __getstate__(self) -> dict[str, object]:
+        """A dry run hands on what it has learnt, and none of its own process's tensors."""
+        return vars(self) | {"earlier": None, "follower": None, "named": []}
+
     @property
     def moves_nothing(self) -> bool:
         """Whether its passes would run the same with the runtime bypassed."""

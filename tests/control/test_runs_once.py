@@ -325,3 +325,17 @@ class Counting(nn.Module):
 def test_a_job_calls_its_model_only_to_train_and_to_validate(tmp_path, keys):
     job = partial(toy, model=Counting, data=lambda: {"train": Points(), "val": Points()}, microbatches=2, steps=3)
     assert_same_weights(trained(job(tmp_path / "with", **keys)), trained(job(tmp_path / "without")))
+
+
+def test_a_dry_run_hands_on_how_a_hugging_face_model_counts_its_labels(tmp_path):
+    transformers, modes = pytest.importorskip("transformers"), []
+
+    def build():
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, use_cache=False, **shape))
+        model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+        return model
+
+    rows = [{"input_ids": torch.arange(6), "labels": torch.arange(6)}] * 8
+    trained(toy(tmp_path, model=build, data=lambda: rows, batch_size=4, microbatches=2, steps=1))
+    assert modes == [True, True]

@@ -101,3 +101,33 @@ def test_running_out_of_memory_is_reported_with_advice(tmp_path):
     result = launch(tmp_path, "job.yaml", "strategy=none", "steps=1")
     assert (result["status"], result["code"]) == ("oom", 1), result["error"]
     assert "batch_size" in result["error"]
+
+
+FAILS_IN_TRAINING = """\
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Model(nn.Linear):
+    def forward(self, x):
+        if not (first := Path("first caller")).exists():
+            first.write_text(str(os.getpid()))
+        if first.read_text() != str(os.getpid()):
+            raise RuntimeError("called by a second process")
+        return super().forward(x)
+
+
+def data():
+    return torch.utils.data.TensorDataset(torch.zeros(8, 4), torch.zeros(8, dtype=torch.long))
+"""
+
+
+def test_a_plan_from_a_dry_run_is_there_before_the_first_step(tmp_path):
+    (tmp_path / "mine.py").write_text(FAILS_IN_TRAINING)
+    model = "model: {_target_: mine.Model, in_features: 4, out_features: 2}"
+    (tmp_path / "job.yaml").write_text(f"{model}\ndata: {{_target_: mine.data}}\n")
+    assert "called by a second process" in launch(tmp_path, "job.yaml", "steps=1")["error"]
+    assert (tmp_path / "run" / "plan.json").exists()
