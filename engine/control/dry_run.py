@@ -107,11 +107,11 @@ class DryRun:
         self._work.prepare()
         limits, plans, kind, refusal = self._limits, self._plans, None, None
         limits.measure_floor()
-        floor = limits.process.floor
+        floor, reached = limits.process.floor, limits.reached()
         try:
             kind = self._plan()
         except BudgetTooSmall as error:
-            refusal = self._with_advice(error)
+            refusal = self._with_advice(error, reached)
         if self._work.validate:
             needed = limits.largest_operator(self._work.validate)
             minimum = limits.process.budget_for(needed)
@@ -179,7 +179,7 @@ class DryRun:
                 trials.skip_the_like_of(place, again=place == 0 and is_quick)
             trace.number = trials.number(place)
 
-    def _with_advice(self, refusal: BudgetTooSmall) -> BudgetTooSmall:
+    def _with_advice(self, refusal: BudgetTooSmall, reached: int) -> BudgetTooSmall:
         """Add to a refusal what budget would do if matrix products were tiled too."""
         plans, found = self._plans, self._plans.chains.found
         if found is None or found.splits_products:
@@ -189,7 +189,7 @@ class DryRun:
         kind = self._trace()
         self._limits.process.floor = floor
         with self._runtime.interceptor.paused():
-            lower = plans.minimum(kind)
+            lower = plans.minimum(kind, reached)
         if lower > _WORTH_NAMING * (refusal.minimum_bytes or 0):
             return refusal
         gain = f"and the minimum is about {format_bytes(lower, round_up=True)}"

@@ -156,13 +156,13 @@ class Plans:
         if not leanest.fits(limits.process, limits.share_bytes, reached):
             raise leanest.refusal(self._options.budget, limits.process, limits.share_bytes, reached)
 
-    def minimum(self, kind: PassKind) -> int:
+    def minimum(self, kind: PassKind, reached: int = 0) -> int:
         """The least budget that the strategy needs for passes like these, once their gradients add up."""
         if max(kind.trained, default=-1) >= len(self._tensors.states):  # The model has lost weights since.
             return 0
         problem = self.problem(kind) if kind.is_driven else self._script_problem(kind, passes=1 if kind.summed else 2)
         self._limits.make_space(problem.solver_bytes)
-        return Leanest.of(problem).minimum(self._limits.process, self._limits.reached() if kind.is_driven else 0)
+        return Leanest.of(problem).minimum(self._limits.process, reached)
 
     def problem(self, kind: PassKind) -> Problem:
         """The planning problem for a kind of pass. This also settles a share's size in bytes."""
