@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,9 +11,11 @@ from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import user_path
 from tightfit.engine.spec.words import suggest
 
+from .config.clashes import OF_WEIGHTS
+from .config.other_tools import meant_key
 from .config.schema import CHECKS
 
-COMMANDS = ("train", "plan", "verify", "bench", "eval", "report", "list")
+COMMANDS = ("train", "plan", "verify", "bench", "eval", "predict", "export", "run", "report", "list")
 
 
 @dataclass
@@ -29,8 +31,10 @@ class Arguments:
     info: str | None
     help: bool
     version: bool
-    weights: str | None = None  # eval: the run that is named, and later its folder of weights
+    weights: str | None = None  # the run that is named, and later its folder of weights
+    prompt: str | None = None  # predict's, which is no key: any text must pass as it is
     is_saved_job: bool = False  # `path` is the config of an earlier run, which the user did not name as a file
+    script: list[str] = field(default_factory=list)  # run: the words after `--`, which `argv` is without
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,19 +43,25 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> Arguments:
-    parser = _parser()
-    flags, unknown = parser.parse_known_intermixed_args(argv)
+    cut = argv.index("--") if "--" in argv else len(argv)
+    flags, unknown = _parser().parse_known_intermixed_args(argv[:cut])
+    command = next((word for word in flags.words + unknown if word.lower() in COMMANDS), "train")
+    script = argv[cut + 1 :] if command.lower() == "run" else []
+    if command.lower() == "run" and not (script or flags.help):
+        raise ConfigError("launch run needs `--` and then the script, as in launch run budget=8GiB -- train.py --lr 1.")
     for flag in (word for word in unknown if word.startswith("-")):
         name, equals, _ = flag.lstrip("-").partition("=")
         keys = f" Keys take no dashes: {name}=VALUE." if equals or name in CHECKS else " Remove it."
+        if meant := meant_key(name):
+            keys = f" Write {meant}."
         hint = suggest(flag, ("--multirun", "--config-dir", "--cfg", "--help"), likeness=0.8) or keys
         raise ConfigError(f"{flag} is not a flag.{hint} See launch --help.")
-    words: list[str] = flags.words + unknown
-    command = next((word for word in words if word.lower() in COMMANDS), None)
-    if command is not None:
+    words: list[str] = flags.words + unknown + ([] if script else argv[cut + 1 :])
+    if command in words:
         words.remove(command)
-    command = (command or "train").lower()
-    run = _take_run(words) if command == "eval" and not flags.help else None
+    command = command.lower()
+    prompt = _take_prompt(words, command)
+    run = _take_run(words, command) if command in OF_WEIGHTS and not flags.help else None
     paths = [word for word in words if command == "report" or not _is_override(word)]
     if flags.config_name:
         paths.append(flags.config_name.removesuffix(".yaml") + ".yaml")
@@ -60,7 +70,8 @@ def parse(argv: list[str]) -> Arguments:
     elif len(paths) > 1:
         raise ConfigError(f"launch {command} takes one name, not {len(paths)}. Quote a path that has spaces.")
     return Arguments(
-        argv=argv,
+        argv=argv[:cut] if script else argv,
+        script=script,
         command=command,
         path=paths[0] if paths else None,
         overrides=[word for word in words if word not in paths],
@@ -72,6 +83,7 @@ def parse(argv: list[str]) -> Arguments:
         help=flags.help,
         version=flags.version,
         weights=run,
+        prompt=prompt,
     )
 
 
@@ -90,12 +102,25 @@ def _parser() -> _Parser:
     return parser
 
 
-def _take_run(words: list[str]) -> str:
+def _take_prompt(words: list[str], command: str) -> str | None:
+    """Quotes around all of it, as Hydra's values have them, are no part of it."""
+    given = [word for word in words if word.lstrip("+").lower().startswith("prompt=")]
+    if not given:
+        return None
+    if command != "predict" or len(given) > 1:
+        raise ConfigError('Only launch predict takes a prompt, and only one: launch predict RUN prompt="TEXT".')
+    words.remove(given[0])
+    text = given[0].partition("=")[2]
+    quoted = re.fullmatch(r"""(['"])((?:\\\1|(?!\1).)*)\1""", text, re.DOTALL)
+    return quoted[2].replace(f"\\{quoted[1]}", quoted[1]) if quoted else text
+
+
+def _take_run(words: list[str], command: str) -> str:
     """A folder's name may have an equals sign, as those made from overrides do."""
     names = [word for word in words if not _is_override(word) and not word.lower().endswith((".yaml", ".yml"))]
     run = next(iter([word for word in words if os.path.isdir(word)] or names), None)
     if run is None:
-        raise ConfigError("launch eval needs the folder of a run, as in launch eval outputs/DAY/TIME.")
+        raise ConfigError(f"launch {command} needs the folder of a run, as in launch {command} outputs/DAY/TIME.")
     words.remove(run)
     return run
 

@@ -13,10 +13,15 @@ from .config.settings import GROUPS, Config, flatten
 from .jobs.folder import to_yaml
 from .request import Request
 
+_FINE_TUNING = (
+    *("model=hf", "data=chat", "data=preference", "data=table", "data=text", "data=imagefolder"),
+    *("adapter=lora", "adapter=qlora"),
+)
 HELP = """\
 Train any PyTorch model inside a memory budget, to the same weights.
 
 usage: launch [COMMAND] [JOB.yaml] [key=value ...] [flags]
+       launch run [key=value ...] [flags] -- SCRIPT [ARGS ...]
 
 commands
   train        train, evaluate and save (the default)
@@ -24,6 +29,9 @@ commands
   verify       check that a strategy gives the losses and weights of strategy=none
   bench        time repeated steps into bench.csv
   eval RUN     score a run's saved weights, or RUN/best, on its validation data or on other data
+  predict RUN  answer prompt="TEXT", or write predictions.csv for the rows or images of data.path
+  run          run a Python file, -m MODULE or a command, unedited, under the memory keys
+  export RUN   write the model as one folder, with its adapter merged in, for llama.cpp or vLLM
   report DIR   rebuild a sweep's table, plot and report.html
   list         the models, data, strategies, optimizers, adapters and job files on offer
 
@@ -32,7 +40,7 @@ main keys (`launch --cfg job` prints all)
   strategy     auto, none, checkpoint, offload, region, dtr or gpipe
   budget       a size (2GiB), a share of plain training's tensors (50%), or auto
   slices       how many slices offload cuts; stages, the same for gpipe
-  optimizer    adamw, adam, sgd, adascale_sgd or adascale_adam; optimizer.lr, ...
+  optimizer    adamw, adamw_8bit, muon, adam, sgd, adascale_sgd or adascale_adam; optimizer.lr, ...
   adapter      none, lora or qlora; adapter.r, ...
   batch_size, microbatches, accumulate, steps, epochs, precision, device, nproc, shard
   param_groups, metrics, eval_every, keep_best, patience, logger
@@ -49,6 +57,7 @@ examples
   launch strategy=offload slices=2
   launch model=gpt2 budget=1GiB
   launch model=hf model.name=NAME data=chat data.path=chats.jsonl adapter=lora budget=1GiB
+  launch run budget=8GiB -- train.py --lr 1e-4
   launch plan model=tv_resnet50 budget=50%
   launch -m strategy=dtr,region budget=90%,70%,50%
   launch verify job.yaml strategy=dtr budget=50%
@@ -64,11 +73,15 @@ def list_options(catalog: Catalog, only: str | None) -> str:
         raise ConfigError(f"There is no group {only}.{suggest(only, groups)} The groups are {', '.join(groups)}.")
     sections = []
     for group in [only] if only else groups:
-        options = catalog.describe(group)
-        names = {name: f"{name}.yaml" if group == "job" else f"{group}={name}" for name in options}
-        width = max(map(len, names.values()), default=0)
-        sections.append("\n".join(f"{names[name]:{width}}  {text}".rstrip() for name, text in options.items()))
-    return "\n\n".join(filter(None, sections))
+        form = "{}.yaml" if group == "job" else f"{group}={{}}"
+        sections.append({form.format(name): text for name, text in catalog.describe(group).items()})
+    first = {name: section.pop(name) for name in _FINE_TUNING for section in sections if name in section}
+    return "\n\n".join(map(_aligned, filter(None, [first, *sections])))
+
+
+def _aligned(lines: dict[str, str]) -> str:
+    width = max(map(len, lines))
+    return "\n".join(f"{name:{width}}  {text}".rstrip() for name, text in lines.items())
 
 
 def show_config(request: Request, part: str, package: str | None) -> str:

@@ -1,7 +1,7 @@
 """From the arguments to the jobs that they ask for, every one checked before the first starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,18 +11,24 @@ from tightfit.engine.spec.paths import AUTO, RUN_FOLDER
 from tightfit.engine.spec.words import fold, show
 
 from .arguments import Arguments
+from .config.assumed import ASSUMED, assumed_settings
 from .config.catalog import Catalog
 from .config.clashes import settle, under_torchrun
 from .config.compose import Composed, compose, compose_options
 from .config.hydra_settings import Place, folder_key, is_plugin, resolved_folder, resolved_node
+from .config.interpolation import escaped
 from .config.job_file import find_job_file, read_job_file
 from .config.overrides import Axis, expand, read_overrides
 from .config.schema import CUT_KEYS
+from .config.script_keys import check_script_keys
 from .config.settings import Setting, flatten, is_under
+from .jobs.folder import recorded_cwd
+from .jobs.script import command_of
 from .jobs.spec import JobSpec
 
 _SWEPT = "hydra.sweeper.params."
 _OF_WHOLE_SWEEP = ("fail_fast", "baseline", "objective")
+_PATH_KEYS = ("model.name", "model.tokenizer", *(f"data.{key}" for key in ("tokenizer", "path", "val_path", "root")))
 _RUN_IDS = {"wandb": "WANDB_RUN_ID", "mlflow": "MLFLOW_RUN_ID"}
 
 
@@ -36,17 +42,23 @@ class Space:
     axes: list[Axis]
 
     def job(self, typed: list[Setting], number: int | None) -> Composed:
-        name = Path(self.arguments.path or "config").stem
-        return compose(self.catalog, self.written, typed, Place(number, name))
+        place = Place(number, Path(self.arguments.path or "config").stem)
+        job = compose(self.catalog, self.written, typed, place)
+        assumed = assumed_settings(job, self.arguments.command)
+        return compose(self.catalog, [*assumed, *self.written], typed, place) if assumed else job
 
     def spec(self, job: Composed) -> JobSpec:
+        if self.arguments.script:
+            check_script_keys(job.applied, job.config, job.hydra_node)
         settle(job, self.arguments.command)
         overrides = {setting.key: show(setting.value) for setting in job.applied if not setting.origin}
         hydra = resolved_node(job.hydra_node, job.config, job.hydra)
         name, weights = job.choices["model"], self.arguments.weights
-        return JobSpec(
+        spec = JobSpec(
             self.arguments.command, name, job.config, overrides, hydra, _has_default_data(job), weights, job.templates
         )
+        assumed = " ".join(sorted(str(s) for s in job.applied if s.origin == ASSUMED))
+        return replace(spec, assumed=assumed, script=self.arguments.script, prompt=self.arguments.prompt)
 
     def trial(self, chosen: list[str], number: int) -> JobSpec:
         """The job with the values that a sweeper plugin chose."""
@@ -70,6 +82,8 @@ class Request:
 
 
 def read_request(arguments: Arguments, catalog: Catalog) -> Request:
+    if arguments.script:
+        command_of(arguments.script)
     written = _written(arguments, catalog)
     axes = read_overrides(arguments.overrides, catalog.loader)
     typed_keys = [axis.key for axis in axes]
@@ -107,7 +121,17 @@ def _written(arguments: Arguments, catalog: Catalog) -> list[Setting]:
     dropped = ["nproc", "stages"] if arguments.is_saved_job and under_torchrun() else []
     if arguments.command != "train" and any(s.key == "resume" and show(s.value).lower() == AUTO for s in written):
         dropped.append("hydra.run.dir")  # it holds the training that the file's next launch continues
+    if arguments.path and arguments.weights and arguments.is_saved_job:
+        cwd = recorded_cwd(Path(arguments.path).parents[1])
+        written = [_from(cwd, setting) if setting.key in _PATH_KEYS else setting for setting in written]
     return [setting for setting in written if setting.key not in dropped]
+
+
+def _from(cwd: Path, setting: Setting) -> Setting:
+    """A relative path means what it did where the run was launched, for as long as that is there."""
+    path = cwd.absolute() / str(setting.value)
+    is_elsewhere = isinstance(setting.value, str) and cwd.absolute() != Path.cwd()
+    return replace(setting, value=escaped(str(path))) if is_elsewhere and os.path.exists(path) else setting
 
 
 def _firsts(axes: list[Axis]) -> list[Setting]:
@@ -188,7 +212,9 @@ def _check_single_run(request: Request) -> None:
     if under_torchrun() and needs_folder and not request.folder_is_named:
         raise ConfigError("Each of torchrun's processes would make up another folder. Name one with hydra.run.dir.")
     if spec.weights is not None and Path(spec.weights).resolve().parent == request.folder.resolve():
-        raise ConfigError(f"launch eval writes a run of its own, and {request.folder} is taken. Name another folder.")
+        raise ConfigError(
+            f"launch {spec.command} writes a run of its own, and {request.folder} is taken. Name another folder."
+        )
 
 
 def _has_default_data(job: Composed) -> bool:

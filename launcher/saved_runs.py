@@ -12,7 +12,7 @@ from .arguments import Arguments, parse
 from .config.catalog import Catalog, quote
 from .config.overrides import read_overrides
 from .config.settings import GROUPS
-from .jobs.folder import is_recorded
+from .jobs.folder import is_export, is_recorded
 from .request import read_request
 from .sweeps.folder import SWEEP_FILE, saved_command
 
@@ -22,22 +22,24 @@ def resumed_sweep(arguments: Arguments, catalog: Catalog) -> Arguments | None:
     folder = typed_path(arguments, catalog, "resume")
     if folder is None or _resumes_itself(arguments) or not (folder / SWEEP_FILE).is_file():
         return None
-    argv = [word for word in arguments.argv if not _sets(word, "resume")]
+    argv, script = [word for word in arguments.argv if not _sets(word, "resume")], arguments.script
     if not arguments.multirun:
-        cwd, saved = saved_command(folder)
+        cwd, saved, script = saved_command(folder)
         if not Path(cwd).is_dir():
             raise ConfigError(f"The sweep was started in {cwd}, which is gone. Repeat its command with resume=DIR.")
         os.chdir(cwd)
         argv = [*saved, *(word for word in argv if word != arguments.path or word not in saved)]
     argv = [word for word in argv if not _sets(word, "hydra.sweep.dir")]
-    return parse([*argv, f"hydra.sweep.dir={quote(str(folder))}"])
+    return parse([*argv, f"hydra.sweep.dir={quote(str(folder))}", *(["--", *script] if script else [])])
 
 
 def with_saved_job(arguments: Arguments, catalog: Catalog) -> Arguments:
-    if arguments.command == "eval":
-        return _evaluating(arguments)
+    if arguments.command == "predict":
+        return _using_weights(_with_inputs(arguments))
+    if arguments.command in ("eval", "export"):
+        return _using_weights(arguments)
     resume = typed_path(arguments, catalog, "hydra.run.dir" if _resumes_itself(arguments) else "resume")
-    if resume is None or _names_job(arguments, catalog):
+    if resume is None or arguments.script or _names_job(arguments, catalog):
         return arguments
     if _resumes_itself(arguments):
         is_ours = (resume / ".hydra" / "job.json").is_file()  # not another Hydra program's
@@ -56,23 +58,37 @@ def typed_path(arguments: Arguments, catalog: Catalog, key: str) -> Path | None:
     return user_path(setting.value).absolute()
 
 
-def _evaluating(arguments: Arguments) -> Arguments:
-    """RUN is a run's folder, or its ``weights`` or ``best``."""
-    named = user_path(arguments.weights).absolute()
+def _with_inputs(arguments: Arguments) -> Arguments:
+    """Any data option takes ``data.path`` to predict for, also one that trains on ``data.root``."""
+    has_rows = any(_sets(word, key) for word in arguments.overrides for key in ("data.path", "data.root"))
+    if has_rows == (arguments.prompt is not None):
+        raise ConfigError('launch predict needs either data.path=FILE or prompt="TEXT". Give one of them.')
+    overrides = [f"++{word.lstrip('+')}" if _sets(word, "data.path") else word for word in arguments.overrides]
+    return replace(arguments, overrides=overrides)
+
+
+def _using_weights(arguments: Arguments) -> Arguments:
+    """RUN is a run's folder, or its ``weights`` or ``best``. To put a run to use is to take its best."""
+    named, launch = user_path(arguments.weights).absolute(), f"launch {arguments.command}"
     if (named / SWEEP_FILE).is_file():
-        raise ConfigError(f"{named} is a sweep. Name one of its jobs, as in launch eval {named / '0'}.")
+        raise ConfigError(f"{named} is a sweep. Name one of its jobs, as in {launch} {named / '0'}.")
     is_run = _job_file(named).is_file() or (named / "weights").is_dir()
-    weights = named / "weights" if is_run else named
+    takes_best = arguments.command != "eval" and (named / "best").is_dir()
+    weights = named / ("best" if takes_best else "weights") if is_run else named
     if not named.is_dir():
-        raise ConfigError(f"{named} is not a folder. Give launch eval the folder of a run.")
+        raise ConfigError(f"{named} is not a folder. Give {launch} the folder of a run.")
     if not any(weights.glob("*.safetensors")):
         best = f", or score its best ones with launch eval {named / 'best'}" if (named / "best").is_dir() else ""
         raise ConfigError(f"{named} holds no saved weights. Name a run that trained to its end{best}.")
     arguments = replace(arguments, weights=str(weights))
+    if is_export(weights.parent):  # Its job still names the adapter, and the CPU on which that was merged.
+        if arguments.command == "export":
+            raise ConfigError(f"{weights} is an export already. Use it as it is, or export the run that it came from.")
+        arguments = replace(arguments, overrides=["adapter=none", "device=auto", *arguments.overrides])
     if arguments.path is not None:
         return arguments
     if not _job_file(weights.parent).is_file():
-        raise ConfigError(f"{weights.parent} has no .hydra/config.yaml. Name its job too: launch eval RUN JOB.yaml.")
+        raise ConfigError(f"{weights.parent} has no .hydra/config.yaml. Name its job too: {launch} RUN JOB.yaml.")
     return _on_top_of(_job_file(weights.parent), arguments)
 
 

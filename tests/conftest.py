@@ -14,7 +14,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache of measured costs. Spill files need a real disk, so they go
     under the checkout where the temporary folder is in RAM."""
-    from tightfit.engine.memory.spill_file import filesystem_type
+    from tightfit.engine.memory.spill_dir import filesystem_type
 
     folder = tmp_path_factory.mktemp("cache")
     if filesystem_type(folder) == "tmpfs":

@@ -16,6 +16,7 @@ PAIRS = [
     ("Add 2 and 40.", "42"),
     ("Größe?", "Fünf € für crème brûlée."),
 ]
+T5 = {"d_ff": 64, "d_kv": 16, "dropout_rate": 0.0, "decoder_start_token_id": 257, "num_decoder_layers": 2}
 
 
 def tokenizer(template=CHATML, **special):

@@ -5,5 +5,5 @@ name: cifar10
 root: null                                    # a folder of the Python or binary batches; null downloads them
 size: 32                                      # another size resizes the images
 channels: 3
-augment: true                                 # random shifts of up to 4 pixels, and flips
+augment: true                                 # true is [crop,flip]: shifts of up to 4 pixels, and flips. Or name others
 classes: ${oc.select:model.num_classes,null}  # more classes than this is an error

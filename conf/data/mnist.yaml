@@ -5,5 +5,5 @@ name: mnist
 root: null                                    # a folder of the four idx files, gzipped or not; null downloads them
 size: 28                                      # another size resizes the images
 channels: 1
-augment: false                                # random shifts of up to 4 pixels, and flips
+augment: false                                # true is [crop,flip]: shifts of up to 4 pixels, and flips. Or name others
 classes: ${oc.select:model.num_classes,null}  # more classes than this is an error

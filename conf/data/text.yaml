@@ -6,6 +6,7 @@ pattern: null       # which files of a folder, as in "*.py"; null is its text fi
 text: text          # the column of a table; null reads every file as plain text
 val_path: null      # like path, to validate on
 val_fraction: null  # or the share at the text's end to hold out; null is the data's own validation split, else 1%
+add_tokens: null    # texts that each become one new token, as in ['<tool>','</tool>']
 subset: null        # of a data set on the hub: its configuration
 split: null         # the split to train on; null is train
 encoding: null      # null detects it

@@ -17,4 +17,4 @@ model:
 
 batch_size: 2
 optimizer:
-  lr: ${oc.select:adapter.optimizer_defaults.lr,5.0e-5}
+  lr: ${oc.select:loss.optimizer_defaults.lr,${oc.select:adapter.optimizer_defaults.lr,5.0e-5}}

@@ -1,7 +1,7 @@
 # @package _global_
 # Any Hugging Face model, by model.name: a hub name or a folder. Needs the hf extra.
-# Tasks: causal_lm (text or chat data), masked_lm (text), sequence_classification (table), image_classification
-# (imagefolder); with your own data also seq2seq_lm, token_classification and question_answering.
+# Tasks: causal_lm (text, chat or preference data), masked_lm (text), image_classification (imagefolder); for a table
+# sequence_classification, regression, multi_label, token_classification or seq2seq_lm; question_answering (your own).
 #   launch model=hf model.name=distilbert/distilgpt2
 defaults:
   - override /data: pydoc
@@ -14,9 +14,9 @@ model:
   dtype: float32       # of the weights: float32, bfloat16, float16, or auto for the checkpoint's
   config: {}           # laid over the model's own: +model.config.KEY=VALUE
   tokenizer: ${.name}  # what text is encoded with
-  task: ${oc.select:data.model_defaults.task,causal_lm}
-  context: ${oc.select:data.model_defaults.context,128}  # tokens per row; text, chat and table data follow it
+  task: null           # which head it gets; null is the data's task
+  context: null        # tokens per row, which the data follows; null is the task's usual number
 
 batch_size: 2
 optimizer:
-  lr: ${oc.select:adapter.optimizer_defaults.lr,5.0e-5}
+  lr: ${oc.select:loss.optimizer_defaults.lr,${oc.select:adapter.optimizer_defaults.lr,5.0e-5}}

@@ -13,6 +13,7 @@ from ..spec.errors import ConfigError, Unsupported
 from ..spec.job import Job
 from ..spec.keys import keys_of
 from ..spec.options import STRATEGIES, MemoryOptions, Strategy
+from .parallel import check_can_be_watched, check_not_in_ddp
 
 _KEYS = keys_of(Job) | keys_of(MemoryOptions) | keys_of(Strategy)
 # A pipeline and the operator log need a run's folder and processes, which only the launch command has.
@@ -22,7 +23,6 @@ _OWN_OPTIONS = {
     if strategy != "gpipe"
 }
 _OF_THE_STEP = ("step_in_backward", "step_on_host")
-_DISTRIBUTED = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
 NEEDS_BLOCK = "fit works only inside its block: write `with fit(model, optimizer) as fitted:`, and train in there."
 
 
@@ -60,6 +60,10 @@ def check_given(model: object, optimizer: object) -> None:
     """Each may still be a function that makes it."""
     if _is_or_makes(model, Optimizer) or _is_or_makes(optimizer, nn.Module):
         raise ConfigError("fit takes the model first and its optimizer second, as in fit(model, optimizer).")
+    if model is None and optimizer is None:
+        return
+    if isinstance(model, str | Real):
+        raise ConfigError(f"model is {kind_of(model)}. If that is the budget, write fit(budget={model!r}).")
     if not callable(model):
         raise ConfigError(f"model is {kind_of(model)}. Pass an nn.Module, or a function that builds one.")
     if isinstance(optimizer, str | Real):
@@ -83,21 +87,6 @@ def check_left_to_script(accumulate: int, clip_norm: float | None, options: dict
         )
 
 
-def check_not_parallel(*modules: nn.Module) -> None:
-    """They read and write weights and gradients on threads of their own, which the runtime does not see."""
-    for kind in {kind for module in modules for kind in type(module).__mro__}:
-        if kind.__name__ == "DataParallel" and kind.__module__.startswith("torch."):
-            raise Unsupported(
-                "fit cannot take a model in DataParallel. Choose one GPU with CUDA_VISIBLE_DEVICES, or use the "
-                "launch command with nproc=N."
-            )
-        if kind.__name__.startswith(_DISTRIBUTED):
-            raise Unsupported(
-                "fit cannot take a model in DDP or FSDP. Run the script as one process and accumulate gradients, or "
-                "use the launch command with nproc=N."
-            )
-
-
 def made(given: nn.Module | Callable[[], object]) -> nn.Module:
     model = given if isinstance(given, nn.Module) else given()
     if not isinstance(model, nn.Module):
@@ -109,7 +98,8 @@ def check_pair(model: nn.Module, optimizer: object) -> None:
     # Their hooks read ``.grad`` during backward, where it has been taken.
     if isinstance(optimizer, AdaScale):
         raise Unsupported("fit cannot take an AdaScale optimizer. Use the launch command with optimizer=adascale_sgd.")
-    check_not_parallel(*model.modules())
+    check_can_be_watched(*model.modules())
+    check_not_in_ddp(*model.modules())
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"The function given as optimizer returned {kind_of(optimizer)}. It must return one.")
     if set(model.parameters()).isdisjoint(weight for group in optimizer.param_groups for weight in group["params"]):

@@ -1,6 +1,7 @@
 """``fit``: a strategy and a budget inside a user's own script."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -40,7 +41,7 @@ Given = TypeVar("Given")
 
 @overload
 def fit(
-    model: Model, optimizer: None = None, budget: str | float = ..., strategy: str = ..., **options: Any
+    model: Model | None = None, optimizer: None = None, budget: str | float = ..., strategy: str = ..., **options: Any
 ) -> AbstractContextManager[OwnScript]: ...
 
 
@@ -51,7 +52,7 @@ def fit(
 
 
 def fit(
-    model: Model,
+    model: Model | None = None,
     optimizer: Stepper | None = None,
     budget: str | float = "auto",
     strategy: str = "auto",
@@ -69,6 +70,7 @@ def fit(
         with fit(model, budget="8GiB"):
             trainer.train()
 
+    Any other model that runs in the block is found and held to the budget too, so ``model`` may be left out.
     Given the optimizer, the block takes the steps itself, which needs less memory and is checked before any update:
 
         with fit(model, optimizer, budget="1GiB") as fitted:
@@ -88,8 +90,9 @@ def fit(
             None if host_budget is None else parse_size(with_unit(host_budget), "host_budget"),
             None if spill_dir is None else str(spill_dir),
             spill_cache,
+            local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         )
-        if optimizer is not None:
+        if model is not None and optimizer is not None:
             return _Block(partial(_fitting, model, optimizer, options, accumulate, clip_norm))
         check_left_to_script(accumulate, clip_norm, strategy_options)
         return _Block(partial(_learning, model, options, device is not None))
@@ -98,6 +101,8 @@ def fit(
 class _Block(AbstractContextManager[Given]):
     """Names the mistake when it is never entered, or is taken for what entering it gives."""
 
+    _entered: "_Block[Any] | None" = None  # or one that a notebook enters by hand would close when it is collected
+
     def __init__(self, make: Callable[[], AbstractContextManager[Given]]) -> None:
         self._make, self._is_used = make, False
         self._open: AbstractContextManager[Given] | None = None
@@ -105,12 +110,12 @@ class _Block(AbstractContextManager[Given]):
     def __enter__(self) -> Given:
         self._is_used, fitting = True, self._make()
         given = fitting.__enter__()
-        self._open = fitting
+        self._open, _Block._entered = fitting, self
         return given
 
     def __exit__(self, *error: Any) -> bool | None:
         assert self._open is not None
-        fitting, self._open = self._open, None
+        fitting, self._open, _Block._entered = self._open, None, None
         return fitting.__exit__(*error)
 
     def __del__(self) -> None:
@@ -122,10 +127,9 @@ class _Block(AbstractContextManager[Given]):
 
 
 @contextmanager
-def _learning(model: Model, options: MemoryOptions, is_device_given: bool) -> Iterator[OwnScript]:
-    events = Events()
-    script = OwnScript(options, events)
-    with spelled_for_python(), events.installed(), script._open(model, is_device_given):
+def _learning(model: Model | None, options: MemoryOptions, is_device_given: bool) -> Iterator[OwnScript]:
+    script = OwnScript(options)
+    with spelled_for_python(), script._open(model, is_device_given):
         yield script
 
 
@@ -145,7 +149,7 @@ def _fitting(
                 built, stepper, StepShape(accumulate, whole_gradients=clip_norm is not None), type(built).__name__
             )
             fitted = Fitted(controller, built, stepper, accumulate, clip_norm)
-            with fitted._open(ScriptListener(controller, events, learns=False)):
+            with fitted._open(ScriptListener(controller, events)):
                 yield fitted
         finally:
             controller.close(keep_tensors=True)

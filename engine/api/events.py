@@ -9,7 +9,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -17,6 +20,10 @@ from ..compat.dispatch import is_inside_backward
 from ..compat.patching import replaced
 from ..spec.errors import Unsupported
 
+OTHER_THREAD = (
+    "The model is used on another thread than the one that opened the fit block, where it cannot be held to the "
+    "budget. Open the block on the thread that uses the model; launch run opens it on the main one."
+)
 _KEEPING = ("retain_graph", "create_graph")  # the fourth and fifth arguments of torch.autograd.grad
 
 
@@ -33,6 +40,9 @@ class Listener(Protocol):
 
     def before_move(self, module: nn.Module, device: torch.device) -> None: ...
 
+    def before_weights(self, device: torch.device) -> None:
+        """A module is about to get a weight there, or a checkpoint to be read."""
+
     def before_inference_mode(self) -> None: ...
 
     def before_wrapping(self, wrapper: nn.Module, module: nn.Module) -> None:
@@ -47,16 +57,16 @@ class Events:
 
     _open: "Events | None" = None
 
-    def __init__(self) -> None:
+    def __init__(self, thread: threading.Thread | None = None) -> None:
         self._listener: Listener | None = None
-        self._thread: int | None = threading.get_ident()
+        self._thread = (thread or threading.current_thread()).ident
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         if Events._open is not None:
             raise Unsupported(
-                "Another fit block is open, and a budget bounds the whole process, so there can be only one. Put the "
-                "models in one nn.ModuleList, and train them in your own loop inside `with fit(models, budget=...):`."
+                "Another fit block is open, and a budget bounds the whole process, so there can be only one. Train all "
+                "models in one `with fit(budget=...):`. launch run opens a block too, so a script needs none under it."
             )
         with ExitStack() as patches:
             Events._open = self
@@ -68,7 +78,9 @@ class Events:
             inference = self._entering(torch.inference_mode.__enter__)
             patches.enter_context(replaced(torch.inference_mode, {"__enter__": inference}))
             patches.enter_context(replaced(torch.export, {"export": self._exporting(torch.export.export)}))
+            patches.enter_context(replaced(torch, {"load": self._loading(torch.load)}))
             patches.enter_context(register_module_module_registration_hook(self._on_registration))
+            patches.enter_context(register_module_parameter_registration_hook(self._on_weight))
             yield
 
     @contextmanager
@@ -144,6 +156,19 @@ class Events:
             return enter(mode)
 
         return heard
+
+    def _loading(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def heard(*args: Any, **kwargs: Any) -> Any:
+            if listener := self.listener:
+                listener.before_weights(torch.device("cpu"))
+            return load(*args, **kwargs)
+
+        return heard
+
+    def _on_weight(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+        if weight is not None and (listener := self.listener):
+            listener.before_weights(weight.device)
 
     def _on_registration(self, wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
         if module is not None and (listener := self.listener):

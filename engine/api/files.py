@@ -14,7 +14,6 @@ from torch import Tensor, UntypedStorage, nn
 from ..compat.loading import ZIP_LOADER, maps_the_file, reading_into_own_memory
 from ..compat.patching import replaced
 from ..compat.tensors import storage_of
-from ..memory.tier import as_bytes
 from ..runtime.loader import Loader
 from ..runtime.operators import is_plain
 from ..runtime.runtime import Runtime
@@ -37,10 +36,11 @@ def files_within_budget(runtime: Runtime, loader: Loader, watch: Callable[[], bo
         for name in _LIGHTNINGS:
             if writers := sys.modules.get(f"{name}.plugins.io.torch_io"):
                 writer = writers.TorchCheckpointIO
-                patches.enter_context(replaced(writer, {"save_checkpoint": _to_disk(writer.save_checkpoint, runtime)}))
+                patches.enter_context(replaced(writer, {"save_checkpoint": _to_disk(writer.save_checkpoint)}))
         if runtime.device.asynchronous and (modeling := sys.modules.get("transformers.modeling_utils")):
             pretrained = modeling.PreTrainedModel
-            patches.enter_context(replaced(pretrained, {"save_pretrained": _from_host(pretrained.save_pretrained)}))
+            from_host = _from_host(pretrained.save_pretrained, runtime)
+            patches.enter_context(replaced(pretrained, {"save_pretrained": from_host}))
         yield
 
 
@@ -75,7 +75,7 @@ def _loading(load: Callable[..., Any], runtime: Runtime, loader: Loader, watch: 
 def _saving(save_file: Callable[..., None], runtime: Runtime, watch: Callable[[], bool]) -> Any:
     @functools.wraps(save_file)
     def saving(tensors: dict[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        if not (_are_regular(tensors) and watch()) or runtime.is_all_resident():
+        if not (_are_regular(tensors) and watch()) or (not runtime.device.asynchronous and runtime.is_all_resident()):
             return save_file(tensors, filename, metadata)
         with _named_when_whole(Path(filename)) as unfinished:
             write_tensors(unfinished, dict(sorted(tensors.items())), nullcontext, metadata)
@@ -83,12 +83,12 @@ def _saving(save_file: Callable[..., None], runtime: Runtime, watch: Callable[[]
     return saving
 
 
-def _to_disk(save_checkpoint: Callable[..., None], runtime: Runtime) -> Any:
+def _to_disk(save_checkpoint: Callable[..., None]) -> Any:
     """Lightning makes the whole file in RAM first."""
 
     @functools.wraps(save_checkpoint)
     def saving(writer: object, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if runtime.device.asynchronous or storage_options is not None or "://" in str(path):
+        if storage_options is not None or "://" in str(path):
             return save_checkpoint(writer, checkpoint, path, storage_options)
         (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
         with _named_when_whole(file) as unfinished, unfinished.open("wb") as stream:
@@ -118,27 +118,24 @@ def _are_regular(tensors: object) -> bool:
     return len(set(starts)) == len(starts)
 
 
-def _from_host(save_pretrained: Callable[..., Any]) -> Any:
+def _from_host(save_pretrained: Callable[..., Any], runtime: Runtime) -> Any:
     """It finds tied weights by their addresses, which the weights have on a GPU only while they are all there."""
 
     @functools.wraps(save_pretrained)
     def saving(model: nn.Module, /, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
-        state_dict = _on_host(model.state_dict() if state_dict is None else state_dict)
-        return save_pretrained(model, *args, state_dict=state_dict, **kwargs)
+        with runtime.host_tensors() as host:
+            assert host
+            copy_of = functools.cache(host.copy_of)  # so that the same tensors share memory
+            state = model.state_dict() if state_dict is None else state_dict
+            state = {name: _on_host(tensor, copy_of) for name, tensor in state.items()}
+            with host.shedding():
+                return save_pretrained(model, *args, state_dict=state, **kwargs)
 
     return saving
 
 
-def _on_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in which the same tensors share memory."""
-    copies: dict[UntypedStorage, Tensor] = {}
-
-    def copy(tensor: Any) -> Any:
-        if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_cuda):
-            return tensor
-        if (storage := storage_of(tensor)) not in copies:
-            copies[storage] = as_bytes(storage).cpu()
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return view.set_(storage_of(copies[storage]), tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    return {name: copy(tensor) for name, tensor in state.items()}
+def _on_host(tensor: Any, copy_of: Callable[[UntypedStorage], UntypedStorage]) -> Any:
+    if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_cuda):
+        return tensor
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(copy_of(storage_of(tensor)), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -13,9 +13,9 @@ from ..batches.containers import tensors_in
 from ..compat.tensors import version_of
 from ..control.controller import Controller
 from ..spec.errors import BudgetTooSmall, ConfigError
-from ..spec.spelling import spelled_for_python
 from .arguments import NEEDS_BLOCK, kind_of
 from .listener import ScriptListener
+from .tally import Tally
 
 
 class Fitted:
@@ -31,6 +31,7 @@ class Fitted:
         self._planned: dict[object, list[Dimensions]] = {}
         self._drive: object = None  # that the plans are for
         self._passes = 0
+        self._tally = Tally(controller)
         # While gradients accumulate: the weights that have a sum, and its version after the last pass.
         self._sums: dict[Tensor, int] = {}
 
@@ -50,14 +51,13 @@ class Fitted:
         self._check_sums()
         try:
             self._take_over()
-            with spelled_for_python():
-                return self._step(loss, inputs)
+            return self._step(loss, inputs)
         finally:
             self._hand_back()
 
     def describe(self) -> str:
-        """The plan, with its predicted peak and slowdown, and the minimum budget."""
-        return self._controller.report.describe() if self._passes else "There is no plan before the first step."
+        """The plan, with its predicted peak and slowdown, the minimum budget, and what the steps so far took."""
+        return self._tally.describe() if self._passes else "There is no plan before the first step."
 
     @contextmanager
     def _open(self, listener: ScriptListener) -> Iterator[None]:
@@ -133,6 +133,7 @@ class Fitted:
                 with controller.managed():
                     nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm, foreach=False)
             controller.step()
+            self._tally.note_step()
         return losses[0]
 
     def _share(self, loss: Callable[..., Tensor], inputs: tuple[Any, ...], losses: list[Tensor]) -> Tensor:

@@ -1,12 +1,14 @@
 """Before a block ends, put the tensors where the rest of the script can do without the runtime."""
 
 import logging
+from contextlib import nullcontext
 
 from torch import Tensor
 
 from ..batches.containers import map_tensors
 from ..control.limits import Limits
 from ..control.tensors import TensorRegistry
+from ..memory.available import available_ram
 from ..runtime.runtime import Runtime
 from ..spec.budget import MIB, format_bytes
 
@@ -16,9 +18,10 @@ log = logging.getLogger(__name__)
 _LIBRARY_PAGES = 256 * MIB
 
 
-def prepare_to_leave(runtime: Runtime, limits: Limits, tensors: TensorRegistry) -> None:
+def prepare_to_leave(runtime: Runtime, limits: Limits, tensors: TensorRegistry, ends_process: bool) -> None:
     if runtime.device.asynchronous:
-        _leave_the_gpu_if_full(runtime, tensors)
+        if not ends_process:
+            _leave_the_gpu_if_full(runtime, tensors)
     elif runtime.device.used_bytes() + _LIBRARY_PAGES > limits.process.ceiling:
         limits.clear_space(_LIBRARY_PAGES)
 
@@ -43,7 +46,8 @@ def _leave_the_gpu_if_full(runtime: Runtime, tensors: TensorRegistry) -> None:
     log.warning(
         "The GPU has no room for %s of tensors: the model and its optimizers go to the CPU.", format_bytes(absent)
     )
-    with runtime.on(watching=True):
+    exceeds_ram = absent + runtime.ledger.resident_bytes > available_ram()  # It then ends in a mapped file.
+    with runtime.on(watching=True), runtime.building() if exceeds_ram else nullcontext():
         tensors.find_optimizers()
         tensors.model.cpu()
         for state in (state for optimizer in tensors.optimizers for state in optimizer.state.values()):

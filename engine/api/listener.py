@@ -4,6 +4,7 @@ A pass begins at a call of one of the model's modules with gradients on, and end
 the model is whole: for the end of a module's call or of backward, or the start or the end of an optimizer's step.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
@@ -11,38 +12,41 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..batches.containers import children_of, tensors_in
-from ..compat.dispatch import is_inside_backward
+from ..compat.dispatch import is_inside_backward, never_compiled
 from ..compat.modes import without_transforms
 from ..compat.tensors import inner_tensors, storage_of
 from ..control.controller import Controller
 from ..control.overrun import Way
 from ..profiling.update_size import update_bytes
+from ..runtime.collectives import finish_collectives
 from ..runtime.grouped_updates import grouped_updates
 from ..runtime.loader import Loader
-from ..runtime.operators import is_plain
+from ..runtime.operators import is_plain, tensor_bytes
 from ..runtime.pointer_guards import end_loans
-from ..spec.errors import ConfigError, Unsupported
-from ..spec.spelling import spelled_for_python
-from .arguments import check_not_parallel
-from .events import Events
+from ..spec.errors import BudgetTooSmall, ConfigError, Unsupported
+from ..spec.spelling import setting
+from .events import OTHER_THREAD, Events
 from .files import files_within_budget
 from .leaving import prepare_to_leave, warn_if_passed
+from .parallel import check_can_be_watched, check_not_in_ddp, exchanges_gradients
 
-OTHER_THREAD = (
-    "The model is used on another thread than the one that opened the fit block, where it cannot be held to the "
-    "budget. Open the block on the thread that uses the model."
-)
 # Calls of modules, past which a pass that starts over is taken for validation that has left gradients on.
 _MOST_CALLS = 20_000
 
 
+# Told of each step that a script takes, with None, and of each refusal, which the script may go on to catch.
+OnOutcome = Callable[[BudgetTooSmall | None], None]
+
+
 class ScriptListener:
-    def __init__(self, controller: Controller, events: Events, learns: bool) -> None:
-        """Unless it ``learns``, the script trains through ``fitted.step``, and its own work gets no plan."""
-        self._controller, self._events, self._learns = controller, events, learns
+    def __init__(self, controller: Controller, events: Events, on_outcome: OnOutcome | None = None) -> None:
+        """With no ``on_outcome``, the script trains through ``fitted.step``, and its own work gets no plan."""
+        self._controller, self._events, self._learns = controller, events, on_outcome is not None
+        self._on_outcome = on_outcome or (lambda refusal: None)
         self._runtime, self._limits = controller.runtime, controller.limits
         self._tensors, self._passes, self._overrun = controller.tensors, controller.passes, controller.overrun
         self._depth = 0  # of the module calls and backward passes under way
@@ -54,10 +58,11 @@ class ScriptListener:
         self._waits_for_tensors = True
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """For the whole block."""
+    def installed(self, ends_process: bool = False) -> Iterator[None]:
+        """For the whole block. If the process ends with it, nothing will use the tensors afterwards."""
         runtime = self._runtime
         loader = Loader(runtime.storages, runtime.kernels, runtime.interceptor.update_plan)
+        finish_collectives(runtime.interceptor)
         with runtime.interceptor.paused():
             self._tensors.find_optimizers()
             self._tensors.adopt()
@@ -69,20 +74,22 @@ class ScriptListener:
             stack.enter_context(runtime.interceptor.using(loader))
             stack.enter_context(grouped_updates(runtime.interceptor, self._is_watching))
             stack.enter_context(files_within_budget(runtime, loader, self._watch))
-            stack.callback(prepare_to_leave, runtime, self._limits, self._tensors)
+            stack.callback(prepare_to_leave, runtime, self._limits, self._tensors, ends_process)
             with ExitStack() as switched_on:
                 if self._learns:
                     runtime.keeps_fast_paths = True
                     runtime.interceptor.tiler.follow(self._controller.plans.tiling())
-                    # Also while the runtime is bypassed, or the result would depend on the budget.
-                    switched_on.enter_context(torch.compiler.set_stance("force_eager"))
+                    # Also while the runtime is bypassed, since Dynamo would trace the block's own patches.
+                    switched_on.enter_context(runtime.compiled.allowed())
+                    runtime.compiled.on_call = self._before_compiled_call
                     switched_on.callback(self._tensors.unhook)
                 else:
                     switched_on.enter_context(runtime.prepared())
                 switched_on.callback(self._passes.switch_off)
                 self._passes.switch_on()
                 yield
-            warn_if_passed(self._limits)
+            if not ends_process:
+                warn_if_passed(self._limits)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -97,10 +104,7 @@ class ScriptListener:
     # What the script does
 
     def call(self, run: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._learns and (self._entry is None or (module is self._entry[0] and self._starts_over(module))):
-            with without_transforms():
-                self._begin_pass_if_training(module, args, kwargs)
-        self._calls += 1
+        self._before_call(module, args, kwargs)
         if self._passes.note_call():
             self._watch()
         if self._depth:
@@ -113,6 +117,24 @@ class ScriptListener:
                 self._refuse(before_backward=not self._has_seen_a_pass if self._learns else torch.is_grad_enabled())
         return result
 
+    @never_compiled
+    def _before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(module, DistributedDataParallel):
+            self._runtime.storages.stop_barring()
+        if self._learns and not (self._depth and self._entry) and self._tensors.is_new(module):
+            self._add_model(module)
+        if self._learns and (self._entry is None or (module is self._entry[0] and self._starts_over(module))):
+            with without_transforms():
+                self._begin_pass_if_training(module, args, kwargs)
+        self._calls += 1
+
+    def _before_compiled_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """No module's call is heard inside, so each module that the function can reach is taken to be called."""
+        if not self._depth and self._events.listener is self:
+            inputs = tuple(item for item in args if not isinstance(item, nn.Module))
+            for module in _modules_near([function, *args, *kwargs.values()]):
+                self._before_call(module, inputs, kwargs)
+
     def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
         if self._depth:
             return run()
@@ -124,10 +146,13 @@ class ScriptListener:
         self._end_pass(is_whole=True)
         if self._overrun.is_under_way and not (self._closures and self._must_finish):
             self._refuse(after_backward=True)
+        if self._closures:
+            self._check_share()
         # A closure may run again after its optimizer has moved the weights.
         self._must_finish = bool(self._closures)
         return result
 
+    @never_compiled
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not (self._depth or self._overrun.has_faked):
             self._end_pass(is_whole=False)
@@ -136,14 +161,18 @@ class ScriptListener:
         # A closure comes before the update, and its pass tells more of what budget would work.
         if self._overrun.is_under_way and not (self._must_finish or has_closure):
             self._refuse()
+        if not has_closure:
+            self._check_share()
         self._closures.append(has_closure)
         self._must_finish |= not has_closure
 
+    @never_compiled
     def after_step(self, optimizer: Optimizer) -> None:
         if not self._depth:
             self._end_pass(is_whole=False)
         if self._learns:
-            self._controller.note_step(optimizer)
+            self._controller.script.note_step(optimizer)
+            self._on_outcome(None)
         del self._closures[-1:]
         if not (self._closures or self._depth):
             self._must_finish = False
@@ -153,33 +182,59 @@ class ScriptListener:
     def before_move(self, module: nn.Module, device: torch.device) -> None:
         """What arrives is counted, and leaves again as more arrives."""
         ours = self._controller.device
-        if device.type == "cuda" and device != ours and any(weight in self._tensors for weight in module.parameters()):
+        is_ours = self._is_ours if ours.type == "cpu" else self._tensors.__contains__  # A second GPU is the script's.
+        if device.type == "cuda" and device != ours and any(map(is_ours, module.parameters())):
             raise ConfigError(
-                f'The script moves the model to {device}, and the budget is for {ours}. Pass device="{device}" to fit.'
+                f"The script moves the model to {device}, and the budget is for {ours}. "
+                f"Set {setting('device', str(device))}."
             )
         self._watch()
+
+    def before_weights(self, device: torch.device) -> None:
+        """A model that is built between passes keeps to the budget, also where those are bypassed."""
+        if not (self._depth or self._entry):
+            self._watch()
 
     def before_inference_mode(self) -> None:
         """Leaving it puts back the dispatcher's settings, so the runtime cannot be switched on inside."""
         self._watch()
 
     def before_wrapping(self, wrapper: nn.Module, module: nn.Module) -> None:
+        if isinstance(wrapper, DistributedDataParallel):
+            self._runtime.storages.stop_barring()
         if next(module.parameters(), None) in self._tensors:
-            check_not_parallel(wrapper)
+            self._check_wrapper(wrapper)
 
     def on_other_thread(self, weights: Iterable[Tensor], trains: bool) -> None:
         """No operator is seen there, so it may only read weights that are on the device."""
-        for weight in filter(self._tensors.__contains__, weights):
+        for weight in filter(self._is_ours, weights):
             values = (self._runtime.storages.find(storage_of(part)) for part in inner_tensors(weight) if is_plain(part))
             is_away = not nn.parameter.is_lazy(weight) and any(v and (v.pending or not v.resident) for v in values)
             if is_away or (trains and weight.requires_grad):
                 raise Unsupported(OTHER_THREAD)
 
+    # Models
+
+    def _is_ours(self, weight: Tensor) -> bool:
+        """With no model given, any weight may be of one that has not run yet."""
+        return self._tensors.given is None or weight in self._tensors
+
+    def _add_model(self, model: nn.Module) -> None:
+        check_can_be_watched(*model.modules())
+        if self._watch():  # Making room for it may evict, which must not happen in a bypassed pass.
+            with without_transforms(), self._runtime.interceptor.paused():
+                self._tensors.add_model(model)
+
+    def _check_wrapper(self, wrapper: nn.Module) -> None:
+        check_can_be_watched(wrapper)
+        if not self._learns:
+            check_not_in_ddp(wrapper)
+
     # Passes
 
     @property
     def _has_seen_a_pass(self) -> bool:
-        return self._controller.script_passes > 0 or not self._learns
+        return self._controller.script.count > 0 or not self._learns
 
     def _starts_over(self, module: nn.Module) -> bool:
         assert self._entry
@@ -202,17 +257,20 @@ class ScriptListener:
         if self._waits_for_tensors and (args or kwargs) and not inputs and next(module.children(), None) is not None:
             return  # The size of a batch of texts or graphs shows at an inner module, and the pass begins there.
         self._overrun_if_passed()
-        size = sum(tensor.numel() * tensor.element_size() for tensor in inputs if not tensor.is_nested)
+        size = tensor_bytes([tensor for tensor in inputs if not tensor.is_nested])
         with self._explaining_errors():
             end_loans(self._runtime.interceptor)
-            self._controller.begin((id(module), module.training), size, may_refuse=not self._must_finish)
+            entry = id(module), module.training, exchanges_gradients(module)
+            self._controller.script.begin(entry, size, may_refuse=not self._must_finish)
             self._entry, self._calls = (module, module.training), 0
 
+    @never_compiled
     def _end_pass(self, is_whole: bool) -> None:
         if self._learns:
             self._entry = None
-            self._controller.end(is_whole)
+            self._controller.script.end(is_whole)
 
+    @never_compiled
     def _before_outermost_call(self, module: nn.Module) -> None:
         end_loans(self._runtime.interceptor)
         if not any(self._closures):  # A step that raised has left its mark.
@@ -220,7 +278,7 @@ class ScriptListener:
             self._must_finish = False
         if (weight := next(module.parameters(), None)) is not None:
             if weight in self._tensors:
-                check_not_parallel(module)
+                self._check_wrapper(module)
             if self._entry is None:
                 self._overrun_if_passed()
 
@@ -244,13 +302,15 @@ class ScriptListener:
     @contextmanager
     def _explaining_errors(self, is_backward: bool = False) -> Iterator[None]:
         try:
-            with spelled_for_python(), self._runtime.naming_unseen_reads():
+            with self._runtime.naming_unseen_reads():
                 yield
         except BaseException as error:
             is_ours = self._overrun.has_faked or isinstance(error, torch.OutOfMemoryError)
             if self._overrun.is_under_way and is_ours and isinstance(error, Exception):
                 self._refuse(before_backward=True, after_backward=is_backward)
             self._abandon()
+            if isinstance(error, BudgetTooSmall):
+                self._on_outcome(error)
             raise
 
     def _abandon(self) -> None:
@@ -266,6 +326,7 @@ class ScriptListener:
         return Way.BY_SHAPES if self._depth or self._entry or not self._has_seen_a_pass else Way.STOP
 
     def _overrun_if_passed(self) -> None:
+        self._limits.count_exit()
         if not self._overrun.is_under_way and self._limits.is_passed():
             self._watch()
             self._overrun.begin(0)
@@ -284,6 +345,11 @@ class ScriptListener:
             else:
                 self._sized.update(unsized)
 
+    def _check_share(self) -> None:
+        if self._learns and not (self._must_finish or self._depth):
+            with self._explaining_errors():
+                self._controller.script.check_share()
+
     def _on_read(self) -> None:
         """Inside the model a fake value only steers the pass. The script must never see one."""
         if not self._depth:
@@ -291,8 +357,25 @@ class ScriptListener:
 
     def _refuse(self, before_backward: bool = False, after_backward: bool = False) -> NoReturn:
         self._abandon()
-        with spelled_for_python():
-            raise self._overrun.refuse(before_backward, after_backward, self._controller.strategy_minimum) from None
+        refusal = self._overrun.refuse(before_backward, after_backward, self._controller.script.strategy_minimum)
+        self._on_outcome(refusal)
+        raise refusal from None
+
+
+def _modules_near(items: list[Any], reach: int = 3) -> list[nn.Module]:
+    """Among some objects, their attributes, and the variables that those which are functions name."""
+    found = [item for item in items if isinstance(item, nn.Module)]
+    if found or not reach:
+        return found
+    inner: list[Any] = []
+    for item in items:
+        if inspect.isfunction(item) or inspect.ismethod(item):
+            with suppress(ValueError):  # A variable may have no value yet.
+                named = inspect.getclosurevars(item)
+                inner += [getattr(item, "__self__", None), *named.nonlocals.values(), *named.globals.values()]
+        elif not (inspect.ismodule(item) or inspect.isclass(item)):
+            inner += getattr(item, "__dict__", {}).values()
+    return _modules_near(inner, reach - 1)
 
 
 def _tensors_among(inputs: list[Any]) -> Iterator[Tensor]:

@@ -5,7 +5,6 @@ leaves the model's generators alone. So workers, look-ahead and resuming cannot 
 """
 
 import contextlib
-import ctypes
 import itertools
 import signal
 import sys
@@ -19,13 +18,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
 from ..data.checks import naming_files
-from ..data.info import row_lengths
-from ..memory.process import peak_resident_bytes
+from ..data.corpus import padded_width
+from ..data.info import data_info, row_lengths
+from ..data.tokens import IGNORED
+from ..memory.process import die_with_parent, peak_resident_bytes
 from ..runtime.randomness import derive_seed, private_stream
 from ..spec.errors import ConfigError, TightfitError, as_fault
 from .batch import Batch
-
-PR_SET_PDEATHSIG = 1
 
 
 def split_data(data: Any, warn: Callable[[str], None]) -> tuple[Any, Any | None]:
@@ -120,6 +119,9 @@ class Reader(Dataset[Batch | TightfitError]):
         batch = self[0, -1, rows]
         if isinstance(batch, TightfitError):
             raise batch
+        if (info := data_info(self.dataset)).longest_target:  # which any row may have
+            missing = padded_width(info.longest_target, info.context) - batch.data["labels"].shape[1]
+            batch.data["labels"] = torch.nn.functional.pad(batch.data["labels"], (0, missing), value=IGNORED)
         return [batch]
 
     def stream(self, epoch: int) -> Iterator[list[Any]]:
@@ -182,5 +184,4 @@ def _start_worker(_: int) -> None:
     """Outlive a signal to the whole group, which the job answers with a checkpoint, but never the job itself."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()

@@ -21,6 +21,7 @@ from ..saving.staging import writing
 from ..spec.result import Result
 from ..training.session import Session
 from ..training.step import Stepper
+from .plan import build_and_plan
 
 MB = 1e6
 BOOTSTRAP_DRAWS = 10_000
@@ -28,7 +29,7 @@ BOOTSTRAP_DRAWS = 10_000
 
 def bench(session: Session, result: Result) -> None:
     options = session.job.bench
-    session.plan(session.build_from_start(updates=options.optimizer_step))
+    build_and_plan(session)
     session.write_plan()
     stepper, position = Stepper(session), Position()
     rows = []

@@ -11,9 +11,9 @@ from ..distributed.ranks import Ranks
 from ..memory.process import peak_resident_bytes
 from ..memory.select import gpu_count
 from ..spec.job import Job
+from ..spec.progress import stage
 from ..spec.result import Result
 from ..training.console import Console
-from ..training.length import Length
 from ..training.loop import train
 from ..training.runner import MakeRunner
 from ..training.session import Session, for_this_process
@@ -24,7 +24,10 @@ from ..training.workers import worker_peak
 from .bench import bench
 from .dry_run import dry_run_on_gpu
 from .evaluate import evaluate
+from .export import export
 from .failures import Failure, describe_failure, is_lost_peer, lost_peer
+from .plan import plan
+from .predict import predict
 from .summary import evaluation_summary, hardware, memory_summary, training_summary, versions
 
 RESERVED_BYTES = 32 * 1024
@@ -45,13 +48,8 @@ def run_job(job: Job) -> Result:
     return run.result
 
 
-def plan(session: Session, result: Result) -> None:
-    session.plan_run(session.build_from_start(), Length(session).steps)
-    session.console.say(session.runner.describe())
-    session.write_plan(picture=True)
-
-
 COMMANDS = {"train": train, "plan": plan, "bench": bench, "eval": evaluate}
+WITHOUT_TRAINING_DATA = {"predict": predict, "export": export}
 
 
 def _runner_for(job: Job) -> MakeRunner:
@@ -91,9 +89,13 @@ class _Run:
             cleanup.callback(self._controller.close)
             self._controller.findings = findings
         self.result.hardware = hardware(self._controller.device, ranks.size)
+        if job.command in WITHOUT_TRAINING_DATA:
+            WITHOUT_TRAINING_DATA[job.command](job, self._controller, self._console)
+            return
         session = Session(job, self._controller, ranks, self._console, self.signals, cleanup, _runner_for(job))
         try:
-            COMMANDS[job.command](session, self.result)
+            with stage(f"Running {job.command}", only_if_slow=True):  # for whatever has no stage of its own
+                COMMANDS[job.command](session, self.result)
         finally:
             self.result.worker_peak_bytes = worker_peak(session) or None
         self.signals.deferred = True
@@ -128,7 +130,7 @@ class _Run:
         elif self._job.command == "eval":
             self._console.say(evaluation_summary(result, self._job, share))
         else:
-            memory = f"{memory_summary(result, share)}\n" if self._job.command == "bench" else ""
+            memory = "" if self._job.command == "plan" else f"{memory_summary(result, share)}\n"
             self._console.say(f"{memory}folder: {self._job.folder}")
         if self._in_step:
             with contextlib.suppress(RuntimeError):

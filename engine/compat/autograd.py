@@ -1,6 +1,6 @@
 """Where autograd stands: which node it makes or runs, in which backward, and which hooks a weight has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,3 +50,19 @@ def fills_grad() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Callbacks run in the order in which they were queued, and may queue more."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def nodes_since(number: int, tensors: Sequence[Tensor]) -> list[Any]:
+    """The nodes behind some tensors that were made once ``next_node_number`` had reached a number."""
+    found: dict[Any, None] = {}
+    todo, numbers = [tensor.grad_fn for tensor in tensors], range(number, next_node_number())
+    while todo:
+        if (node := todo.pop()) is not None and node not in found and node._sequence_nr() in numbers:
+            found[node] = None
+            todo += [earlier for earlier, _ in node.next_functions]
+    return list(found)
+
+
+def is_written_in_cpp(node: Any) -> bool:
+    """Whether it is the backward of an extension's ``torch::autograd::Function``."""
+    return "CppNode" in node.name()

@@ -1,12 +1,15 @@
 """PyTorch's dispatcher: modes that see every operator, and ways to work unseen by them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # PyTorch sets this key aside for fake tensors written in C++, and has no kernel on it.
 HOOK_KEY: Any = torch._C._parse_dispatch_key("Fake")
@@ -30,8 +33,20 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def never_compiled(function: Function) -> Function:
+    """Dynamo skips it and whatever it calls. Unlike ``torch.compiler.disable``, this costs a call nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def parse_schema(text: str) -> Any:
+    return torch._C.parse_schema(text)
 
 
 def kernel_of(operator: Any) -> Callable[..., Any]:
@@ -46,6 +61,18 @@ def has_own_dispatch(types: Any) -> bool:
 
 def count_modes() -> int:
     return torch._C._len_torch_dispatch_stack()
+
+
+@contextmanager
+def modes_popped() -> Iterator[None]:
+    """Unlike ``without_modes``, this leaves tensor subclasses and a hook on a key at work."""
+    with torch._C._PreserveDispatchKeyGuard():
+        modes = [_pop_mode() for _ in range(count_modes())]
+        try:
+            yield
+        finally:
+            for mode in reversed(modes):
+                _push_mode(mode)
 
 
 def is_inside_backward() -> bool:

@@ -6,7 +6,7 @@ A fallback on a dispatch key of our own costs the least, and PyTorch computes un
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -14,7 +14,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from .dispatch import HOOK_KEY, DispatchMode, call_unseen, count_modes, has_own_dispatch, is_inside_backward
+from .dispatch import (
+    HOOK_KEY,
+    DispatchMode,
+    call_unseen,
+    count_modes,
+    has_own_dispatch,
+    is_inside_backward,
+    modes_popped,
+    never_compiled,
+)
 from .memory import CAN_SWAP
 from .modes import are_modes_bypassed
 from .operator_traits import BARE_VIEWS
@@ -37,6 +46,7 @@ class DispatchHook(ABC):
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
+        self._compiled_calls = 0  # that are under way
 
     @abstractmethod
     def on(self) -> AbstractContextManager[Any]: ...
@@ -46,9 +56,29 @@ class DispatchHook(ABC):
         """Like ``on``, at plain speed and to the same bits, with no call of the handler until ``resume``."""
 
     def resume(self) -> bool:
-        """End a bypass, and say whether that lasts: backward and inference mode restore the keys when they end."""
+        """End a bypass, and say whether that lasts: backward, inference mode and compiled calls restore the keys."""
         self._resume()
-        return not (is_inside_backward() or torch.is_inference_mode_enabled())
+        return not (is_inside_backward() or torch.is_inference_mode_enabled() or self._compiled_calls)
+
+    @contextmanager
+    def hidden_from_dynamo(self) -> Iterator[None]:
+        """Around a call of a compiled function. Operators still reach the handler, and no guard can tell."""
+        self._compiled_calls += 1
+        try:
+            with self._as_mode():
+                yield
+        finally:
+            self._compiled_calls -= 1
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        with modes_popped(), torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(HOOK_KEY)):
+            yield
+
+    def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the handler as the dispatcher would, for an operator that the dispatcher does not know."""
+        with torch._C._PreserveDispatchKeyGuard(), modes_popped() if count_modes() else nullcontext():
+            return self._dispatch(func, args, kwargs)
 
     @abstractmethod
     def reentered(self) -> AbstractContextManager[Any]:
@@ -68,6 +98,12 @@ class DispatchHook(ABC):
 
     @abstractmethod
     def _resume(self) -> None: ...
+
+    def _as_mode(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.handler(func, args, kwargs)
 
 
 class KeyHook(DispatchHook):
@@ -94,13 +130,32 @@ class KeyHook(DispatchHook):
             library.reset()
 
     def is_on(self) -> bool:
-        return _receiver is self and _is_included(HOOK_KEY) and (not _is_excluded(HOOK_KEY) or are_modes_bypassed())
+        is_included = _is_included(HOOK_KEY) or (self._compiled_calls > 0 and _is_on_stack(_KEY_MODE))
+        return _receiver is self and is_included and (not _is_excluded(HOOK_KEY) or are_modes_bypassed())
 
     def may_switch(self, is_on: bool) -> bool:
-        return True
+        return not self._compiled_calls
 
     def _resume(self) -> None:
+        if not self._compiled_calls:
+            _include(HOOK_KEY, True)
+
+    @contextmanager
+    def _as_mode(self) -> Iterator[None]:
+        """Dynamo's guards compare the thread's dispatch keys, and leave out only those of modes."""
+        if not _is_included(HOOK_KEY) or _is_excluded(HOOK_KEY):
+            yield
+            return
+        _include(HOOK_KEY, False)
+        try:
+            with _KEY_MODE:
+                yield
+        finally:
+            _include(HOOK_KEY, True)
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _include(HOOK_KEY, True)
+        return _fallback(func, *args, **kwargs)
 
     @contextmanager
     def _receiving(self, is_included: bool) -> Iterator[None]:
@@ -153,24 +208,48 @@ class ModeHook(DispatchHook):
         return replaced(self._mode, {"hidden": _hidden_ids()})
 
     def is_on(self) -> bool:
-        return any(mode is self._mode for mode in _get_current_dispatch_mode_stack())
+        return _is_on_stack(self._mode)
 
     def may_switch(self, is_on: bool) -> bool:
         """Modes form a stack, so ours can only leave or return while no other is on it."""
-        return count_modes() == is_on
+        return count_modes() == is_on and not self._compiled_calls
 
     def _resume(self) -> None:
         for key in _MODE_KEYS:
             _include(key, True)
 
 
-class _Mode(DispatchMode):
+class _UnderDynamo(DispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Under any other mode, Dynamo would compile nothing."""
+        return True
+
+
+class _KeyMode(_UnderDynamo):
+    """Includes the key for the length of each operator."""
+
+    supports_higher_order_operators = True
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C._IncludeDispatchKeyGuard(HOOK_KEY):
+            return func(*args, **kwargs or {})
+
+
+_KEY_MODE = _KeyMode()
+
+
+class _Mode(_UnderDynamo):
     hidden: frozenset[int] = frozenset()
 
     def __init__(self, hook: DispatchHook) -> None:
         super().__init__()
         self._hook = hook
 
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -179,6 +258,14 @@ class _Mode(DispatchMode):
         if id(func) in self.hidden:
             return func._op(*args, **kwargs or {})
         return self._hook.handler(func, args, kwargs or {})
+
+
+def is_mode_hook_on_top() -> bool:
+    return count_modes() > 0 and isinstance(_get_current_dispatch_mode_stack()[-1], _Mode)
+
+
+def _is_on_stack(mode: TorchDispatchMode) -> bool:
+    return any(other is mode for other in _get_current_dispatch_mode_stack())
 
 
 def make_dispatch_hook(handler: Handler) -> DispatchHook:
@@ -199,6 +286,7 @@ def _switch_off(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 _receiver: DispatchHook = KeyHook(_switch_off)
 
 
+@never_compiled
 def _fallback(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     _exclude(HOOK_KEY, True)
     try:

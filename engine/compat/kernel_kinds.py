@@ -12,5 +12,7 @@ WIDENING = {"sum", "cumsum", "prod", "mean"}  # They copy booleans and small int
 MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 # Their kernels step through any strides, so they copy no input.
 STRIDED = {"clone", "copy_", "_to_copy", "cat", "sum", "mean", "fill_", "zero_"}
+SCATTERS = ("scatter", "gather")  # They read their index in place, however far it is expanded.
 SOFTMAX_GRADIENT = "_softmax_backward_data"
 ATTENTION = "_scaled_dot_product"  # how the name of each fused attention begins
+GROUPED_MATMUL = "_grouped_mm"

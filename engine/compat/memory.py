@@ -28,6 +28,11 @@ def bar_access(storage: UntypedStorage, error: str | None) -> None:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined, unused-ignore]
 
 
+def bar_address(meta: Tensor) -> None:
+    """Have ``data_ptr`` raise for a tensor on the meta device. A foreign kernel would follow its null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(meta)  # type: ignore[attr-defined, unused-ignore]
+
+
 def allocator_settings() -> str | None:
     """The GPU allocator's settings, or None where torch does not tell."""
     read = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
@@ -57,3 +62,8 @@ def set_compiler_memory_budget(share: float) -> None:
     from torch._functorch import config
 
     config.activation_memory_budget = share
+
+
+def current_stream_handle(index: int) -> int:
+    """Many times faster than ``torch.cuda.current_stream``."""
+    return torch._C._cuda_getCurrentRawStream(index)

@@ -1,5 +1,11 @@
 """What PyTorch's own operators do that their schemas do not say, by their names without namespace and overload."""
 
+# Their schemas say what they write. Any other operator is an extension's, and may not.
+PYTORCH_NAMESPACES = frozenset(
+    {"aten", "prim", "prims", "profiler", "inductor", "quantized", "_quantized", "mkl", "mkldnn", "onednn", "tightfit"}
+    | {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_test", "static_runtime"}
+)
+
 # They update running statistics. Each maps to where those are among its arguments.
 BATCH_NORMS = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4), "miopen_batch_norm": (3, 4)}
 BATCH_NORM_TRAINING = 5
@@ -11,6 +17,9 @@ UNDECLARED_WRITES = {
 }
 # cuDNN writes to its result unseen, and that outlives the job.
 CUDNN_DROPOUT_STATE = "_cudnn_init_dropout_state"
+# What ``torch.tensor`` calls on the tensor that it has filled.
+FROM_PYTHON_DATA = "lift_fresh"
+SPARSE_TO_DENSE = "_to_dense"
 # They keep state of their own.
 STATEFUL = {"_cudnn_rnn", CUDNN_DROPOUT_STATE, "miopen_rnn"}
 

@@ -29,3 +29,19 @@ def base_of(tensor: Tensor) -> Tensor:
 def is_held_by_cpp(tensor: Tensor) -> bool:
     """As by a view of it, or by autograd."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def has_unknown_holder(tensor: Tensor) -> bool:
+    """Whether C++ holds it, and neither a view nor an autograd graph or DDP can be what does."""
+    holders = tensor._use_count()  # type: ignore[attr-defined]
+    if holders <= count_views(storage_of(tensor)):
+        return False
+    if not (tensor.requires_grad and tensor.is_leaf) or torch.is_inference_mode_enabled():
+        return True
+    edge = torch.autograd.graph.get_gradient_edge(tensor)  # It makes the leaf's node, unless a graph has one already.
+    return bool(edge) and tensor._use_count() > holders  # type: ignore[attr-defined]
+
+
+def count_holders(tensor: Tensor) -> int:
+    """It rises when C++ keeps the tensor, or another over its storage."""
+    return tensor._use_count() + count_views(storage_of(tensor))  # type: ignore[attr-defined]

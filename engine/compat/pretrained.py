@@ -1,28 +1,18 @@
 """How transformers lays out a model's weights in files, which only ``save_pretrained`` itself applies."""
 
 import logging
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 
-_SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
+from .patching import variable_set
 
 
-@contextmanager
-def loading_on_this_thread() -> Iterator[None]:
+def loading_on_this_thread() -> AbstractContextManager[None]:
     """``from_pretrained`` otherwise converts weights on threads of its own, which no dispatch mode sees."""
-    before = os.environ.get(_SERIAL_LOADING)
-    os.environ[_SERIAL_LOADING] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_SERIAL_LOADING]
-        else:
-            os.environ[_SERIAL_LOADING] = before
+    return variable_set("HF_DEACTIVATE_ASYNC_LOAD", "1")
 
 
 def hide_torchao_warnings() -> None:

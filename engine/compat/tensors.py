@@ -32,6 +32,17 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The indices and the values of a sparse tensor; nothing for any other."""
+    if (layout := tensor.layout) is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
 def inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
     """The tensors that hold the bytes: those inside a wrapper, or else the tensor itself."""
     if not is_wrapper(tensor):
@@ -42,3 +53,10 @@ def inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
     for part in parts:
         if isinstance(part, Tensor):
             yield from inner_tensors(part)
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Make each Python object the other tensor. ``torch.utils.swap_tensors`` refuses one that autograd has saved."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined, unused-ignore]

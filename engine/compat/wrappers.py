@@ -33,9 +33,10 @@ class Wrapper(Tensor):
             self.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-def is_storing_gradient() -> bool:
-    """Whether autograd is about to put a tensor into a leaf's ``.grad``."""
-    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined, unused-ignore]
+def storing_leaf() -> Tensor | None:
+    """The leaf into whose ``.grad`` autograd is about to put a tensor, if any."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined, unused-ignore]
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined, unused-ignore]
 
 
 @cache

@@ -16,8 +16,9 @@ from torch import Tensor, UntypedStorage
 from ..compat.memory import CAN_SWAP, swap
 from ..compat.ownership import count_views
 from ..compat.tensors import address_of, inner_tensors, storage_of
+from ..memory.host_tensors import READ_BETWEEN_SHEDS
 from ..memory.process import mappings
-from ..runtime.builder import READ_BETWEEN_SHEDS, MappedReads, is_borrowed
+from ..runtime.builder import MappedReads, is_borrowed
 from ..runtime.operators import is_plain
 from ..runtime.runtime import Runtime
 
@@ -31,7 +32,7 @@ def keep_other_views(runtime: Runtime, tensors: list[Tensor]) -> None:
     storages, reads = runtime.storages, MappedReads()
     parts = {id(part): part for tensor in tensors for part in inner_tensors(tensor) if is_plain(part)}.values()
     borrowed = {storage_of(part): value for part in parts if is_borrowed(value := storages.value_of(part))}
-    if not borrowed:
+    if not (borrowed and runtime.kernels.are_real):  # A run by shapes copies none.
         return
     counts, arrays = Counter(map(storage_of, parts)), None
     files = [range(start, end) for start, end, access, path in mappings() if path.startswith("/") and access != "rw-s"]

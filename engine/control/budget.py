@@ -16,7 +16,8 @@ _BESIDE_MAPPED = 48 * MIB
 # How far a process may pass its expected peak before it pays for giving freed memory back.
 _LEEWAY = 0.08
 # A GPU moves tensors to join the free memory between them, so it needs no more than this for reuse, and no leeway.
-_MOST_GPU_REUSE = 512 * MIB
+# The floor's margin and its partly used pages add about 150 MiB.
+_MOST_GPU_REUSE = 448 * MIB
 
 
 @dataclass

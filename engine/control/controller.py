@@ -2,13 +2,11 @@
 
 A pass is a forward and its backward. The first of each kind is traced, and the later ones follow the plan that is made
 from that trace. Two sources tell of passes. The loop and ``fitted.step`` hand over the forward and call ``backward``
-and ``step``. A script that keeps its own backward is listened to, and its listener calls ``begin``, ``end``
-and ``note_step``.
+and ``step``. A script that keeps its own backward is listened to, and its listener calls those of ``script``.
 
 Invariant: no pass runs twice in this process, and no weight is updated before a trace has shown that the budget holds.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -25,6 +23,7 @@ from ..memory.select import select_device
 from ..planning.step import StepShape
 from ..profiling.gpu_operators import GpuOperators
 from ..profiling.hardware import machine_costs
+from ..profiling.shape_only import without_values
 from ..profiling.units import find_units
 from ..residency.trace import Trace
 from ..runtime.gradients import Gradients
@@ -43,6 +42,7 @@ from .overrun import Overrun, Way
 from .passes import Passes
 from .plans import COUNTED_STEPS, Plans
 from .report import Report
+from .script_passes import ScriptPasses
 from .tensors import TensorRegistry
 
 
@@ -52,6 +52,7 @@ class Controller:
     plans: Plans
     passes: Passes
     overrun: Overrun
+    script: ScriptPasses
 
     def __init__(
         self,
@@ -77,29 +78,26 @@ class Controller:
         self.runtime = Runtime(device, device.open_tier(options))
         self.runtime.ledger.may_recompute = options.strategy.name in ("auto", "checkpoint", "dtr")
         self.limits = Limits(self.runtime, options, self._for_other_gpu, in_own_process)
+        if plan_only:
+            self.limits.tiers.discard_overflow()
         self.report = Report(self.runtime, self.limits, options, times_all=measure)
         self.reducer: Reducer | None = None  # set before the first pass
         self.findings: Findings | None = None  # of the last dry run, which may be handed in before the first ``plan``
         self._gradients: Gradients | None = None
         self._has_dry_run = False
-        self._attempts: Counter[Hashable] = Counter()  # passes of a kind whose trace was not kept
-        self._stepped: set[int] = set()  # the script's optimizers, since its last pass
-        self.script_passes = 0  # that have come to their end
-        self._stepped_at = self._passes_per_step = 0  # in script passes: when the last step came, and its length
-        self._last_traced: PassKind | None = None
 
     # The model
 
     def build(self, factory: Callable[[], nn.Module], moves: bool = True) -> nn.Module:
         """Call the factory within the budget, and put the model on the device."""
-        with self.runtime.building():
+        with self.runtime.building(), without_values() if self._for_other_gpu else nullcontext():
             model = factory()
             # A model's own ``to`` may return nothing, or refuse as a quantized one's does.
             if moves and any(tensor.device != self.device for tensor in (*model.parameters(), *model.buffers())):
                 model.to(self.device)
         if self.options.strategy.name == "offload":
             check_slices(self.options.strategy.slices, len(find_units(model)))
-        self._register(model)
+        self.register(model)
         return model
 
     def attach(
@@ -116,7 +114,7 @@ class Controller:
         """
         check_needs_no_closure(optimizer)
         if model is not self.tensors.model:
-            self._register(model)
+            self.register(model)
         self.tensors.add(optimizer)
         self._optimizer = optimizer
         self._drive = partial(Drive, optimizer=optimizer, shape=shape, name=name, whole_peak=whole_peak)
@@ -132,12 +130,16 @@ class Controller:
             for module, training in modes.items():
                 module.training = training
 
-    def _register(self, model: nn.Module) -> None:
+    def register(self, model: nn.Module | None) -> None:
+        """With None, the models are those that a script is heard to run."""
         runtime = self.runtime
         self.tensors = TensorRegistry(runtime, model)
         self.plans = Plans(runtime, self.limits, self.tensors, self.options, self.costs)
         self.passes = Passes(runtime, self.limits, self.tensors, self.plans, self.report)
         self.overrun = Overrun(runtime, self.limits, self.tensors, self.options.budget)
+        self.script = ScriptPasses(
+            runtime, self.limits, self.tensors, self.plans, self.passes, self.report, self.options
+        )
         with runtime.interceptor.paused():
             self.tensors.adopt()
 
@@ -202,7 +204,7 @@ class Controller:
             loss = self._drive_pass(forward, drive, recording, last)
             recording.kind.traces[0].number = max(2, self.plans.steps + 1) * drive.shape.passes - 1
             self.limits.measure_floor()
-            with self.runtime.interceptor.paused():
+            with self.runtime.interceptor.paused(), self.plans.advising():
                 if self.overrun.is_under_way or not self.plans.keep(recording.kind):
                     self.plans.check_feasible(recording.kind, self.overrun.is_under_way)
                     if self.limits.decision is None:
@@ -282,7 +284,7 @@ class Controller:
             passes.start(way, last, is_dry_run)
             passes.is_mid_step = not (last or is_dry_run)
             try:
-                as_on_gpu = GpuOperators() if self._for_other_gpu else nullcontext()
+                as_on_gpu = GpuOperators(self.options.hardware.card) if self._for_other_gpu else nullcontext()
                 with self._counting_calls() if may_be_bypassed else as_on_gpu:
                     loss = forward()
                 if decision is None:
@@ -360,88 +362,6 @@ class Controller:
             self.report.reset()
         return True
 
-    # Passes that a script runs itself
-
-    def begin(self, entry: Hashable, size: int, may_refuse: bool) -> None:
-        """A pass whose first module is ``entry``. It switches the runtime on, or off if the pass is bypassed."""
-        tensors, plans, passes, paused = self.tensors, self.plans, self.passes, self.runtime.interceptor.paused
-        with paused():
-            tensors.refresh()
-            key = entry, any(weight.grad is not None for weight in tensors.parameters), frozenset(self._stepped)
-            self._stepped.clear()
-            way: PassKind | Recording | None = plans.expected(key, size)
-            may_bypass = False
-            if isinstance(way, PassKind) and self.runtime.kernels.are_real:
-                self._ready_plan(way, may_refuse)
-                way = plans.expected(key, size)
-                may_bypass = bool(way and way.moves_nothing) and self.limits.may_bypass()
-        if not (may_bypass and passes.bypass()):
-            if not passes.watch():
-                way = None
-            elif way is None and self._is_worth_tracing(key):
-                with paused():
-                    if not plans.kinds:
-                        tensors.find_optimizers()
-                    way = plans.recording(key, entry, size, is_driven=False)
-        passes.start(way, is_last=self.script_passes - self._stepped_at + 1 >= self._passes_per_step)
-
-    def end(self, is_whole: bool) -> None:
-        """End the pass under way, if there is one. Its trace is kept only if it ran to its end."""
-        if not self.passes.is_under_way:
-            return
-        kind = self.passes.finish(is_whole)
-        self.script_passes += is_whole
-        if kind and any(operator.backward for operator in kind.traces[0].operators):
-            kind.traces[0].number = 1
-            if self.plans.keep(kind):
-                self._last_traced = kind
-                if not self.runtime.kernels.are_real:
-                    self.plans.take_back(kind)
-        self.runtime.interceptor.tiler.follow(self.plans.tiling())
-
-    def note_step(self, optimizer: Optimizer) -> None:
-        """Call after an optimizer step that the script has taken itself."""
-        with self.runtime.interceptor.paused():
-            self.runtime.interceptor.update_plan.after_step()
-        if not self._stepped:
-            self.plans.steps += 1
-            self.report.note_step()
-            self._stepped_at, self._passes_per_step = self.script_passes, self.script_passes - self._stepped_at
-        self._stepped.add(id(optimizer))
-        if self.tensors.note_step(optimizer):
-            for kind in self.plans.kinds.values():
-                kind.is_decided = False
-
-    def strategy_minimum(self) -> int:
-        """What the strategy needs for the last traced pass. For ``auto`` the largest operator's need will do."""
-        return (
-            self.plans.minimum(self._last_traced) if self._last_traced and self.options.strategy.name != "auto" else 0
-        )
-
-    def _is_worth_tracing(self, key: Hashable) -> bool:
-        """Passes whose trace is not kept, such as those with no backward, are traced the 1st, 2nd, 4th... time."""
-        if key in self.plans.kinds or not self.runtime.kernels.are_real:
-            return True
-        self._attempts[key] += 1
-        return self._attempts[key].bit_count() == 1
-
-    def _ready_plan(self, kind: PassKind, may_refuse: bool) -> None:
-        if may_refuse:
-            self.limits.check()
-        # Until an optimizer has stepped, its state is unknown.
-        is_due = not kind.is_decided and bool(self.plans.steps or not self.tensors.optimizers)
-        if is_due:
-            self.limits.measure_floor()
-            try:
-                self.plans.decide(kind)
-            except BudgetTooSmall:
-                # A plan cannot move what an earlier pass made, so eviction on demand may do with less, as it just did.
-                if may_refuse and (self.options.strategy.name != "auto" or self.options.budget.share is not None):
-                    raise
-                kind.is_decided = True
-        if (kind := self.plans.kinds[kind.key]).decision:
-            self.passes.follow(kind, after_trace=is_due)
-
     # Bypassing driven passes
 
     def _has_nothing_to_do(self) -> bool:
@@ -460,7 +380,7 @@ class Controller:
 
         try:
             with ExitStack() as hooks:
-                for block in self._blocks:
+                for block in () if self.runtime.compiled.has_run else self._blocks:  # Dynamo would trace a hook.
                     hooks.enter_context(block.register_forward_pre_hook(count))
                 yield
         finally:

@@ -1,6 +1,7 @@
 """Hold a strategy's plan to the budget: accept it with its predictions, or refuse and say what would work."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -14,7 +15,7 @@ from ..spec.errors import BudgetTooSmall
 from ..strategies import auto, checkpoint, dtr, none, offload, region
 from ..strategies.problem import Problem, Room
 from .budget import ProcessBudget
-from .refusal import no_plan_fits
+from .refusal import no_plan_fits, share_too_small
 
 # Bytes set aside for tensors that are in no trace, such as earlier losses.
 STRAYS = 32 * 1024
@@ -54,16 +55,41 @@ class Decision:
         return sum(trace.storages[index].nbytes for index in trace.persistent if index not in self.plan.absent)
 
     @cached_property
+    def absent_states(self) -> Counter[int]:
+        """By the trace's parameters, how many tensors of optimizer state are off the device between steps."""
+        return self._owners(self.plan.absent, Kind.STATE)
+
+    @cached_property
+    def absent_sums(self) -> Counter[int]:
+        """The same for summed gradients."""
+        return self._owners(self.plan.absent, Kind.GRADIENT)
+
+    @cached_property
+    def sums_on_disk(self) -> Counter[int]:
+        return self._owners(self.plan.on_disk, Kind.GRADIENT)
+
+    def _owners(self, indices: set[int], kind: Kind) -> Counter[int]:
+        storages = map(self.problem.trace_of(self.plan).storages.__getitem__, indices)
+        return Counter(storage.owner for storage in storages if storage.kind is kind and storage.owner is not None)
+
+    @cached_property
     def mapped_bytes(self) -> int:
-        """Of the activations that go to the CPU's slow tier."""
+        """Of the activations that go to the page cache, on the CPU."""
         storages = self.problem.trace_of(self.plan).storages
         spilled = {index for actions in self.plan.actions.values() for action, index in actions if action == "spill"}
-        sizes = (storages[index].nbytes for index in spilled if storages[index].kind is Kind.ACTIVATION)
+        sizes = (
+            storages[index].nbytes for index in spilled - self.plan.on_disk if storages[index].kind is Kind.ACTIVATION
+        )
         return 0 if self.problem.costs.overlaps else sum(sizes)
 
     @cached_property
+    def step(self) -> Outcome:
+        """The prediction for a whole optimizer step. ``outcome`` is that for its last pass."""
+        return self.problem.whole_step(self.plan, self.outcome)
+
+    @property
     def step_seconds(self) -> float:
-        return self.problem.step_seconds(self.plan, self.outcome)
+        return self.step.seconds
 
     @cached_property
     def replay_allowance(self) -> float:
@@ -88,26 +114,39 @@ class Leanest:
 
     @classmethod
     def of(cls, problem: Problem) -> "Leanest":
-        plan = _PLANNERS[problem.options.name].leanest(problem)
-        return cls(problem, plan, problem.simulate(plan))
+        if problem.leanest is None:
+            plan = _PLANNERS[problem.options.name].leanest(problem)
+            problem.leanest = plan, problem.simulate(plan)
+        return cls(problem, *problem.leanest)
 
     def minimum(self, process: ProcessBudget, reached: int = 0) -> int:
         """A budget that works. ``reached`` is the process's peak so far."""
         peak = self.outcome.peak_with_workspace
         least = min(peak * self.plan.spare_room, self.problem.ordinary.peak_with_workspace)
-        return process.budget_for(self.problem.needed_bytes(max(least, peak)), reached)
+        return process.budget_for(self.problem.needed_bytes(max(least, peak, self._first_call_bytes)), reached)
+
+    @property
+    def _first_call_bytes(self) -> int:
+        """The next run will not have measured any workspace yet, and has to make room for its bound."""
+        trace = self.problem.trace_of(self.plan)
+        measured = (operator for operator in trace.operators if operator.workspace_bound)
+        return max((trace.bytes_of(operator) + operator.workspace_bound for operator in measured), default=0)
+
+    @property
+    def share_bytes(self) -> float:
+        """The least that a share must come to."""
+        return self.outcome.peak * self.plan.spare_room * (1 + DRIFT) + STRAYS
 
     def fits(self, process: ProcessBudget, share_bytes: float, reached: int) -> bool:
         has_room = self.outcome.peak_with_workspace <= process.room and self.outcome.peak <= share_bytes - STRAYS
         return has_room and reached <= process.size
 
     def refusal(self, budget: Budget, process: ProcessBudget, share_bytes: float, reached: int) -> BudgetTooSmall:
-        problem, as_share = self.problem, ""
-        if budget.share is not None and process.budget_for(problem.plain.ordinary.peak_with_workspace) <= process.size:
-            needed = self.outcome.peak * self.plan.spare_room * (1 + DRIFT) + STRAYS
-            as_share = f" (as a share, {min(math.ceil(100 * needed * budget.share / share_bytes), 100)}%)"
+        problem, minimum = self.problem, self.minimum(process, reached)
         trace, lowest = problem.trace_of(self.plan), problem.simulate(self.plan, explain=True)
-        return no_plan_fits(budget, process, problem, trace, lowest, self.minimum(process, reached), as_share)
+        if budget.share is not None and minimum <= process.size:
+            return share_too_small(budget, problem, trace, lowest, minimum, self.share_bytes, share_bytes)
+        return no_plan_fits(budget, process, problem, trace, lowest, minimum)
 
 
 def decide(

@@ -26,6 +26,7 @@ from ..runtime.estimates import Measured
 from ..runtime.tiling.rule import ChainFinder
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall
+from .decision import Leanest
 from .kinds import PassKind, Recording
 from .limits import FIRST_CALLS
 from .refusal import on_products
@@ -36,8 +37,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Forward = Callable[[], Tensor]
-# A first pass is slowed by cold caches. One whose tensors add up to less than this is run again, for its times.
-_WORTH_REPEATING = 2 * 2**30
+# A first pass is slowed by cold caches. One with fewer bytes and fewer operators is run again, for its times.
+_SMALL_BYTES, _SMALL_OPERATORS = 2 * 2**30, 2000
 _WORTH_NAMING = 0.95
 # What a fork may take of the machine beyond the budget, as a share of it, before tensors make way.
 _SLACK = 0.02
@@ -90,6 +91,7 @@ def in_fork(controller: "Controller", function: Callable[[], T]) -> T | None:
 
     def run() -> tuple[T, int]:
         runtime.take_over_after_fork(device.open_tier(controller.options))
+        limits.tiers.discard_overflow()
         limits.dry_run_peak = peak
         return function(), limits.peak()
 
@@ -140,6 +142,8 @@ class DryRun:
             self._limits.measure_floor()
             with self._runtime.interceptor.paused():
                 plans.decide(kind)
+            if kind.decision:
+                self._controller.report.note_plan(kind.decision)
             if not (kind := plans.kinds[None]).needs_trace:
                 return kind
 
@@ -160,39 +164,46 @@ class DryRun:
         controller, runtime, forwards, sizes = self._controller, self._runtime, self._work.forwards, self._work.sizes
         assert self._plans.drive
         passes, traces = self._plans.drive.shape.passes, recording.kind.traces
-        trials = Trials(sizes or [0] * len(forwards), passes, self._plans.steps * passes)
+        is_share = controller.options.budget.share is not None  # of the peak of the first steps, as they come
+        trials = Trials(sizes or [0] * len(forwards), passes, self._plans.steps * passes, in_order=is_share)
         with runtime.interceptor.paused():
-            state = Attributes([random, numpy.random, *reachable(controller.tensors.model)])
+            objects = reachable(controller.tensors.model) if runtime.kernels.are_real else ()
+            state = Attributes([random, numpy.random, *objects])
         while trials.todo:
             place = trials.todo.pop(0)
             forward = partial(_until_chains_show, forwards[place], recording.kind)
-            trace = controller.trace(recording, forward)
+            trace, is_first = controller.trace(recording, forward), not traces
+            is_quick = runtime.device.asynchronous or _is_small(trace)
             repeats = bool(traces) and _outline(trace) == _outline(traces[-1])
             is_better = bool(traces) and _seeds_cudnn(traces[-1]) and (not sizes or sizes[place] >= sizes[0])
             traces[len(traces) - (repeats or is_better) :] = [trace]
             with runtime.interceptor.paused():
-                may_differ = not sizes or any(state.changed()) or (trace.reads_data and not repeats)
+                may_branch = trace.reads_data and not repeats and (is_quick or trace.reads_activations)
+                may_differ = not sizes or may_branch or any(state.changed())
             if not runtime.kernels.are_real:
                 trials.todo.clear()
             elif not may_differ:
-                is_quick = runtime.device.asynchronous or sum(s.nbytes for s in trace.storages) < _WORTH_REPEATING
-                trials.skip_the_like_of(place, again=place == 0 and is_quick)
+                may_lack_mask = trace.reads_data and place != trials.fullest
+                trials.skip_the_like_of(place, again=may_lack_mask or (is_first and is_quick))
             trace.number = trials.number(place)
 
     def _with_advice(self, refusal: BudgetTooSmall, reached: int) -> BudgetTooSmall:
-        """Add to a refusal what budget would do if matrix products were tiled too."""
-        plans, found = self._plans, self._plans.chains.found
-        if found is None or found.splits_products:
+        """Add to a refusal what budget would do if matrix products and convolutions were tiled too."""
+        plans, share = self._plans, self._controller.options.budget.share
+        if plans.splits_products or not (plans.chains.found or self._runtime.interceptor.tiler.unsplit_bytes):
             return refusal
+        with self._runtime.interceptor.paused():
+            least = Leanest.of(plans.problem(plans.kinds[None])).share_bytes if share else refusal.minimum_bytes
         floor, plans.chains, plans.splits_products = self._limits.process.floor, Chains(), True
         plans.kinds.clear()
         kind = self._trace()
         self._limits.process.floor = floor
         with self._runtime.interceptor.paused():
-            lower = plans.minimum(kind, reached)
-        if lower > _WORTH_NAMING * (refusal.minimum_bytes or 0):
+            lower = Leanest.of(plans.problem(kind)).share_bytes if share else plans.minimum(kind, reached)
+        if lower > _WORTH_NAMING * (least or 0):
             return refusal
-        gain = f"and the minimum is about {format_bytes(lower, round_up=True)}"
+        percent = share and f"{math.ceil(100 * share * lower / self._limits.share_bytes)}%"
+        gain = f"and the minimum is about {percent or format_bytes(lower, round_up=True)}"
         return BudgetTooSmall(f"{refusal}{on_products(gain)}", refusal.minimum_bytes)
 
 
@@ -201,6 +212,10 @@ def _until_chains_show(forward: Forward, kind: PassKind) -> Tensor:
     if isinstance(kind.rule, ChainFinder) and kind.rule.has_deferred:
         raise _ChainsFound
     return loss
+
+
+def _is_small(trace: Trace) -> bool:
+    return len(trace.operators) < _SMALL_OPERATORS and sum(s.nbytes for s in trace.storages) < _SMALL_BYTES
 
 
 def _outline(trace: Trace) -> tuple[list[str], list[int]]:

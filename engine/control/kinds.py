@@ -5,7 +5,6 @@ A pass is a forward and its backward. In a *driven* pass the controller runs bac
 gradients then runs other operators than one that makes them, and is of another kind.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -68,7 +67,6 @@ class PassKind:
     follower: Follower | None = None
     is_placed: bool = False  # whether the tensors have been where the plan wants them
     named: list[Value] = field(default_factory=list)  # a trace's first storages, in the pass under way
-    absent_states: Counter[int] = field(default_factory=Counter)  # by the registry's index
 
     def __getstate__(self) -> dict[str, object]:
         """A dry run hands on what it has learnt, and none of its own process's tensors."""
@@ -116,6 +114,8 @@ class Recording:
         """The tiler must follow the kind's rule by now."""
         arguments = self._storages, self._units, self._parameters, self._costs, self._is_modelled
         rule = self.kind.rule
+        if isinstance(rule, ChainFinder) and rule.share:
+            return TilingRecorder(self._runtime, *arguments, on_peak=lambda n: on_peak(rule.note_peak(n)))
         # A driven pass that only finds the chains must still show whether the budget will do, before its update.
         if isinstance(rule, Rule) or (rule and self.kind.is_driven and not is_dry_run):
             return TilingRecorder(self._runtime, *arguments, on_peak=on_peak)

@@ -5,14 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
+from ..memory.process import library_bytes
+from ..planning.costs import Costs
 from ..profiling.shape_only import ShapeOnly
 from ..runtime.runtime import Runtime
 from ..spec.budget import MIB
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
+from ..strategies.problem import Problem
 from .budget import ProcessBudget
 from .decision import STRAYS, Decision
 from .refusal import refusal
+from .tiers import Tiers
 
 # A kernel's first call takes more than its later ones.
 FIRST_CALLS = 32 * MIB
@@ -46,9 +50,13 @@ class Limits:
         self._runtime, self._options, self._device = runtime, options, runtime.device
         self._earlier_peak = 0 if owns_process else self._device.peak_bytes()
         self.dry_run_peak = 0  # of the job's other process, which counts as this one's
+        self.exit_bytes = 0  # of the libraries, which their destructors read as a script's process ends
+        self._exit_peak = 0
         sharers = 1 if self._device.asynchronous else options.local_processes  # Each has a GPU to itself.
         self._free = self._device.used_bytes() + self._device.free_bytes() // sharers
-        self.process = ProcessBudget(options.budget.size or (_ANY_GPU if for_other_gpu else self._free))
+        self.tiers = Tiers(runtime, options, self._free, for_other_gpu)
+        most = card.usable_bytes if (card := options.hardware.card) else _ANY_GPU if for_other_gpu else self._free
+        self.process = ProcessBudget(options.budget.size or (most if for_other_gpu else min(most, self._free)))
         self.process.is_gpu_share = bool(options.budget.share) and (for_other_gpu or self._device.asynchronous)
         self.share_bytes = self._comfort = math.inf
         self.predicted_peak: int | None = None
@@ -89,8 +97,8 @@ class Limits:
         return max(peak if peak > self._earlier_peak else self._device.used_bytes(), self.dry_run_peak)
 
     def reached(self) -> int:
-        """The peak so far, or more than the budget if an operator was found not to fit in it."""
-        return max(self.peak(), self.process.size + 1 if self._is_over else 0)
+        """The peak so far or at the exit, or more than the budget if an operator was found not to fit in it."""
+        return max(self.peak(), self._exit_peak, self.process.size + 1 if self._is_over else 0)
 
     def is_passed(self) -> bool:
         return self.reached() > self.process.size
@@ -140,7 +148,7 @@ class Limits:
         if self._phase is _Phase.PLANNING:
             self.measure_floor()
             if self.is_passed():
-                raise self.refusal(": the model cannot be loaded in it", _LEAN + FIRST_CALLS)
+                raise self.refusal(": the model cannot be loaded in it", _LEAN + FIRST_CALLS, of_batch=False)
             self._phase = _Phase.TRAINING
 
     def measure_floor(self) -> None:
@@ -149,15 +157,22 @@ class Limits:
             return
         with self._runtime.interceptor.paused():
             self._device.trim()
-            values = self._runtime.storages.values()
+            storages = self._runtime.storages
             # A tensor made by shapes has a size and no memory, and what was only fetched ahead may have none yet.
             tensors = sum(
-                v.nbytes
-                for v in values
-                if v.resident and not v.pending and (v.queue is not None or not self.is_by_shapes)
+                v.nbytes - (storages.yet_to_take(v) if v.pending else 0)
+                for v in storages.values()
+                if v.resident and (v.queue is not None or not self.is_by_shapes)
             )
             self.process.floor = max(self._device.used_bytes() - tensors, 0) + self.is_by_shapes * _UNSEEN_FLOOR
             self.process.floor += self._device.asynchronous * _GPU_UNSEEN_FLOOR
+            self.process.floor += self._runtime.compiled.reserved_bytes
+
+    def count_exit(self) -> None:
+        """Have the budget hold the process's exit too. It is sized only once, so that it ends no run that has begun."""
+        if self.exit_bytes and not (self._exit_peak or self._device.asynchronous):
+            self.measure_floor()
+            self._exit_peak = self.process.floor - library_bytes() + self.exit_bytes
 
     def make_space(self, nbytes: int) -> None:
         """Free memory for the planner's own use. If too little can be evicted, planning refuses the budget."""
@@ -168,7 +183,7 @@ class Limits:
                     self._runtime.ledger.evict(excess)
                     self._device.trim()
 
-    def largest_operator(self, run: Callable[[], None]) -> int:
+    def largest_operator(self, run: Callable[[], object]) -> int:
         """The most bytes that any one operator of ``run`` needs. The model must not be used again."""
         runtime, real_peak = self._runtime, self._runtime.ledger.peak_bytes
         runtime.kernels.replace_by(shapes := ShapeOnly(runtime.ledger, self._for_other_gpu, self._device.asynchronous))
@@ -179,10 +194,17 @@ class Limits:
         runtime.ledger.peak_bytes = real_peak
         return shapes.most_bytes + FIRST_CALLS
 
+    def costs_for(self, problem: Problem) -> Costs:
+        """The problem's costs with the slow tiers' figures, which depend on what the budget leaves of the RAM."""
+        floor = self.process.floor
+        return self.tiers.costs_for(problem, floor, min(self.process.size, floor + self.share_bytes))
+
     # Under a plan
 
     def follow(self, decision: Decision, unloaded: int = 0) -> None:
         """``unloaded`` is what the floor will grow by in the first step, as kernels that a dry run has called load."""
+        if not self.is_by_shapes:
+            self.tiers.check_disk(decision)
         self.decision, self._phase = decision, _Phase.TRAINING
         self._runtime.ledger.follow(decision.plan)
         self._runtime.ledger.replay_allowance = decision.replay_allowance
@@ -229,13 +251,13 @@ class Limits:
         if self._needs_confining:
             self._confine()
         tensors = self._runtime.ledger.peak_bytes
-        if self._is_thrashing:
+        if self._is_thrashing and self._options.budget.share is None:  # A share never ends a run that has begun.
             ratio = self._options.strategy.max_recompute
             ample = max(self.decision.problem.ordinary.peak_with_workspace, 1.5 * tensors)
             raise self.refusal(
                 f": recomputing took over {ratio:g} times a pass's own time (strategy.max_recompute)", ample
             )
-        if self.is_passed() or self.decision.plan.limit <= self.share_bytes < tensors:
+        if self.is_passed():
             raise self.refusal(": a step needed more memory than the traced ones", tensors)
 
     @contextmanager
@@ -253,11 +275,11 @@ class Limits:
             self._device.trim(thorough=True)
             self._runtime.ledger.make_room(0, nbytes)
 
-    def refusal(self, cause: str, tensors: float, at_least: int = 0) -> BudgetTooSmall:
-        """A refusal that names a budget for so many bytes of tensors."""
+    def refusal(self, cause: str, tensors: float, at_least: int = 0, of_batch: bool = True) -> BudgetTooSmall:
+        """A refusal that names a budget for so many bytes of tensors, which shrink with the batch if ``of_batch``."""
         planned = self.decision.minimum_bytes if self.decision else 0
         minimum = max(self.process.budget_for(tensors, self.peak()), planned, at_least)
-        return refusal(self._options.budget, self.process, cause, minimum)
+        return refusal(self._options.budget, self.process, cause, minimum, activations=tensors * of_batch)
 
     def _expected_peak(self, tensors: int) -> int:
         assert self.decision

@@ -17,6 +17,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..compat.collectives import as_if_done
 from ..compat.patching import replaced
 from ..compat.tensors import storage_of
 from ..profiling.attributes import Attributes
@@ -26,11 +27,12 @@ from ..runtime.estimates import Estimate
 from ..runtime.operators import OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
 from ..runtime.runtime import Runtime
 from ..runtime.tiling.rule import ChainFinder, Rule
-from ..spec.budget import MIB, Budget, format_bytes
+from ..spec.budget import MIB, Budget
 from ..spec.errors import BudgetTooSmall
 from .limits import FIRST_CALLS, Limits
-from .refusal import on_products, refusal
+from .refusal import refusal
 from .tensors import TensorRegistry
+from .tiling import saving_by_products
 
 # An operator's gradient reads what it read and made, and makes as much again.
 _BACKWARD = 2
@@ -124,7 +126,7 @@ class Overrun:
             if self._found_chains() is None:  # What ran in tiles only to look for chains will run whole.
                 self.expect(_OPERANDS * seen.tiled_bytes)
             seen.most_bytes *= _BACKWARD if before_backward else 1
-            self.expect(self._tensors.update_bytes())
+            self.expect(update := self._tensors.update_bytes())
             self._runtime.device.trim(thorough=True)
             limits.measure_floor()
             minimum = max(limits.process.budget_for(seen.most_bytes + FIRST_CALLS, limits.reached()), least())
@@ -134,7 +136,8 @@ class Overrun:
                 f": the process takes {floor}MiB beside the tensors that can leave, one operator needs up to "
                 f"{operator}MiB, and the rest of the work and a reserve take {rest}MiB"
             )
-            error = refusal(self._budget, limits.process, cause, minimum, advice=self._on_products())
+            advice = saving_by_products(self._found_chains(), self._runtime.interceptor.tiler)
+            error = refusal(self._budget, limits.process, cause, minimum, seen.most_bytes - update, advice)
             has_fake_gradients = after_backward and self._has_faked
             self._end()
             for weight in self._tensors.parameters if has_fake_gradients else ():
@@ -151,11 +154,6 @@ class Overrun:
     def _found_chains(self) -> Rule | None:
         rule = self._runtime.interceptor.tiler.rule
         return rule.found if isinstance(rule, ChainFinder) else rule
-
-    def _on_products(self) -> str:
-        if (found := self._found_chains()) is None or found.splits_products:
-            return ""
-        return on_products(f"which saves up to {format_bytes(4 * found.elements)}")
 
     def _may_fake(self) -> bool:
         if self._runtime.device.asynchronous or not (self._has_faked or self._way() is Way.BY_SHAPES):
@@ -186,19 +184,21 @@ class _Shapes:
         self._fake: WeakSet[UntypedStorage] = WeakSet()
         self._tiler = runtime.interceptor.tiler
         self.most_bytes = self.output_bytes = self.tiled_bytes = 0
+        self._has_left_its_peers = False
 
     def is_fake(self, tensor: Tensor) -> bool:
         return is_plain(tensor) and storage_of(tensor) in self._fake
 
     def result(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimate) -> Any:
-        # Between the tiles of a row-wise chain, its ends stay, and a few tiles wait for their next use.
-        held = sum(value.nbytes for value in set(self._tiler.held))
-        self.tiled_bytes = max([self.tiled_bytes, *(value.nbytes for value in self._tiler.held)])
-        between = held and held + (1 + _OPERANDS) * estimate.nbytes
-        self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate), between)
+        if self._tiler.is_in_tiles:
+            self.tiled_bytes = max([self.tiled_bytes, *map(tensor_bytes, tensors_in(args))])
+        self.most_bytes = max(self.most_bytes, working_set(args, kwargs, estimate))
         if not self._may_fake():
             return NotImplemented
         given = list(tensors_in((args, tuple(kwargs.values()))))
+        if info.name.startswith("c10d."):  # Another rank must never get a fake value. It waits until this one exits.
+            self._has_left_its_peers |= any(map(self.is_fake, given))
+            return as_if_done(info.func, args) if self._has_left_its_peers else NotImplemented
         written = [*info.written(args, kwargs), *tensors_in([args[i] for i in info.updated_statistics(args)])]
         older = [tensor for tensor in written if is_plain(tensor) and storage_of(tensor) not in self._made]
         spares = {id(t): t.clone() if t.nbytes < _COPIED_TO_SPARE else torch.empty_like(t) for t in older}

@@ -1,7 +1,6 @@
 """The pass under way, and the state that the runtime is in for it."""
 
 import math
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -10,7 +9,7 @@ import torch
 
 from ..compat.dispatch import is_inside_backward
 from ..profiling.recorder import Recorder
-from ..residency.trace import Kind
+from ..runtime.on_demand import OnDemand
 from ..runtime.runtime import Runtime
 from ..runtime.tracer import Tracer
 from .kinds import PassKind, Recording
@@ -48,6 +47,7 @@ class Passes:
         self._current: _Pass | None = None
         self._switched_on: ExitStack | None = None
         self.is_mid_step = False  # whether driven passes have run since the last update, and more will
+        self.unplanned = 0  # passes so far that had no plan, or did not keep to it
 
     @property
     def state(self) -> State:
@@ -77,6 +77,8 @@ class Passes:
                 elif kind.follower and runtime.kernels.are_real:
                     self._start_following(current, kind)
                 current.cleanup = cleanup.pop_all()
+        if current.state is State.ON_DEMAND and not runtime.is_bypassed:
+            current.cleanup.enter_context(runtime.interceptor.using(OnDemand(runtime.storages, runtime.kernels)))
         self._current = current
 
     def finish(self, is_whole: bool) -> PassKind | None:
@@ -92,6 +94,8 @@ class Passes:
                 kind.traces.append(current.recording.finish(current.recorder))
         if kind and current.state is not State.BYPASSED:
             kind.calls = max(kind.calls, current.calls)
+        if is_whole and not (kind and current.state in (State.FOLLOWING, State.BYPASSED) and not kind.misses):
+            self.unplanned += 1
         self._limits.after_pass()
         return kind if current.recording and is_whole else None
 
@@ -104,10 +108,8 @@ class Passes:
         self._limits.follow(decision, unloaded)
         self._report.follow(decision)
         if kind.is_driven and drive:
-            storages = decision.problem.trace_of(decision.plan).storages
-            absent = [(storages[index].kind, storages[index].owner) for index in decision.plan.absent]
-            drive.gradients.absent_states = Counter(n for what, n in absent if what is Kind.STATE and n is not None)
-            drive.gradients.absent_sums = {n for what, n in absent if what is Kind.GRADIENT and n is not None}
+            drive.gradients.absent_states, drive.gradients.absent_sums = decision.absent_states, decision.absent_sums
+            drive.gradients.sums_on_disk = decision.sums_on_disk
             drive.gradients.reach_update = kind.follower.reach_update
         if after_trace:
             runtime.ledger.admit(0)
@@ -131,7 +133,8 @@ class Passes:
         current.recorder = recording.recorder(on_peak, is_dry_run)
         if not kind.is_driven:
             self._tensors.hook(kind.trained, anew=True)
-        elif not (is_dry_run or self._report.has_stepped or self.is_mid_step):
+        has_run = self.is_mid_step if kind.is_driven else self.unplanned
+        if not (is_dry_run or self._report.has_stepped or has_run):  # The tensors' peak is counted from the first pass.
             runtime.ledger.admit(0)
             self._report.reset()
         tracer = Tracer(runtime.storages, runtime.kernels, current.recorder, is_dry_run)

@@ -4,10 +4,11 @@ A pass's key says which earlier pass it is likely to repeat. A wrong guess costs
 eviction on demand.
 """
 
+import logging
 import math
-import sys
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..planning.baseline import ordinary_peak
@@ -20,14 +21,17 @@ from ..residency.trace import Kind
 from ..runtime.follower import Follower
 from ..runtime.runtime import Runtime
 from ..runtime.tiling.rule import ChainFinder, Rule
+from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall
 from ..spec.options import MemoryOptions
 from ..strategies.problem import Problem
-from .decision import Decision, Leanest, decide
+from .decision import STRAYS, Decision, Leanest, decide
 from .kinds import Drive, PassKind, Recording
 from .limits import Limits
 from .tensors import TensorRegistry
-from .tiling import Chains, plain_traces
+from .tiling import Chains, plain_traces, saving_by_products
+
+log = logging.getLogger(__name__)
 
 COUNTED_STEPS = 3  # a share refers to the peak of this many first steps
 
@@ -37,6 +41,9 @@ _NEGLIGIBLE_STATE = 1 / 8
 _ASSUMED_STATES = 2
 # Untiled operators are chosen over tiles on estimates alone, and the pass that traces them must keep to the budget.
 _UNMEASURED = 1.1
+_GROWTH = 1.1  # of a share's bytes, each time that they turn out to have no plan
+# What a process takes beside its tensors grows by about this in its first pass.
+_FLOOR_TO_COME = 128 * 2**20
 
 
 class Plans:
@@ -53,6 +60,8 @@ class Plans:
         self.drive: Drive | None = None
         self.traces_larger = False  # driven passes too, whose caller otherwise says when a batch is larger
         self.steps = 0  # of the optimizer, so far
+        self.script_steps: Counter[int] = Counter()  # by the id of each optimizer that a script steps itself
+        self._coming_states: dict[int, int] | None = None  # set once a script's share was checked before an update
         self._left_over: set[Value] = set()  # what was on the device when the last planned pass began
 
     # Tracing
@@ -85,9 +94,8 @@ class Plans:
         if self._options.strategy.name != "auto" or self.chains.found:
             return self.chains.found
         floor = self._runtime.device.used_bytes() - self._runtime.ledger.resident_bytes
-        # A share's size in bytes is not known yet.
-        room = 0 if self._options.budget.share else self._limits.process.size - max(floor, 0)
-        return ChainFinder(self.splits_products, room)
+        room = self._limits.process.ceiling - max(floor, 0) - _FLOOR_TO_COME
+        return ChainFinder(self.splits_products, room, self._options.budget.share)
 
     def keep(self, kind: PassKind) -> bool:
         """Register a kind that was traced, and return True.
@@ -113,13 +121,29 @@ class Plans:
 
     # Deciding
 
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Add to a refusal what ``split_products`` would save, where no dry run can try it."""
+        try:
+            yield
+        except BudgetTooSmall as refusal:
+            refusal.args = (f"{refusal}{saving_by_products(self.chains.found, self._runtime.interceptor.tiler)}",)
+            raise
+
     def decide(self, kind: PassKind) -> None:
         """Give it a plan, or raise BudgetTooSmall. If it would be faster with no tiles, its next pass is traced so."""
         earlier, kind.decision, kind.follower = kind.earlier, None, None
         is_tried_whole = bool(earlier and earlier.needs_trace and earlier.rule and not kind.rule)
         try:
             problem = self.problem(kind)
-            decision = self._solve(problem, kind.rule)
+            self._size_share(kind)
+            if self._options.budget.share is None or is_tried_whole:
+                decision = self._solve(problem, kind.rule)
+            elif self._has_begun(kind):
+                decision = self._solve_at_least(problem, kind.rule)
+            else:
+                self._check_other_entries(kind)
+                decision = self._solve(problem, kind.rule)
         except BudgetTooSmall:
             if not (earlier and is_tried_whole):
                 raise
@@ -134,15 +158,6 @@ class Plans:
 
     def accept(self, kind: PassKind, decision: Decision) -> None:
         trace = decision.problem.trace_of(decision.plan)
-        absent = [trace.storages[index] for index in decision.plan.absent]
-        states = Counter(s.owner for s in absent if s.kind is Kind.STATE and s.owner is not None)
-        # The plan counts state in tensors of a weight's size, and an optimizer may have smaller ones.
-        kind.absent_states = Counter(
-            {
-                kind.trained[n]: count if count < trace.parameters[n].states else sys.maxsize
-                for n, count in states.items()
-            }
-        )
         kind.decision, kind.is_decided, kind.is_placed = decision, True, False
         self._name(kind)
         runtime = self._runtime
@@ -151,9 +166,10 @@ class Plans:
     def check_feasible(self, kind: PassKind, has_overrun: bool) -> None:
         """Raise BudgetTooSmall if no plan could hold passes like these, or if one of their operators did not fit."""
         problem, limits = self.problem(kind), self._limits
+        self._size_share(kind)
         limits.make_space(problem.solver_bytes)
         leanest, reached = Leanest.of(problem), max(limits.reached(), has_overrun * (limits.process.size + 1))
-        if not leanest.fits(limits.process, limits.share_bytes, reached):
+        if not leanest.fits(limits.process, math.inf if self._has_begun(kind) else limits.share_bytes, reached):
             raise leanest.refusal(self._options.budget, limits.process, limits.share_bytes, reached)
 
     def minimum(self, kind: PassKind, reached: int = 0) -> int:
@@ -165,17 +181,12 @@ class Plans:
         return Leanest.of(problem).minimum(self._limits.process, reached)
 
     def problem(self, kind: PassKind) -> Problem:
-        """The planning problem for a kind of pass. This also settles a share's size in bytes."""
-        limits, share = self._limits, self._options.budget.share
-        problem, peak = self._driven_problem(kind) if kind.is_driven else (self._script_problem(kind), 0)
-        if share is not None and (self.steps < COUNTED_STEPS or limits.share_bytes == math.inf):
-            known = limits.share_bytes if kind.is_driven and limits.share_bytes < math.inf else 0
-            limits.share_bytes = max(known, share * (peak or self._script_peak()))
-        return problem
+        return self._driven_problem(kind) if kind.is_driven else self._script_problem(kind)
 
     def _solve(self, problem: Problem, rule: Rule | ChainFinder | None) -> Decision:
         limits = self._limits
         limits.make_space(problem.solver_bytes)
+        problem.costs = limits.costs_for(problem)
         decision = decide(problem, self._options.budget, limits.process, limits.share_bytes, limits.reached())
         if isinstance(rule, Rule):
             plan = decision.plan
@@ -193,14 +204,12 @@ class Plans:
             return False
         return decision.plan.is_empty or decision.step_seconds <= in_tiles.step_seconds
 
-    def _driven_problem(self, kind: PassKind) -> tuple[Problem, int]:
-        """The problem of the largest pass so far, and the tensors' peak in plain training."""
+    def _driven_problem(self, kind: PassKind) -> Problem:
+        """The problem of the largest pass so far."""
         drive = self.drive
         assert drive
         strategy, gradients, shape = self._options.strategy, drive.gradients, drive.shape
-        traces, plain = kind.traces, plain_traces(kind.traces)
-        if drive.reducer:
-            traces, plain = (drive.reducer.adapt(each, self._runtime, gradients) for each in (traces, plain))
+        traces = drive.reducer.adapt(kind.traces, self._runtime, gradients) if drive.reducer else kind.traces
         if kind.earlier and kind.earlier.decision:
             traces = [*traces, kind.earlier.decision.problem.one_pass]
         may_be_early = strategy.step_in_backward and gradients.is_streamable and not shape.whole_gradients
@@ -210,8 +219,7 @@ class Plans:
         if shape.updates and not gradients.is_streamable:
             is_tight = not self._limits.process.is_ample(4 * elementwise_bytes(gradients.weights))
             shape = replace(shape, update_bytes=update_bytes(drive.optimizer, may_try_any=is_tight))
-        problem = Problem(largest, shape, early, self._costs, strategy, drive.name)
-        return problem, (drive.whole_peak or ordinary_peak(plain, drive.shape)) if self._options.budget.share else 0
+        return Problem(largest, shape, early, self._costs, strategy, drive.name)
 
     def _script_problem(self, kind: PassKind, passes: int = 1) -> Problem:
         """The optimizer's step is not traced: it is planned as one update for each parameter, in its order."""
@@ -228,17 +236,85 @@ class Plans:
         if not self.steps and not self._runtime.kernels.are_real:
             return _ASSUMED_STATES
         state = sum(value.nbytes for value in self._tensors.states[index])
+        if self._coming_states and not self.steps:
+            state = self._coming_states.get(index, state)
         return math.ceil(state / max(nbytes, 1) - _NEGLIGIBLE_STATE)
 
-    def _script_peak(self) -> int:
-        peaks = []
-        for kind in self.kinds.values():
-            if not kind.is_driven and kind.layout == self._tensors.layout:
-                trace = self._script_problem(kind).plain.one_pass
-                stepped = gradient_ready_positions(trace)
-                others = (p.nbytes * p.states for number, p in enumerate(trace.parameters) if number not in stepped)
-                peaks.append(ordinary_peak([trace], StepShape()) + sum(others))
-        return max(peaks)
+    # Shares
+
+    def check_share(self, last: PassKind) -> None:
+        """Before a script's first update: raise BudgetTooSmall if its passes so far have no plan in the share."""
+        budget, limits = self._options.budget, self._limits
+        if budget.share in (None, 1) or last.layout != self._tensors.layout:
+            return
+        self._coming_states = self._tensors.coming_states()
+        if self._coming_states is None:
+            return
+        kinds = [last, *(kind for kind in self._script_kinds() if kind is not last)]
+        problems = list(map(self.problem, kinds))
+        limits.make_space(sum(problem.solver_bytes for problem in problems))
+        given = budget.share * max(map(self._script_peak, kinds))
+        # The largest comes first, so that a refusal names a share for all. The solver may get below its leanest plan.
+        for leanest in sorted(map(Leanest.of, problems), key=lambda one: -one.share_bytes):
+            if leanest.outcome.peak + STRAYS > given:
+                limits.measure_floor()
+                decide(leanest.problem, budget, limits.process, given, limits.reached())
+
+    def _size_share(self, kind: PassKind) -> None:
+        """A share's bytes follow the largest step so far."""
+        if (share := self._options.budget.share) is not None:
+            peak = self._driven_peak(kind) if kind.is_driven else max(map(self._script_peak, self._script_kinds()))
+            known = self._limits.share_bytes
+            self._limits.share_bytes = max(share * peak, known if known < math.inf else 0)
+
+    def _driven_peak(self, kind: PassKind) -> int:
+        """Of the tensors in plain training."""
+        drive = self.drive
+        assert drive
+        plain = plain_traces(kind.traces)
+        plain = drive.reducer.adapt(plain, self._runtime, drive.gradients) if drive.reducer else plain
+        return drive.whole_peak or ordinary_peak(plain, drive.shape)
+
+    def _script_peak(self, kind: PassKind) -> int:
+        trace = self._script_problem(kind).plain.one_pass
+        stepped = gradient_ready_positions(trace)
+        others = (p.nbytes * p.states for number, p in enumerate(trace.parameters) if number not in stepped)
+        return ordinary_peak([trace], StepShape()) + sum(others)
+
+    def _script_kinds(self) -> list[PassKind]:
+        return [kind for kind in self.kinds.values() if not kind.is_driven and kind.layout == self._tensors.layout]
+
+    def _has_begun(self, kind: PassKind) -> bool:
+        """Whether it is too late to refuse a share. Some scripts show its size only in their first steps."""
+        if kind.is_driven or self._coming_states is not None:
+            return self.steps > 0
+        return self._limits.decision is not None or max(self.script_steps.values(), default=0) > COUNTED_STEPS
+
+    def _check_other_entries(self, kind: PassKind) -> None:
+        """A refusal must name a share that also holds a script's other passes, such as a GAN's second."""
+        latest = {other.entry: other for other in self._script_kinds()} | {kind.entry: kind}
+        if len(latest) > 1:
+            largest = max(latest.values(), key=lambda other: Leanest.of(self.problem(other)).share_bytes)
+            self.check_feasible(largest, has_overrun=False)
+
+    def _solve_at_least(self, problem: Problem, rule: Rule | ChainFinder | None) -> Decision:
+        """Within the share, or else in the least that has a plan. Only the machine's own memory refuses that."""
+        limits, given = self._limits, self._limits.share_bytes
+        while True:
+            try:
+                decision = self._solve(problem, rule)
+                break
+            except BudgetTooSmall:
+                if limits.share_bytes > min(problem.ordinary.peak + STRAYS, limits.process.room):
+                    limits.share_bytes = given
+                    raise
+                limits.share_bytes = max(Leanest.of(problem).share_bytes, _GROWTH * limits.share_bytes)
+        if limits.share_bytes > given:
+            log.warning(
+                "A step cannot run in budget=%s, which is %s of tensors. It gets the least that it can run in, %s.",
+                *(self._options.budget, format_bytes(given), format_bytes(limits.share_bytes)),
+            )
+        return decision
 
     # Placing
 
@@ -253,12 +329,15 @@ class Plans:
             for index, (value, storage) in enumerate(zip(kind.named, storages, strict=False))
             if value.nbytes and storage.kind is not Kind.INPUT
         }
-        # State that any pass needs away stays away, or each step would bring it back only to send it off again.
-        absent: Counter[int] = Counter()
+        states = self._states(kind)
+        homes.update((value, states.get(value) in plan.absent) for values in tensors.states for value in values)
+        on_disk = self._on_disk(kind, states)
+        # What any pass needs away stays away, or each step would bring it back only to send it off again.
         for other in self.kinds.values():
-            absent |= other.absent_states
-        for index, states in enumerate(tensors.states):
-            homes.update((value, number < absent[index]) for number, value in enumerate(states))
+            if other is not kind and other.decision:
+                theirs = self._states(other)
+                homes.update((value, True) for value, index in theirs.items() if index in other.decision.plan.absent)
+                on_disk |= self._on_disk(other, theirs)
         gradients = () if kind.is_driven else (tensors.gradient(index) for index in kind.trained)
         unused = [value for value in gradients if value and value not in homes]
         for value in unused:
@@ -267,8 +346,33 @@ class Plans:
         self._set_aside([value for value in unplanned if value not in homes], kind.decision)
         # The slow tier's copy of a weight that the plan moves stays, so a frozen one is written only once.
         moved = () if kind.is_placed else {kind.named[index] for index in plan.named if index < len(kind.named)}
+        with runtime.interceptor.paused():
+            for value in [value for value in homes if value in on_disk]:  # These first, to leave room for the others.
+                runtime.storages.assign(value, to_disk=True)
         runtime.rehome(homes, reclaim=not kind.is_placed, keeping_copies=moved)
+        with runtime.interceptor.paused():
+            for value, is_absent in homes.items():
+                value.to_disk = value in on_disk
+                if is_absent and not value.to_disk:
+                    runtime.storages.assign(value, to_disk=False)
         kind.is_placed = True
+
+    def _states(self, kind: PassKind) -> dict[Value, int]:
+        """The number in the trace of each tensor of optimizer state. Smaller ones go with their parameter's last."""
+        assert kind.decision
+        known, trace = self._tensors.states, kind.decision.problem.trace_of(kind.decision.plan)
+        return {
+            value: indices[min(number, len(indices) - 1)]
+            for parameter, indices in trace.states.items()
+            if kind.trained[parameter] < len(known)
+            for number, value in enumerate(known[kind.trained[parameter]])
+        }
+
+    @staticmethod
+    def _on_disk(kind: PassKind, states: dict[Value, int]) -> set[Value]:
+        assert kind.decision
+        numbered = (*((value, index) for index, value in enumerate(kind.named)), *states.items())
+        return {value for value, index in numbered if index in kind.decision.plan.on_disk}
 
     def _name(self, kind: PassKind) -> None:
         gradients = (self._tensors.gradient(index) or Value(0) for index in kind.summed)

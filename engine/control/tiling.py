@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from ..residency.trace import Trace
 from ..runtime.tiling.rule import ChainFinder, Rule
+from ..runtime.tiling.tiler import Tiler
+from ..spec.budget import MIB
+from .refusal import on_products
 
 
 @dataclass
@@ -35,3 +38,10 @@ class Chains:
 def plain_traces(traces: Sequence[Trace]) -> list[Trace]:
     """The same passes with no operator in tiles."""
     return [replace(trace.whole, number=trace.number) if trace.whole else trace for trace in traces]
+
+
+def saving_by_products(found: Rule | None, tiler: Tiler) -> str:
+    """A sentence for a refusal, or nothing if ``split_products`` would spare no tensor."""
+    logits = 4 * found.elements if found and (found.widths or found.channels) and not found.splits_products else 0
+    saved = max(logits, tiler.unsplit_bytes)
+    return on_products(f"which saves up to {round(saved / MIB)}MiB") if saved else ""

@@ -35,11 +35,12 @@ def encode_chats(
     ``verdicts`` are the columns that may mark an answer as bad.
     """
     template = Template(tokenizer)
-    tally.end_token = template.end_token
 
     def render(record: Record) -> tuple[Record, list[Rendering]]:
         if is_preference(record):
-            tally.notes.setdefault("Of a preference pair, only the chosen answer is trained on", record.place)
+            tally.notes.setdefault(
+                "Of a preference pair, only the chosen answer is trained on (data=preference uses both)", record.place
+            )
         return record, template.render(read_conversation(record), length * CHARACTERS_PER_TOKEN, tally.notes)
 
     records = _without_bad_answers(records, verdicts, tally)
@@ -47,7 +48,7 @@ def encode_chats(
         for record, renderings in group:
             for rendering in renderings:
                 record.text(rendering.text, "the conversation")  # tools and names reach it unchecked
-        encoded = _encode(tokenizer, [rendering for _, renderings in group for rendering in renderings])
+        encoded = encode_renderings(tokenizer, [rendering for _, renderings in group for rendering in renderings])
         for record, renderings in group:
             whole = list(itertools.islice(encoded, len(renderings)))
             kept = [sequence[:length] for sequence in whole if (sequence[:length] >= 0).any()]
@@ -57,7 +58,9 @@ def encode_chats(
                 continue
             tally.cut += renderings[-1].is_cut or any(len(sequence) > length for sequence in whole)
             tally.largest_token = max(tally.largest_token, *(int(tokens_of(sequence).max()) for sequence in kept))
-            tally.example = tally.example or _example(tokenizer, kept[0], record.place)
+            tally.example = tally.example or (
+                f"The loss counts the tokens in [[ ]], as in {record.place}:\n  {example_of(tokenizer, kept[0])}"
+            )
             yield kept
 
 
@@ -84,7 +87,7 @@ def _without_bad_answers(records: Iterator[Record], columns: tuple[str, ...], ta
         )
 
 
-def _encode(tokenizer: Any, renderings: list[Rendering]) -> Iterator[numpy.ndarray]:
+def encode_renderings(tokenizer: Any, renderings: list[Rendering]) -> Iterator[numpy.ndarray]:
     if not renderings:
         return
     has_offsets = getattr(tokenizer, "is_fast", False)
@@ -105,8 +108,9 @@ def _encode(tokenizer: Any, renderings: list[Rendering]) -> Iterator[numpy.ndarr
         yield sequence
 
 
-def _example(tokenizer: Any, sequence: numpy.ndarray, place: str) -> str:
+def example_of(tokenizer: Any, sequence: numpy.ndarray) -> str:
+    """Its text, with the tokens that count in [[ ]]."""
     parts = numpy.split(sequence, numpy.flatnonzero(numpy.diff(sequence >= 0)) + 1)
     texts = [shown(tokenizer.decode(tokens_of(part).tolist()), _SHOWN_CHARACTERS) for part in parts[:_SHOWN_PARTS]]
     marked = "".join(f"[[{text}]]" if number % 2 else text for number, text in enumerate(texts))
-    return f"The loss counts the tokens in [[ ]], as in {place}:\n  {marked}{' ...' * (len(parts) > _SHOWN_PARTS)}"
+    return marked + " ..." * (len(parts) > _SHOWN_PARTS)

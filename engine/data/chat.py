@@ -1,6 +1,6 @@
 """``data=chat``: conversations as tokens, of which only the answers' count in the loss."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,15 +12,19 @@ from torch.utils.data import Dataset
 from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
 from ..spec.text import read_text
+from ..tasks.language import Chat
+from ..tasks.task import Encoded
 from .answers import encode_chats, tokens_of
-from .checks import require_counts, require_flags, require_path, require_task
-from .conversations import COLUMNS
+from .checks import require_flags, require_path, require_task
+from .conversations import COLUMNS, QUESTIONS, read_question
 from .corpus import Corpus, Part, counted, padded_width
-from .info import DataInfo
+from .info import DataInfo, Sample, Saved
 from .packing import pack as pack_rows
-from .records import folded
-from .tokenizer import keep_files, load_tokenizer, require_length
+from .records import Record, folded
+from .templates import Template
+from .tokenizer import Tokens, context_for, keep_files, load_tokenizer
 from .tokens import IGNORED
+from .unlabelled import Unlabelled, texts_to_predict
 
 # It adds no token to a vocabulary, so any base model can learn it.
 PLAIN_TEMPLATE = (
@@ -31,19 +35,17 @@ PLAIN_TEMPLATE = (
 
 
 class Chats(Dataset):
-    """Rows of one conversation each or, packed, of several that ``position_ids`` keep apart.
+    """Rows of one conversation each or, packed, of several that ``position_ids`` keep apart."""
 
-    Padding is on the right, where a causal model never looks, so batches need no attention mask.
-    """
-
-    def __init__(self, part: Part, length: int, padding: int, pack: bool) -> None:
-        self._store, self._numbers, self._length, self._padding = part.store, part.numbers, length, padding
+    def __init__(self, part: Part, info: DataInfo) -> None:
+        self._store, self._numbers, lengths = part.store, part.numbers, part.lengths()
         self._starts: numpy.ndarray | None = None
-        if pack:
-            rows = pack_rows(part.lengths(), length)
-            self._numbers = part.numbers[numpy.argsort(rows, kind="stable")]
-            self._starts = numpy.concatenate([[0], numpy.bincount(rows).cumsum()])
-        self.info = DataInfo(lengths=self.lengths())
+        if info.is_packed:
+            rows = pack_rows(lengths, info.context)
+            order = numpy.argsort(rows, kind="stable")
+            self._numbers, self._starts = part.numbers[order], numpy.concatenate([[0], numpy.bincount(rows).cumsum()])
+            lengths = numpy.add.reduceat(lengths[order], self._starts[:-1])
+        self.info = replace(info, lengths=lengths)
 
     def __len__(self) -> int:
         return len(self._numbers) if self._starts is None else len(self._starts) - 1
@@ -52,25 +54,32 @@ class Chats(Dataset):
         index = range(len(self))[index]
         start, end = (index, index + 1) if self._starts is None else self._starts[index : index + 2]
         sequences = [self._store[number] for number in self._numbers[start:end]]
-        marked = numpy.concatenate(sequences)
-        row = {"input_ids": tokens_of(marked), "labels": numpy.where(marked >= 0, marked, IGNORED)}
+        row = row_of(numpy.concatenate(sequences))
         if self._starts is not None:
-            row["position_ids"] = numpy.concatenate([numpy.arange(len(sequence)) for sequence in sequences])
-        return {name: torch.from_numpy(values) for name, values in row.items()}
-
-    def lengths(self) -> numpy.ndarray:
-        lengths = self._store.lengths()[self._numbers]
-        return lengths if self._starts is None else numpy.add.reduceat(lengths, self._starts[:-1])
+            row["position_ids"] = torch.cat([torch.arange(len(sequence)) for sequence in sequences])
+        return row
 
     def collate_fn(self, rows: list[dict[str, torch.Tensor]]) -> dict[str, Any]:
-        width = padded_width(max(len(row["labels"]) for row in rows), self._length)
-        fills = {"input_ids": self._padding, "labels": IGNORED, "position_ids": 0}
-        batch = {name: torch.full((len(rows), width), fills[name]) for name in rows[0]}
-        for number, row in enumerate(rows):
-            for name, values in row.items():
-                batch[name][number, : len(values)] = values
+        batch = padded_rows(rows, self.info)
         # With a key-value cache, transformers does not look for sequences in position_ids.
         return batch if self._starts is None else {**batch, "use_cache": False}
+
+
+def row_of(sequence: numpy.ndarray) -> dict[str, torch.Tensor]:
+    row = {"input_ids": tokens_of(sequence), "labels": numpy.where(sequence >= 0, sequence, IGNORED)}
+    return {name: torch.from_numpy(values) for name, values in row.items()}
+
+
+def padded_rows(rows: list[dict[str, torch.Tensor]], info: DataInfo) -> dict[str, torch.Tensor]:
+    """Padding is on the right, where a causal model never looks, so batches need no attention mask."""
+    width = padded_width(max(len(row["labels"]) for row in rows), info.context)
+    # Any token will do, and a padding token that was added to the tokenizer alone has no embedding.
+    fills = {"input_ids": min(info.padding or 0, info.vocabulary - 1), "labels": IGNORED, "position_ids": 0}
+    batch = {name: torch.full((len(rows), width), fills[name]) for name in rows[0]}
+    for number, row in enumerate(rows):
+        for name, values in row.items():
+            batch[name][number, : len(values)] = values
+    return batch
 
 
 def load(
@@ -82,50 +91,43 @@ def load(
     val_fraction: float | None = None,
     pack: bool = False,
     template: str | None = None,
+    add_tokens: Tokens = None,
     label: str | None = "label",
     subset: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
     task: str | None = None,
-    model_defaults: Mapping[str, Any] | None = None,
-) -> dict[str, Chats]:
-    """``task`` is the model's. ``model_defaults`` has the ``context`` that serves where the model names none."""
+    saved: Saved | None = None,
+) -> dict[str, Chats] | Unlabelled:
+    """``task`` is the model's."""
     require_task("chat", task, "causal_lm")
-    length = (model_defaults or {}).get("context", 512) if length is None else length
-    require_counts("data", least=2, length=length)
     require_flags("data", pack=pack)
+    if saved and saved.predicts:
+        return to_answer(saved, length, partial(Corpus, path, None, 0, subset, split, encoding))
     corpus = Corpus(path, val_path, val_fraction, subset, split, encoding)
-    encoder = load_tokenizer(tokenizer)
-    require_length(encoder, length)
-    _set_template(encoder, template)
-    files, padding = keep_files(encoder), encoder.pad_token_id or 0
+    encoder = open_chat_tokenizer(tokenizer, template, add_tokens)
+    info = chat_info(Chat, encoder, length)
     verdicts = () if label is None else (folded(label), "kto_tag")
     columns = replace(COLUMNS, optional=COLUMNS.optional + verdicts)
-    settings = ["chat", files.name, length, label]
-    parts = corpus.encode(columns, partial(encode_chats, encoder, length, verdicts), settings)
+    settings = [info.task, info.tokenizer, info.context, label]
+    parts = corpus.encode(columns, partial(encode_chats, encoder, info.context, verdicts), settings)
+    info = replace(
+        info, vocabulary=corpus.largest_token + 1, is_packed=pack, sample=sample_of(parts.get("val"), encoder)
+    )
     del encoder  # or its tables would count against the budget for the whole run
 
-    # Any token will do, and a padding token that was added to the tokenizer alone has no embedding.
-    padding = min(padding, corpus.largest_token)
-    datasets = {name: Chats(part, length, padding, pack) for name, part in parts.items()}
+    datasets = {name: Chats(part, info) for name, part in parts.items()}
     train = datasets["train"]
-    lengths = train.lengths()
-    packed = f"Packed into {counted(len(train), 'row')} of {length} tokens, {lengths.mean() / length:.0%} full."
-    end_token = corpus.tallies[0].end_token
+    share = parts["train"].lengths().sum() / (len(train) * info.context)
+    packed = f"Packed into {counted(len(train), 'row')} of {info.context} tokens, {share:.0%} full."
     endless = "Neither the template nor the tokenizer has an end token, so the model will not learn to stop."
-    train.info = DataInfo(
-        summary=corpus.summary(parts, endless * (end_token is None), packed * pack),
-        tokenizer=str(files),
-        vocabulary=corpus.largest_token + 1,
-        end_token=end_token,
-        is_packed=pack,
-        lengths=lengths,
-    )
+    train.info = replace(train.info, summary=corpus.summary(parts, endless * (info.end_token is None), packed * pack))
     trim_heap()
     return datasets
 
 
-def _set_template(tokenizer: Any, template: str | None) -> None:
+def open_chat_tokenizer(name: object, template: str | None = None, add_tokens: Tokens = None) -> Any:
+    tokenizer = load_tokenizer(name, add_tokens)
     if template == "plain":
         tokenizer.chat_template = PLAIN_TEMPLATE
     elif template is not None:
@@ -136,3 +138,40 @@ def _set_template(tokenizer: Any, template: str | None) -> None:
             f"The tokenizer {tokenizer.name_or_path} has no chat template. Choose the model's instruct version, "
             "or add data.template=plain, or data.template=FILE with a Jinja template."
         )
+    return tokenizer
+
+
+def chat_info(task: type[Chat], tokenizer: Any, length: int | None) -> DataInfo:
+    """What is known before any row is read."""
+    return DataInfo(
+        task=task.name,
+        tokenizer=str(keep_files(tokenizer)),
+        context=context_for(tokenizer, length, task.context, least=2),
+        padding=tokenizer.pad_token_id,
+        end_token=Template(tokenizer).end_token,
+    )
+
+
+def sample_of(validation: Part | None, tokenizer: Any) -> Sample | None:
+    """The first question that is validated on."""
+    if validation is None:
+        return None
+    sequence = validation.store[validation.numbers[0]]
+    prompt = tokens_of(sequence[: numpy.argmax(sequence >= 0)]).tolist()
+    question = Template(tokenizer).last_question(tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
+    return Sample(question, prompt, int((sequence >= 0).sum()))
+
+
+def to_answer(saved: Saved, length: int | None, source: Callable[[], Corpus]) -> Unlabelled:
+    """For ``launch predict``. The saved tokenizer has the template that training used."""
+    tokenizer = open_chat_tokenizer(saved.folder)
+    task, template = Chat(chat_info(Chat, tokenizer, length)), Template(tokenizer)
+    task.tokenizer = tokenizer
+
+    def read(record: Record) -> Encoded | None:
+        if (conversation := read_question(record)) is None:
+            return None
+        text = record.text(template.prompt(conversation), "the conversation")
+        return Encoded(text, tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    return texts_to_predict(task, saved.prompt, source, QUESTIONS, read)

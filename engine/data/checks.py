@@ -34,7 +34,7 @@ def require_flags(group: str, **values: object) -> None:
 def require_task(data: str, task: object, wanted: str) -> None:
     if task not in (None, wanted):
         raise ConfigError(
-            f"data={data} does not suit the model's task, {task}. It needs model.task={wanted}, as model=hf has it."
+            f"data={data} does not suit the model's task, {task}. It needs model=hf, or model.task={wanted}."
         )
 
 

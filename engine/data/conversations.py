@@ -9,7 +9,7 @@ from typing import Any
 
 from .records import Columns, Record, folded, shown
 
-_PREFERENCE = ("chosen", "rejected")
+PREFERENCE = ("chosen", "rejected")
 COLUMNS = Columns(
     layouts=(
         ("messages",),
@@ -19,10 +19,16 @@ COLUMNS = Columns(
         ("instruction", "response"),
         ("prompt", "response"),
         ("question", "answer"),
-        _PREFERENCE,
+        PREFERENCE,
     ),
     optional=("input", "context", "system", "history", "tools"),
     advice="data=chat needs messages, conversations, prompt and completion, or instruction and output. Rename them.",
+)
+_ASKING = ("messages", "conversations", "prompt", "instruction", "question", "input")
+QUESTIONS = Columns(
+    layouts=tuple((name,) for name in ("text", *_ASKING)),
+    optional=COLUMNS.optional,
+    advice="A chat model answers a column named prompt, instruction, question, text or messages. Rename one.",
 )
 _ROLES = {
     "system": "system",
@@ -63,11 +69,27 @@ class Conversation:
     tools: list[Any] | None
 
 
-def read_conversation(record: Record) -> Conversation:
+def read_conversation(record: Record, answer: str = "chosen") -> Conversation:
+    """``answer`` says which of a preference pair's."""
     fields = record.fields
     # A table of rows in several layouts has every column in every row.
     layout = COLUMNS.layout_in([name for name, value in fields.items() if _is_given(value)])
-    turns = _preferred_turns(record) if is_preference(record) else _turns(record, layout) if layout else []
+    turns = _paired_turns(record, answer) if is_preference(record) else _turns(record, layout) if layout else []
+    return _conversation(record, turns)
+
+
+def read_question(record: Record) -> Conversation | None:
+    """Up to the last message that the model should answer; None if there is none. An answer after it is left out."""
+    asking = next((name for name in (*_ASKING, "text") if _is_given(record.fields.get(name))), None)
+    conversation = _conversation(record, _question(record, asking) if asking else [])
+    messages = conversation.messages
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return conversation if messages and messages[-1]["role"] != "system" and messages[-1]["content"].strip() else None
+
+
+def _conversation(record: Record, turns: list[Any]) -> Conversation:
+    fields = record.fields
     messages = [_message(record, turn) for turn in turns]
     system = record.text(fields.get("system"), "system")
     if messages and system.strip() and messages[0]["role"] != "system":
@@ -86,20 +108,19 @@ def read_conversation(record: Record) -> Conversation:
 
 
 def is_preference(record: Record) -> bool:
-    answers = [record.fields.get(name) for name in _PREFERENCE]
+    answers = [record.fields.get(name) for name in PREFERENCE]
     return all(_is_given(answer) and not isinstance(answer, bool) for answer in answers)
 
 
-def _preferred_turns(record: Record) -> list[Any]:
-    """The history, which does not count, and the chosen answer."""
-    reply = _answer(record, "chosen")
-    names = ("messages", "conversations", "prompt", "instruction", "question")
-    asking = next((name for name in names if _is_given(record.fields.get(name))), None)
+def _paired_turns(record: Record, answer: str) -> list[Any]:
+    """The history, which does not count, and one of the two answers."""
+    reply = _answer(record, answer)
+    asking = next((name for name in _ASKING if _is_given(record.fields.get(name))), None)
     if asking and reply and _message(record, reply[0])["role"] == "assistant":
         history = _question(record, asking)
         if history and _message(record, history[-1])["role"] == "assistant":  # one of the two answers, once more
             history.pop()
-    else:  # chosen is the whole conversation
+    else:  # It is the whole conversation
         history, reply = reply[:-1], reply[-1:]
     return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in history] + reply
 
@@ -130,7 +151,7 @@ def _question(record: Record, name: str) -> list[Any]:
     pairs = _listed(record, fields, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise record.error("history must be a list of [question, answer] pairs. Mend it, or rename the column.")
-    asked = [record.text(fields.get(part), part) for part in (name, "input", "context")]
+    asked = [record.text(fields.get(part), part) for part in dict.fromkeys((name, "input", "context"))]
     texts = [*itertools.chain(*pairs), "\n\n".join(text for text in asked if text.strip())]
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
 

@@ -1,4 +1,4 @@
-"""What ``data=chat``, ``table`` and ``text`` share: encode files once, hold some rows out, and say what was read."""
+"""What the data options that read text share: encode files once, hold some rows out, and say what was read."""
 
 import random
 import uuid
@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy
 
-from ..spec import text
 from ..spec.errors import ConfigError
+from ..spec.progress import stage
 from .cache import cached, digest
 from .checks import require_fractions
 from .files import ARROW_KINDS, encoding_of, kind_of, require_encoding
@@ -29,6 +29,7 @@ CHARACTERS_PER_TOKEN = 32
 _GROUP_CHARACTERS = 1 << 16  # a tokenizer takes a few hundred bytes per character while it works
 _WIDTH_STEP = 8
 _NAMES_SHOWN = 5
+_ENCODING_CODE = ("data/*.py", "tasks/*.py", "spec/text.py")  # What is cached depends on it.
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,12 @@ class Corpus:
 
         def fill(files: list[Path], folder: Path) -> None:
             tally = Tally()
-            write(((file, self._encoding_of(file, tally)) for file in files), tally, folder)
+            with stage("Tokenizing", lambda: counted(tally.read, "row") if tally.read else ""):
+                write(((file, self._encoding_of(file, tally)) for file in files), tally, folder)
             write_tally(folder, tally)
 
-        code = [digest(file) for file in (*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__))]
+        engine = Path(__file__).parents[1]
+        code = [digest(file) for part in _ENCODING_CODE for file in sorted(engine.glob(part))]
         folders = []
         for files in filter(None, (self._sources.train, self._sources.val)):
             # A pipe can be read only once, so what it gives is never found again.
@@ -104,6 +107,16 @@ class Corpus:
         if len(parts) == 1:
             parts = self._held_out(stores[0]) or parts
         return dict(zip(("train", "val"), parts, strict=False))
+
+    def records(self, columns: Columns) -> Iterator[Record]:
+        """The rows as they are, for whoever needs no tokens kept."""
+        tally = Tally()
+        yield from records_in(((file, self._encoding_of(file, tally)) for file in self._sources.train), columns, tally)
+        self.tallies = [Tally(encodings=tally.encodings)]
+
+    @property
+    def files(self) -> list[Path]:
+        return self._sources.train + self._sources.val
 
     def notes(self) -> list[str]:
         """What became of the files and their rows."""

@@ -1,6 +1,8 @@
 """Images in ``root/train/CLASS/`` and ``root/val/CLASS/``, with ImageNet's usual transforms."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,15 @@ from torch.utils.data import Dataset
 
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
+from ..tasks.classification import ImageClassification
+from .augmentation import Choice, augmentations
 from .checks import require_classes, require_counts, require_path
 from .corpus import listed
 from .files import is_hidden, visible_files
 from .images import SUFFIXES, read_image, require_readable, size_of
-from .info import NO_INFO, DataInfo, provided
+from .info import NO_INFO, DataInfo, Saved, saved_labels
 from .records import shown
+from .unlabelled import Row, Unlabelled
 
 # By channel count: the mean and standard deviation of MNIST, and of ImageNet.
 STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
@@ -37,6 +42,9 @@ class ImageFiles(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
+        return self.read(path), label
+
+    def read(self, path: str) -> Tensor:
         # The smallest random crop is a quarter of the side, and still has a pixel for each of the output's.
         image = read_image(path, self.mode, max(4 * self.size, _LEAST_SIDE))
         if not self.crop and image.size != (self.size, self.size):
@@ -45,18 +53,38 @@ class ImageFiles(Dataset):
                 f"{path} is {width} x {height}, but data.size={self.size}. "
                 "Set data.size to the images' side, or data.crop=true to resize them."
             )
-        return self.transform(image), label
+        return self.transform(image)
 
 
 def image_folder(
-    root: str | None, size: int = 224, crop: bool = True, channels: int = 3, classes: int | None = None
-) -> dict[str, ImageFiles]:
-    """Labels number the folders of ``train`` in order of name. ``classes`` is how many the model can tell apart."""
+    root: str | None,
+    size: int = 224,
+    crop: bool = True,
+    channels: int = 3,
+    classes: int | None = None,
+    augment: Choice = None,
+    path: str | None = None,
+    saved: Saved | None = None,
+) -> dict[str, ImageFiles] | Unlabelled:
+    """Labels number the folders of ``train`` in order of name. ``classes`` is how many the model can tell apart.
+
+    ``path`` is what ``launch predict`` reads, in place of ``root``.
+    """
     require_counts("data", size=size, channels=channels)
     if channels not in STATISTICS:
         raise ConfigError(f"data.channels={channels} must be 1 (grey) or 3 (colour).")
+    trained = saved_labels(saved.folder) if saved else ()
+    info = DataInfo(task=ImageClassification.name, labels=trained, pixels=STATISTICS[channels])
+    if saved and saved.predicts:
+        if saved.prompt is not None:
+            raise ConfigError("This model classifies images, and takes no prompt. Give data.path=FOLDER.")
+        return _to_classify(
+            path or root, ImageFiles([], channels, _transform(False, size, crop, channels), size, crop), info
+        )
+    if path is not None:
+        raise ConfigError("data=imagefolder trains on data.root, and ignores data.path. Remove it.")
     folder = require_path("data.root", root, "a folder that holds train/CLASS/ and, optionally, val/CLASS/")
-    names = provided().labels or tuple(_class_names(folder / "train"))
+    names = trained or tuple(_class_names(folder / "train"))
     labels = {name: label for label, name in enumerate(names)}
     require_classes(str(folder / "train"), len(labels), classes)
     found = [folder / name for name in _VALIDATION if (folder / name).exists()]
@@ -64,15 +92,35 @@ def image_folder(
     unused: list[str] = []
     datasets = {
         split: ImageFiles(
-            _samples(images, labels, unused), channels, _transform(split, size, crop, channels), size, crop
+            _samples(images, labels, unused),
+            channels,
+            _transform(augment if split == "train" else False, size, crop, channels),
+            size,
+            crop,
         )
         for split, images in splits.items()
     }
-    datasets["train"].info = DataInfo(
-        f"Not used: {listed(unused)}." * bool(unused), labels=names, pixels=STATISTICS[channels]
-    )
+    datasets["train"].info = replace(info, summary=f"Not used: {listed(unused)}." * bool(unused), labels=names)
     shed_library_pages()
     return datasets
+
+
+def _to_classify(path: str | None, reader: ImageFiles, info: DataInfo) -> Unlabelled:
+    """For ``launch predict``: an image, or all those under a folder."""
+    root = require_path("data.path", path, "an image or a folder of images")
+    found = visible_files(root) if root.is_dir() else [root]
+    names = {file: str(file.relative_to(root)) if root.is_dir() else file.name for file in found}
+    images = [file for file in found if file.suffix.lower() in SUFFIXES]
+    if not images:
+        raise ConfigError(f"{root} has no images ({' '.join(SUFFIXES)}). Set data.path to a folder of them.")
+    for file in images:
+        require_readable(file)
+    unused = [shown(name) for file, name in names.items() if file.suffix.lower() not in SUFFIXES]
+    return Unlabelled(
+        ImageClassification(info),
+        lambda: (Row({"path": names[file]}, partial(reader.read, str(file))) for file in images),
+        lambda: [f"Not used: {listed(unused)}."] * bool(unused),
+    )
 
 
 def _class_names(folder: Path) -> list[str]:
@@ -105,12 +153,11 @@ def _samples(folder: Path, labels: dict[str, int], unused: list[str]) -> list[tu
     return samples
 
 
-def _transform(split: str, size: int, crop: bool, channels: int) -> Callable[[Any], Tensor]:
+def _transform(augment: Choice, size: int, crop: bool, channels: int) -> Callable[[Any], Tensor]:
     from torchvision import transforms
 
-    steps = []
-    if crop and split == "train":
-        steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
-    elif crop:
-        steps = [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size)]
+    random_crop = transforms.RandomResizedCrop(size)
+    steps = augmentations(augment, random_crop, is_usual=crop)
+    if crop and random_crop not in steps:
+        steps = [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size), *steps]
     return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(*STATISTICS[channels])])

@@ -2,20 +2,26 @@
 
 import errno
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..compat.pretrained import hide_torchao_warnings
 from ..memory.process import shed_library_pages
+from ..spec.adapter_folder import CONFIG_FILE, adapter_settings, base_name
+from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError, TightfitError
 from ..spec.paths import user_path
+from ..spec.progress import stage
 from .cache import kept
 from .checks import import_extra
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN."
+_ADAPTER_FILES = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]  # with its tokenizer
 
 
 def import_transformers() -> ModuleType:
@@ -32,7 +38,7 @@ def is_hub_name(text: str) -> bool:
 
 
 def source(key: str, name: object) -> str:
-    """A hub name or a folder, as ``from_pretrained`` takes it."""
+    """A hub name or a folder, as ``from_pretrained`` takes it. An adapter on the hub is downloaded to a folder."""
     if not name:
         raise ConfigError(f"{key} is not set. Add {key}=NAME, a name on the Hugging Face hub or a saved folder.")
     text = str(name)
@@ -41,14 +47,40 @@ def source(key: str, name: object) -> str:
         return str(path)
     if path.exists() or text.startswith((".", "/", "~")) or text.count("/") > 1:
         raise ConfigError(f"{key}: {path.absolute()} is not a folder. Give the folder that save_pretrained wrote.")
-    return text
+    if not _is_adapter(text):
+        return text
+    with loading(key, text):
+        hub = import_extra("huggingface_hub", "finetune", "An adapter")
+        folder = str(hub.snapshot_download(text, allow_patterns=_ADAPTER_FILES, ignore_patterns="*/*"))
+    return folder if adapter_settings(folder) else text
+
+
+def _is_adapter(name: str) -> bool:
+    """The hub is asked only about a name that is not in its cache. Loading reports a hub that cannot be reached."""
+    import_transformers()
+    from huggingface_hub import file_exists
+
+    with suppress(Exception):
+        return not local_folder(name) and bool(local_folder(name, CONFIG_FILE) or file_exists(name, CONFIG_FILE))
+    return False
+
+
+def local_folder(name: str, file: str = "config.json") -> Path | None:
+    """A model's own folder, or the one that this file of it was downloaded to."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    found = try_to_load_from_cache(name, file) if is_hub_name(name) else None
+    return Path(found).parent if isinstance(found, str) else None
 
 
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
     """Wrap ``from_pretrained``, which reports unknown names, dead networks and bad folders in many ways."""
     try:
-        yield
+        with stage(f"Loading {name}", partial(_downloaded, name), only_if_slow=True):
+            yield
     except TightfitError:
         raise
     except Exception as error:
@@ -76,7 +108,8 @@ def dataset_files(key: str, name: str, subset: str | None) -> dict[str, list[Pat
     datasets = import_extra("datasets", "finetune", f"{key}={name} is no file or folder here, and reading the hub")
     datasets.disable_progress_bars()
     try:
-        splits = datasets.load_dataset(name, subset)
+        with stage(f"Loading the data set {name}", partial(_downloaded, name)):
+            splits = datasets.load_dataset(name, subset)
     except Exception as error:
         if not (_is_about_the_source(error) or type(error).__module__.startswith("datasets") or "script" in str(error)):
             raise
@@ -96,11 +129,22 @@ def _files_of(rows: Any) -> list[Path]:
 
 
 def model_settings(name: str) -> dict[str, Any]:
-    """The configuration of a model on the hub or in a folder, if there is one."""
+    """The configuration of a model on the hub or in a folder, or of an adapter's base, if there is one."""
     try:
-        return import_transformers().PretrainedConfig.get_config_dict(name)[0]
+        return import_transformers().PretrainedConfig.get_config_dict(base_name(name))[0]
     except OSError:
         return {}
+
+
+def _downloaded(name: str) -> str:
+    """How far the files are that the hub's client is fetching into its cache."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    if constants is None or not is_hub_name(name):
+        return ""
+    blobs = list(Path(constants.HF_HUB_CACHE).glob(f"*--{name.replace('/', '--')}/blobs/*"))
+    if not any(blob.suffix == ".incomplete" for blob in blobs):
+        return ""
+    return f"downloading, {format_bytes(sum(blob.stat().st_size for blob in blobs))} so far"
 
 
 def _refuse_gated(key: str, name: str, error: Exception) -> None:

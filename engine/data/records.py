@@ -34,6 +34,7 @@ class Columns:
     layouts: tuple[tuple[str, ...], ...]  # a row has all the columns of one of these
     optional: tuple[str, ...]
     advice: str  # for a file that has none of the layouts
+    keeps_cells: bool = False  # for a copy of the table: every column, and empty rows too
 
     @property
     def names(self) -> set[str]:
@@ -53,6 +54,7 @@ class Record:
     fields: Mapping[str, Any]  # by folded name
     has_schema: bool = False  # then each object in it has the keys of all the others, as nulls
     classes: Mapping[str, list[str]] = field(default_factory=dict)  # by column, where the file lists them
+    cells: Mapping[str, Any] = field(default_factory=dict)  # by the names as they are written, if they are kept
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.place}: {problem}")
@@ -81,6 +83,15 @@ def shown(value: object, limit: int = 60) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def distinct(names: Iterable[str]) -> list[str]:
+    """A name that is taken gets a number, as in ``score_2``."""
+    found: dict[str, None] = {}
+    for name in names:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        found[next(other for other in itertools.chain([name], numbered) if other not in found)] = None
+    return list(found)
+
+
 def read_records(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
     with reading(path):
         if kind_of(path) in ARROW_KINDS:
@@ -96,7 +107,7 @@ def _json_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Rec
             raise ConfigError(f"{place}: a row must be an object in braces, not {shown(value)}. {columns.advice}")
         fields = {folded(name): cell for name, cell in value.items()}
         if columns.layout_in(fields):
-            yield Record(place, fields)
+            yield Record(place, fields, cells=value)
             continue
         # Exports often wrap their rows, as in {"data": [...]}.
         lists = [cell for cell in value.values() if isinstance(cell, list) and cell]
@@ -106,7 +117,7 @@ def _json_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Rec
             fields = {folded(name): cell for name, cell in row.items()}
             if not columns.layout_in(fields):
                 raise columns.missing(place, value) if number == 1 else columns.missing(f"{place}, row {number}", row)
-            yield Record(f"{place}, row {number}", fields)
+            yield Record(f"{place}, row {number}", fields, cells=row)
 
 
 def _json_values(path: Path, stream: IO[str]) -> Iterator[tuple[str, Any]]:
@@ -163,7 +174,7 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
         dialect["quoting"] = csv.QUOTE_NONE if _quotes_are_text(lines, len(names)) else csv.QUOTE_MINIMAL
         stream.seek(0)
         lines = itertools.islice(_lines(path, stream), above, None)
-    reader = csv.reader(lines, strict=True, **dialect)
+    reader, written, blank_rows = csv.reader(lines, strict=True, **dialect), distinct(header), 0
     while True:
         place = f"{path}, line {above + reader.line_num + 1}"
         try:
@@ -174,14 +185,21 @@ def _csv_records(path: Path, stream: IO[str], columns: Columns) -> Iterator[Reco
             ) from None
         if cells is None:
             return
-        if not "".join(cells).strip() or _repeats(cells, names):
+        is_lone_cell = columns.keeps_cells and len(cells) == len(names) == 1  # which is a row even if it is ""
+        if not ("".join(cells).strip() or is_lone_cell) or _repeats(cells, names):
+            # A spreadsheet writes an empty cell of its only column as a blank line.
+            blank_rows += columns.keeps_cells and max(len(cells), 1) == len(names) and not _repeats(cells, names)
             continue
+        # Only those that a row follows, since spreadsheets leave empty ones at the end.
+        yield from [Record(place, dict.fromkeys(names), cells=dict.fromkeys(written))] * blank_rows
+        blank_rows = 0
         if len(cells) < needed or "".join(cells[len(names) :]).strip():
             raise ConfigError(
                 f"{place} has {len(cells)} field{'s' * (len(cells) != 1)} where the header has {len(names)}. "
                 f"Mend the row: a text with a line break or {dialect['delimiter']!r} in it must be in quotes."
             )
-        yield Record(place, dict(itertools.zip_longest(names, cells[: len(names)])))
+        kept = dict(itertools.zip_longest(written, cells[: len(names)])) if columns.keeps_cells else {}
+        yield Record(place, dict(itertools.zip_longest(names, cells[: len(names)])), cells=kept)
 
 
 def _quotes_are_text(lines: Iterable[str], width: int) -> bool:
@@ -242,7 +260,7 @@ def _arrow_records(path: Path, columns: Columns) -> Iterator[Record]:
                 parquet = import_extra("pyarrow.parquet", "finetune", f"Reading {path.name}")
                 table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 schema, batches = table.schema_arrow, None
-            wanted = [name for name in schema.names if folded(name) in columns.names]
+            wanted = [name for name in schema.names if columns.keeps_cells or folded(name) in columns.names]
             if not columns.layout_in([folded(name) for name in wanted]):
                 raise columns.missing(path, schema.names)
             if batches is None:
@@ -250,9 +268,9 @@ def _arrow_records(path: Path, columns: Columns) -> Iterator[Record]:
             classes = _class_names(schema.metadata or {})
             rows = (row for batch in batches for row in batch.select(wanted).to_pylist())
             for number, row in enumerate(rows, start=1):
+                row |= {name: _class_name(row[name], classes[folded(name)]) for name in row if folded(name) in classes}
                 fields = {folded(name): value for name, value in row.items()}
-                fields |= {name: _class_name(fields[name], names) for name, names in classes.items() if name in fields}
-                yield Record(f"{path}, row {number}", fields, has_schema=True, classes=classes)
+                yield Record(f"{path}, row {number}", fields, has_schema=True, classes=classes, cells=row)
     except (arrow.ArrowException, UnicodeError) as error:
         if isinstance(error, MemoryError):
             raise
@@ -272,6 +290,8 @@ def _arrow_batches(arrow: Any, file: io.BufferedReader) -> tuple[Any, Iterable[A
 
 def _class_name(value: Any, names: list[str]) -> Any:
     """-1 is a row without a class. Another tool may have put the names in and left the schema as it was."""
+    if isinstance(value, list):
+        return [_class_name(item, names) for item in value]
     if not isinstance(value, int):
         return value
     return names[value] if 0 <= value < len(names) else None
@@ -280,8 +300,16 @@ def _class_name(value: Any, names: list[str]) -> Any:
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
     """The datasets library stores a class as a number, and the names once, in the file's schema."""
     features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    items = {name: _item_feature(feature) for name, feature in features.items()}
     return {
-        folded(name): feature["names"]
-        for name, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
+        folded(name): item["names"]
+        for name, item in items.items()
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel" and "names" in item
     }
+
+
+def _item_feature(feature: Any) -> Any:
+    """Of a column of lists, as tags are."""
+    if isinstance(feature, list) and feature:
+        return feature[0]
+    return feature.get("feature", feature) if isinstance(feature, dict) else feature

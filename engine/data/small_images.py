@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
 from ..spec.paths import cache_folder
+from .augmentation import Choice, Transform, augmentations
 from .checks import require_choice, require_classes, require_counts, require_path
 
 IDX_FILES = {
@@ -60,7 +61,9 @@ SOURCES = {
 class ByteImages(Dataset):
     """Turns an image into normalized floats only when it is read."""
 
-    def __init__(self, images: Tensor, labels: Tensor, source: Source, size: int, channels: int, augment: bool) -> None:
+    def __init__(
+        self, images: Tensor, labels: Tensor, source: Source, size: int, channels: int, augment: Sequence[Transform]
+    ) -> None:
         self.images, self.labels = images, labels
         self.size, self.channels, self.augment = size, channels, augment
         self.mean = 255 * torch.tensor(source.mean).view(-1, 1, 1)
@@ -71,8 +74,8 @@ class ByteImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self.images[index]
-        if self.augment:
-            image = _shifted_and_flipped(image)
+        for transform in self.augment:
+            image = transform(image)
         image = (image - self.mean) / self.deviation
         if image.shape[1:] != (self.size, self.size):
             image = functional.interpolate(image[None], self.size, mode="bilinear")[0]
@@ -82,27 +85,26 @@ class ByteImages(Dataset):
 
 
 def load(
-    name: str, root: str | None, size: int, channels: int, augment: bool = False, classes: int | None = None
+    name: str, root: str | None, size: int, channels: int, augment: Choice = False, classes: int | None = None
 ) -> dict[str, Dataset]:
     """The training set, and the test set as ``val``. ``classes`` is how many the model can tell apart."""
     require_choice("data.name", name, SOURCES)
     require_counts("data", size=size, channels=channels)
-    source = SOURCES[name]
+    source, changes = SOURCES[name], augmentations(augment, _shifted)
     folder = _default_folder(source) if root is None else require_path("data.root", root, f"a folder of {name}'s files")
     datasets: dict[str, Dataset] = {}
     for split, stems in source.files.items():
         paths = [_require_file(folder, source, stem) for stem in stems]
         images, labels = _read_cifar(paths) if name == "cifar10" else _read_idx_pair(*paths)
         require_classes(str(paths[-1]), int(labels.max()) + 1, classes)
-        datasets[split] = ByteImages(images, labels, source, size, channels, augment and split == "train")
+        datasets[split] = ByteImages(images, labels, source, size, channels, changes if split == "train" else ())
     return datasets
 
 
-def _shifted_and_flipped(image: Tensor) -> Tensor:
+def _shifted(image: Tensor) -> Tensor:
     top, left = torch.randint(2 * SHIFT + 1, (2,)).tolist()
     height, width = image.shape[1:]
-    image = functional.pad(image, (SHIFT,) * 4)[:, top : top + height, left : left + width]
-    return image.flip(2) if torch.rand(()) < 0.5 else image
+    return functional.pad(image, (SHIFT,) * 4)[:, top : top + height, left : left + width]
 
 
 def _read(path: Path, reader: Callable[[Path], Any]) -> Any:

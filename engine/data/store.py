@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy
 
+from .cache import digest
+
 
 @dataclass
 class Tally:
@@ -20,9 +22,11 @@ class Tally:
     kept: int = 0
     cut: int = 0
     largest_token: int = 0
-    end_token: int | None = None  # of an answer
+    longest_target: int = 0
     dropped: dict[str, list[Any]] = field(default_factory=dict)  # by reason: how many, and where the first stands
     classes: dict[str, str] = field(default_factory=dict)  # in order of appearance, each with its first place
+    class_numbers: dict[str, int] = field(default_factory=dict)  # in that order
+    marks: dict[str, str] = field(default_factory=dict)  # what numbers show of their decimal mark, and where
     listed_classes: list[str] = field(default_factory=list)  # in the order that the file gives them, if it does
     notes: dict[str, str] = field(default_factory=dict)  # for the summary, each with its first place
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not Unicode
@@ -90,6 +94,10 @@ class Store:
 
     def lengths(self) -> numpy.ndarray:
         return numpy.fromfile(self._folder / "lengths", "<i4")
+
+    def digest(self) -> str:
+        """Of its tokens, wherever their files were."""
+        return digest(self._folder / "values")
 
     def origins(self) -> numpy.ndarray:
         """For each sequence, the number of its row among those that were kept."""

@@ -13,6 +13,7 @@ import torch
 from torch import Generator, Tensor
 from torch.utils.data import Dataset
 
+from ..tasks.task import Task
 from .checks import require_choice, require_counts
 
 Splits = dict[str, Dataset]
@@ -44,7 +45,8 @@ def masks(channels: int, height: int, width: int, samples: int, val_samples: int
     return _splits(partial(_masked, (channels, height, width)), samples, val_samples)
 
 
-def tokens(vocabulary: int, length: int, task: str, samples: int, val_samples: int) -> Splits:
+def tokens(vocabulary: int, length: int | None, task: str | None, samples: int, val_samples: int) -> Splits:
+    length, task = Task.context if length is None else length, task or "causal_lm"
     require_counts("data", least=2, vocabulary=vocabulary, length=length)
     require_choice("data.task", task, ("next_token", "causal_lm", "masked_lm"))
     return _splits(partial(_tokens, vocabulary, length, task), samples, val_samples)

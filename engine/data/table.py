@@ -1,6 +1,7 @@
-"""``data=table``: a text and its class in each row."""
+"""``data=table``: a text and its label in each row. The task says what a label is."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,37 +11,34 @@ from torch.utils.data import Dataset
 
 from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
+from ..tasks.catalog import TABLE_TASKS
+from ..tasks.table import TableTask
 from . import hub
-from .checks import require_counts, require_task
-from .corpus import CHARACTERS_PER_TOKEN, Corpus, Part, in_groups, listed, padded_width
-from .info import DataInfo, provided
-from .labels import MOST_CLASSES, classes_in, label_name, numbers_of, read_label
+from .checks import require_choice
+from .corpus import Corpus, Part, in_groups, listed
+from .info import DataInfo, Saved, saved_labels
+from .labels import by_given_names, label_name
+from .numbers import MARKS
 from .records import Columns, Record, folded, shown
 from .store import Tally
-from .tokenizer import keep_files, load_tokenizer, require_length
+from .tokenizer import Tokens, context_for, keep_files, load_tokenizer
+from .unlabelled import Unlabelled, texts_to_predict
 
 
 class LabelledTexts(Dataset):
-    """A stored sequence begins with its class, counted in order of appearance; ``classes`` has their real numbers."""
-
-    def __init__(self, part: Part, classes: list[int], length: int, padding: int, side: str) -> None:
-        self._part, self._classes, self._length, self._padding = part, classes, length, padding
-        self._side = side  # of the padding
-        self.info = DataInfo(lengths=part.lengths())
+    def __init__(self, part: Part, task: TableTask, code: Any) -> None:
+        self._store, self._numbers, self._task, self._code = part.store, part.numbers.reshape(-1, 2), task, code
+        self.info = replace(task.info, lengths=part.lengths()[::2], longest_target=part.store.tally.longest_target)
 
     def __len__(self) -> int:
-        return len(self._part.numbers)
+        return len(self._numbers)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        sequence = self._part.store[self._part.numbers[index]]
-        return {"input_ids": torch.from_numpy(sequence[1:]), "labels": torch.tensor(self._classes[sequence[0]])}
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        tokens, target = (self._store[number] for number in self._numbers[index])
+        return {"input_ids": torch.from_numpy(tokens), **self._task.labels(target, self._code)}
 
-    def collate_fn(self, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        lengths = torch.tensor([len(row["input_ids"]) for row in rows])
-        mask = torch.arange(padded_width(int(lengths.max()), self._length)) < lengths[:, None]
-        mask = mask.flip(1) if self._side == "left" else mask
-        tokens = torch.full(mask.shape, self._padding).masked_scatter(mask, torch.cat([r["input_ids"] for r in rows]))
-        return {"input_ids": tokens, "attention_mask": mask.long(), "labels": torch.stack([r["labels"] for r in rows])}
+    def collate_fn(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._task.collate(rows)
 
 
 def load(
@@ -51,56 +49,88 @@ def load(
     text: str = "text",
     label: str = "label",
     labels: Sequence[object] | None = None,
+    decimal: str | None = None,
+    add_tokens: Tokens = None,
     val_path: str | None = None,
     val_fraction: float | None = None,
     subset: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
     task: str | None = None,
-    model_defaults: Mapping[str, Any] | None = None,
-) -> dict[str, LabelledTexts]:
-    """``task`` is the model's. ``model_defaults`` has the ``context`` that serves where the model names none."""
-    require_task("table", task, "sequence_classification")
-    length = (model_defaults or {}).get("context", 128) if length is None else length
-    require_counts("data", least=3, length=length)
-    names = (folded(text), folded(label))
-    if names[0] == names[1]:
+    saved: Saved | None = None,
+) -> dict[str, LabelledTexts] | Unlabelled:
+    kind, columns = _task_named(task, labels=labels, decimal=decimal), (folded(text), folded(label))
+    trained = saved_labels(saved.folder) if saved else ()  # A classifier keeps the meaning of its outputs.
+    if saved and saved.predicts:
+        encoder, _ = _with_tokenizer(kind, saved.folder, length)
+        encoder.info = replace(encoder.info, labels=trained)
+        advice = f"It needs the column data.text={text}: set that key to one of its columns."
+        source = partial(Corpus, path, None, 0, subset, split, encoding)
+        read = partial(encoder.read_input, column=columns[0])
+        return texts_to_predict(encoder, saved.prompt, source, Columns((columns[:1],), (), advice), read)
+    if columns[0] == columns[1]:
         raise ConfigError(f"data.text and data.label both name the column {text}. Change one.")
-    advice = f"It needs data.text={text} and data.label={label}: set those keys to two of its columns."
     given = _given_classes(labels)
     corpus = Corpus(path, val_path, val_fraction, subset, split, encoding)
-    encoder = load_tokenizer(tokenizer)
-    require_length(encoder, length)
-    if encoder.pad_token is None:
-        encoder.pad_token = encoder.eos_token or encoder.convert_ids_to_tokens(0)
-    settings = hub.model_settings(encoder.name_or_path)
-    side = _padding_side(encoder, settings)
-    if side != encoder.padding_side:  # so that the saved folder pads as training did
-        encoder.padding_side = encoder.init_kwargs["padding_side"] = side
-    files, padding = keep_files(encoder), encoder.pad_token_id
-    encode = partial(_encode, encoder, length, names)
-    parts = corpus.encode(Columns((names,), (), advice), encode, ["table", files.name, length, names])
-    del encoder, encode  # or its tables would count against the budget for the whole run
+    encoder, own = _with_tokenizer(kind, tokenizer, length, add_tokens)
+    info, source_labels = encoder.info, saved_labels(encoder.tokenizer.name_or_path)
+    advice = f"It needs data.text={text} and data.label={label}: set those keys to two of its columns."
+    settings = [kind.name, info.tokenizer, info.context, columns]
+    parts = corpus.encode(Columns((columns,), (), advice), partial(_encode, encoder, columns), settings)
+    del encoder  # or its tokenizer's tables would count against the budget for the whole run
 
-    # A classifier that was trained before keeps the meaning of its outputs.
-    trained, tally = provided().labels, corpus.tallies[0]
-    own = [str(name) for _, name in sorted((settings.get("id2label") or {}).items(), key=lambda item: int(item[0]))]
-    classes = trained or given or classes_in(tally.classes, own, tally.listed_classes)
-    advice = "The model was trained on those." if trained else "Mend the row, or list every class in data.labels=[...]."
-    datasets = {
-        name: LabelledTexts(part, numbers_of(part.store.tally.classes, classes, advice), length, padding, side)
-        for name, part in parts.items()
-    }
-    datasets["train"].info = DataInfo(
-        summary=corpus.summary(parts, f"{len(classes):,} classes: {listed([shown(name) for name in classes], 20)}."),
-        labels=classes,
-        tokenizer=str(files),
-        vocabulary=max(corpus.largest_token, padding) + 1,
-        padding=padding,
-        lengths=parts["train"].lengths(),
-    )
+    tally = corpus.tallies[0]
+    classes = trained or given or kind(info).classes(tally, own or source_labels, tally.listed_classes or source_labels)
+    named = f"{len(classes):,} classes: {listed([shown(name) for name in classes], 20)}." * bool(classes)
+    vocabulary = max(corpus.largest_token + 1, info.vocabulary)
+    ready = kind(replace(info, summary=corpus.summary(parts, named), labels=classes, vocabulary=vocabulary))
+    datasets = {}
+    for name, part in parts.items():
+        found = part.store.tally
+        # A validation file whose own numbers do not show their decimal mark has that of the training file.
+        marks = found.marks if found.marks.keys() & MARKS else tally.marks | found.marks
+        code = ready.code(replace(found, classes=by_given_names(found.classes, given), marks=marks), decimal)
+        datasets[name] = LabelledTexts(part, ready, code)
     trim_heap()
     return datasets
+
+
+def _task_named(name: str | None, **keys: Any) -> type[TableTask]:
+    if name is not None and name not in TABLE_TASKS:
+        raise ConfigError(f"data=table does not suit model.task={name}. Choose from {', '.join(TABLE_TASKS)}.")
+    kind = TABLE_TASKS[name or "sequence_classification"]
+    for key, value in keys.items():
+        if value is not None and key not in kind.keys:
+            raise ConfigError(f"model.task={kind.name} ignores data.{key}. Remove it.")
+    if keys["decimal"] is not None:
+        require_choice("data.decimal", keys["decimal"], MARKS)
+    return kind
+
+
+def _with_tokenizer(
+    kind: type[TableTask], name: object, length: int | None, add_tokens: Tokens = None
+) -> tuple[TableTask, list[str]]:
+    """A task that can encode rows, and the classes that the tokenizer's model has."""
+    tokenizer = load_tokenizer(name, add_tokens, **kind.tokenizer_options)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    settings = hub.model_settings(tokenizer.name_or_path)
+    side = _padding_side(tokenizer, settings)
+    if side != tokenizer.padding_side:  # so that the saved folder pads as training did
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
+    info = DataInfo(
+        task=kind.name,
+        tokenizer=str(keep_files(tokenizer)),
+        context=context_for(tokenizer, length, kind.context, least=3),
+        vocabulary=tokenizer.pad_token_id + 1,
+        padding=tokenizer.pad_token_id,
+        padding_side=side,
+        end_token=tokenizer.eos_token_id if kind.generates else None,
+    )
+    task = kind(info)
+    task.tokenizer = tokenizer
+    numbered = sorted((settings.get("id2label") or {}).items(), key=lambda item: int(item[0]))
+    return task, [str(name) for _, name in numbered]
 
 
 def _padding_side(tokenizer: Any, settings: Mapping[str, Any]) -> str:
@@ -123,33 +153,27 @@ def _given_classes(labels: Sequence[object] | None) -> tuple[str, ...]:
 
 
 def _encode(
-    tokenizer: Any, length: int, columns: tuple[str, str], records: Iterator[Record], tally: Tally
+    task: TableTask, columns: tuple[str, str], records: Iterator[Record], tally: Tally
 ) -> Iterator[list[numpy.ndarray]]:
-    numbers: dict[str, int] = {}
-    limit = length * CHARACTERS_PER_TOKEN
-
-    def usable() -> Iterator[tuple[Record, str, str]]:
+    def usable() -> Iterator[tuple[Record, Any, Any]]:
         for record in records:
-            text, label = record.text(record.fields[columns[0]], columns[0]), read_label(record, columns[1])
-            if text.strip() and label:
-                yield record, text, label
+            if not (text := task.read_text(record, columns[0])):
+                tally.drop("without a text", record.place)
+            elif (label := task.read_label(record, columns[1], text, tally)) is None:
+                tally.drop("without a label", record.place)
             else:
-                tally.drop("without a text" if label else "without a label", record.place)
+                yield record, text, label
 
-    for group in in_groups(usable(), lambda row: min(len(row[1]), limit)):
-        texts = [text[:limit] for _, text, _ in group]
-        encoded = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
-        for (record, text, label), tokens in zip(group, encoded, strict=True):
-            tally.cut += len(tokens) > length or len(text) > limit
-            if len(tokens) > length:  # by the tokenizer, which keeps the special tokens at the end
-                tokens = tokenizer(text[:limit], truncation=True, max_length=length)["input_ids"]
-            tally.classes.setdefault(label, record.place)
-            if len(tally.classes) > MOST_CLASSES:
-                raise record.error(f"{columns[1]} has over {MOST_CLASSES:,} values. Set data.label to the classes.")
-            tally.largest_token = max([tally.largest_token, *tokens])
+    for group in in_groups(usable(), lambda row: len(str(row[1]))):
+        for (record, _, label), encoded in zip(group, task.tokenize([text for _, text, _ in group]), strict=True):
+            if not encoded.tokens:
+                tally.drop("without a text", record.place)
+                continue
+            tally.cut += encoded.is_cut
+            tally.largest_token = max(tally.largest_token, *encoded.tokens)
             if not tally.example:
                 stored = record.classes.get(columns[1], ())
                 tally.listed_classes = [label_name(record.text(name, columns[1])) for name in stored]
-                sample = f"{shown(tokenizer.decode(tokens), 400)} [[{shown(label)}]]"
-                tally.example = f"The loss counts the class in [[ ]], as in {record.place}:\n  {sample}"
-            yield [numpy.array([numbers.setdefault(label, len(numbers)), *tokens])]
+                sample = f"{shown(task.tokenizer.decode(encoded.tokens), 400)} [[{shown(record.fields[columns[1]])}]]"
+                tally.example = f"The loss counts the label in [[ ]], as in {record.place}:\n  {sample}"
+            yield [numpy.array(encoded.tokens), numpy.array(task.target(label, encoded, tally))]

@@ -53,6 +53,20 @@ class Template:
             self._note_what_is_left_out(conversation, notes)
         return renderings
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that the model goes on from, to answer the last message."""
+        self._adapt_arguments(conversation)
+        return self._apply(conversation, len(conversation.messages), is_prompt=True)
+
+    def last_question(self, prompt: str) -> str:
+        """The last message in a prompt, without what the template puts around it."""
+        turns = [{"role": role, "content": _MARKER} for role in ("user", "assistant", "user")]
+        with contextlib.suppress(ConfigError, ValueError):
+            first, _, later, opening = self.prompt(Conversation("", turns, [], None)).split(_MARKER)
+            header = first[len(first) - shared(first[::-1], later[::-1]) :]
+            return prompt.removesuffix(opening).rpartition(header)[2].strip()
+        return prompt
+
     def _through_answer(self, conversation: Conversation, at: int, notes: dict[str, str]) -> tuple[str, int]:
         """The text up to the end of an answer, and where the answer starts."""
         prompt, text = self._apply(conversation, at, is_prompt=True), self._apply(conversation, at + 1)
@@ -118,10 +132,10 @@ class Template:
         functions = [
             call["function"] for call in calls if isinstance(call, dict) and isinstance(call.get("function"), dict)
         ]
-        if not functions or not conversation.answers:
+        if not functions:
             return
         try:
-            text = self._apply(conversation, conversation.answers[-1] + 1)
+            text = self._apply(conversation, max(conversation.answers, default=len(conversation.messages)) + 1)
             if not any(function["arguments"] and str(function["arguments"]) in text for function in functions):
                 return
         except ConfigError:

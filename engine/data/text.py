@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -13,15 +13,18 @@ from torch.utils.data import Dataset
 from ..memory.process import trim_heap
 from ..spec.errors import ConfigError
 from ..spec.text import open_text, reading
+from ..tasks.language import CausalLM
+from ..tasks.task import Encoded, Task
 from .checks import require_counts, require_fractions
-from .corpus import Corpus, Files, records_in
+from .corpus import Corpus, Files, counted, listed, records_in
 from .files import TABLE_KINDS, encoding_of, kind_of
-from .info import DataInfo
-from .records import BROKEN_CHARACTER, ROW_CHARACTERS, Columns, folded, read_records
+from .info import DataInfo, Saved
+from .records import BROKEN_CHARACTER, ROW_CHARACTERS, Columns, Record, folded, read_records, shown
 from .sources import Selection
 from .store import FileArray, Tally
-from .tokenizer import keep_files, load_tokenizer, require_length
+from .tokenizer import Tokens, context_for, keep_files, load_tokenizer
 from .tokens import CausalRows, MaskedRows, NextTokenRows, Span
+from .unlabelled import Unlabelled, texts_to_predict
 
 TASKS = ("next_token", "causal_lm", "masked_lm")
 # A tokenizer takes a few hundred bytes per character while it works, so it gets the text in pieces.
@@ -31,8 +34,8 @@ _PROSE_KINDS = (".txt", ".text", ".md", ".markdown", ".rst")
 
 
 def pydoc(
-    length: int = 128,
-    task: str = "next_token",
+    length: int | None = None,
+    task: str | None = "next_token",
     tokenizer: str | None = None,
     vocabulary: int | None = None,
     val_fraction: float = USUAL_VAL_FRACTION,
@@ -41,7 +44,8 @@ def pydoc(
     from pydoc_data.topics import topics
 
     require_fractions("data", val_fraction=val_fraction)
-    encoder = _tokenizer(tokenizer, length, task, vocabulary)
+    task = task or CausalLM.name
+    encoder, length = _tokenizer(tokenizer, length, task, vocabulary)
     # Several topics repeat one text, which would put training text into the validation set.
     texts = dict.fromkeys(text for _, text in sorted(topics.items()))
     tokens = numpy.concatenate([_encode(text, encoder) for text in texts]).astype(_dtype(encoder))
@@ -53,33 +57,57 @@ def pydoc(
 
 def files(
     path: str | None,
-    length: int = 128,
-    task: str = "next_token",
+    length: int | None = None,
+    task: str | None = "next_token",
     tokenizer: str | None = None,
     vocabulary: int | None = None,
     val_fraction: float | None = None,
     pattern: str | None = None,
     *,
     text: str | None = "text",
+    add_tokens: Tokens = None,
     val_path: str | None = None,
     subset: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
-) -> dict[str, Dataset]:
+    saved: Saved | None = None,
+) -> dict[str, Dataset] | Unlabelled:
     """Text files, and the column ``text`` of tables, in order of name. Without ``text``, every file is plain text."""
     advice = f"data=text reads the column data.text={text}. Name another, or set it to null to read the file as it is."
     columns = None if text is None else Columns(((folded(text),),), (), advice)
+    task = task or CausalLM.name
+    if saved and saved.predicts:
+        if task != CausalLM.name or tokenizer is None:
+            raise ConfigError("launch predict continues a text only with a Hugging Face model of model.task=causal_lm.")
+        source = partial(Corpus, path, None, 0, subset, split, encoding)
+        return _to_continue(saved, source, columns or Columns((("text",),), (), advice))
     selection = Selection(partial(_choose, pattern, columns), "a text file, a table or a folder", pattern is None)
     corpus = Corpus(path, val_path, val_fraction, subset, split, encoding, selection)
-    encoder = _tokenizer(tokenizer, length, task, vocabulary)
+    encoder, length = _tokenizer(tokenizer, length, task, vocabulary, add_tokens)
     folders = corpus.prepare(partial(_write, encoder, columns), ["text", encoder and keep_files(encoder).name, text])
     streams = [FileArray(folder / "tokens", _dtype(encoder)) for folder in folders]
     share = USUAL_VAL_FRACTION if val_fraction is None else val_fraction
     named = zip((path, val_path or f"The validation split of {path}"), streams, strict=False)
-    datasets = _datasets(named, length, task, encoder, share, "\n".join(corpus.notes()))
+    size = counted(sum(map(len, streams)), "byte" if encoder is None else "token")
+    names = listed([shown(file.name) for file in corpus.files])
+    notes = [*corpus.notes(), f"Read {size} of text from {counted(len(corpus.files), 'file')}: {names}."]
+    datasets = _datasets(named, length, task, encoder, share, notes)
     del encoder
     trim_heap()
     return datasets
+
+
+def _to_continue(saved: Saved, source: Callable[[], Corpus], columns: Columns) -> Unlabelled:
+    """For ``launch predict``."""
+    [name], tokenizer = columns.names, load_tokenizer(saved.folder)
+    task = CausalLM(DataInfo(task=CausalLM.name))
+    task.tokenizer = tokenizer
+
+    def read(record: Record) -> Encoded | None:
+        text = record.text(record.fields[name], name)
+        return Encoded(text, _encode(text, tokenizer).tolist()) if text.strip() else None
+
+    return texts_to_predict(task, saved.prompt, source, columns, read)
 
 
 def _choose(pattern: str | None, columns: Columns | None, key: str, root: Path, found: list[Path]) -> list[Path]:
@@ -168,7 +196,7 @@ def _datasets(
     task: str,
     tokenizer: Any,
     val_fraction: float,
-    summary: str = "",
+    notes: Sequence[str] = (),
 ) -> dict[str, Dataset]:
     """From the tokens to train on and, if any, those to validate on, each with the name of its source."""
     spans = []
@@ -184,24 +212,39 @@ def _datasets(
     if len(spans) == 1 and val_fraction and cut > length:
         spans = [Span(tokens, 0, cut), Span(tokens, cut, total)]
     splits = zip(("train", "val"), spans, strict=False)
-    datasets = {split: _rows(span, length, task, tokenizer, split == "val") for split, span in splits}
-    datasets["train"].info = DataInfo(summary, tokenizer=getattr(tokenizer, "name_or_path", None))  # type: ignore[attr-defined]
+    datasets: dict[str, Any] = {split: _rows(span, length, task, tokenizer, split == "val") for split, span in splits}
+    datasets["train"].info = DataInfo(
+        summary=_summary(notes, datasets, length, tokenizer) if notes else "",
+        task="" if task == "next_token" else task,
+        tokenizer=getattr(tokenizer, "name_or_path", None),
+        context=length,
+    )
     return datasets
 
 
-def _tokenizer(name: str | None, length: int, task: str, vocabulary: int | None) -> Any:
-    """None for bytes. ``vocabulary`` is how many tokens the model knows."""
+def _summary(notes: Sequence[str], datasets: dict[str, Any], length: int, tokenizer: Any) -> str:
+    validating = f"{len(datasets['val']):,}" if "val" in datasets else "none"
+    first = datasets["train"].row(0).tolist()
+    start = bytes(first).decode(errors="ignore") if tokenizer is None else tokenizer.decode(first)
+    sizes = f"Training on {counted(len(datasets['train']), 'row')} of {length} tokens, validating on {validating}."
+    return "\n".join([*notes, sizes, f"The first row is:\n  {shown(start, 200)}"])
+
+
+def _tokenizer(
+    name: str | None, length: int | None, task: str, vocabulary: int | None, add_tokens: Tokens = None
+) -> tuple[Any, int]:
+    """With the tokens per row. The tokenizer is None for bytes. ``vocabulary`` is how many tokens the model knows."""
     if task not in TASKS:
         raise ConfigError(
             f"Plain text has no labels for task={task}. Set data.task to one of {', '.join(TASKS)}, "
             "or pick other data with data=NAME."
         )
-    require_counts("data", least=3 if task == "masked_lm" else 2, length=length)
-    tokenizer = None if name is None else load_tokenizer(name)
+    if add_tokens and name is None:
+        raise ConfigError("data.add_tokens needs a tokenizer, and this job reads bytes. Set data.tokenizer.")
+    tokenizer = None if name is None else load_tokenizer(name, add_tokens)
     if task == "masked_lm" and getattr(tokenizer, "mask_token_id", None) is None:
         raise ConfigError(f"data.task=masked_lm needs a tokenizer with a mask token, not data.tokenizer={name}.")
-    if tokenizer is not None:
-        require_length(tokenizer, length)
+    length = context_for(tokenizer, length, Task.context, least=3 if task == "masked_lm" else 2)
     needed = 256 if tokenizer is None else len(tokenizer)
     if vocabulary is not None:
         require_counts("data", vocabulary=vocabulary)
@@ -209,7 +252,7 @@ def _tokenizer(name: str | None, length: int, task: str, vocabulary: int | None)
             raise ConfigError(
                 f"The text has {needed} kinds of token, more than {vocabulary}. Set model.vocabulary={needed}."
             )
-    return tokenizer
+    return tokenizer, length
 
 
 def _rows(span: Span, length: int, task: str, tokenizer: Any, fixed: bool) -> Dataset:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from ..spec.options import MemoryOptions
+
 # Per cgroup version: the limits' files, the usage's file, and the page cache's lines in memory.stat.
 # Past memory.high the kernel throttles a process to a crawl.
 _V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
@@ -13,6 +15,13 @@ _V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_fil
 
 def available_ram(root: Path = Path("/")) -> int:
     return max(0, min([_system(root), *_cgroup_headrooms(root)]))
+
+
+def host_budget_of(options: MemoryOptions, shares_ram: bool) -> int:
+    """The RAM that offload may take behind a GPU. One that shares the RAM would gain nothing by it."""
+    if options.host_budget is not None:
+        return options.host_budget
+    return 0 if shares_ram else available_ram() // (2 * options.local_processes)
 
 
 def _system(root: Path) -> int:

@@ -87,7 +87,10 @@ class Cpu(Device):
         return used
 
     def open_tier(self, options: MemoryOptions) -> Tier:
-        return DiskTier(self.torch_device, options.spill_dir, options.spill_cache)
+        free = process.resident_bytes() + available_ram() // options.local_processes
+        return DiskTier(
+            self.torch_device, options.spill_dir, free * options.spill_cache, host_budget=options.host_budget
+        )
 
     def generator(self) -> torch.Generator:
         return torch.default_generator

@@ -1,6 +1,5 @@
 """An NVIDIA GPU as the compute device, with pinned RAM and then the disk behind it."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.memory import release_pinned_cache
+from ..compat.memory import current_stream_handle, release_pinned_cache
 from ..spec.budget import MIB
 from ..spec.options import MemoryOptions
-from .available import available_ram
+from .available import available_ram, host_budget_of
 from .compaction import Compactor
 from .cuda_allocator import PAGE, SMALL, Allocator
 from .device import Device, Movable
 from .disk import DiskTier
 from .nvml import GpuMeter
-from .staged import StagedTier, Stream
+from .staged import StagedTier
+from .streams import Stream
 from .tier import Tier
-
-log = logging.getLogger(__name__)
+from .transfers import Staging, staging_bytes
 
 # Without a per-process figure, the context is taken as all that the GPU holds beyond our allocator, up to this.
 _LARGEST_CONTEXT = 2048 * MIB
@@ -42,7 +41,7 @@ class Cuda(Device):
         torch.cuda.set_device(device)
         properties = torch.cuda.get_device_properties(device)
         self.name = properties.name
-        self._shares_ram = bool(properties.is_integrated)
+        self.shares_ram = bool(properties.is_integrated)
         self._allocator = Allocator(device, properties.total_memory)
         self._meter = GpuMeter(str(properties.uuid))
         self._streams = _CudaStreams(device)
@@ -76,12 +75,13 @@ class Cuda(Device):
 
     def free_bytes(self) -> int:
         # An integrated GPU takes its memory from the RAM, where the page cache gives way.
-        free = available_ram() if self._shares_ram else torch.cuda.mem_get_info(self.torch_device)[0]
+        free = available_ram() if self.shares_ram else torch.cuda.mem_get_info(self.torch_device)[0]
         allowed = max(self._allocator.own_cap - self._allocator.stats()["reserved"]["current"], 0)
         # Under MIG, NVML may answer for the whole GPU.
         return int(min(free, allowed, self._meter.free_bytes() or free))
 
     def trim(self, thorough: bool = False) -> None:
+        self._streams.before_unmapping()
         torch.cuda.empty_cache()
 
     def confine(self, comfort: float, ceiling: float) -> None:
@@ -90,6 +90,13 @@ class Cuda(Device):
         self._cap_allocator()
         if self._compactor:
             self._compactor.reset()
+
+    @property
+    def has_several_streams(self) -> bool:  # type: ignore[override]
+        return bool(self._streams.earlier)
+
+    def follow_stream(self) -> None:
+        self._streams.compute()
 
     def allow_compaction(self, movable: Callable[[], Iterable[Movable]]) -> None:
         self._compactor = Compactor(self._allocator, movable) if self._allocator.is_expandable else None
@@ -110,6 +117,7 @@ class Cuda(Device):
             )
         ):
             return 0
+        self._streams.before_unmapping()
         allocator, cap = self._allocator, self._allocator.cap
         allocated, reserved = (figures["current"] for figures in allocator.stats().values())
         reserved = allocator.shed(reserved)
@@ -132,11 +140,11 @@ class Cuda(Device):
         return 0 if fits or allocator.allocate(nbytes) is not None else PAGE
 
     def open_tier(self, options: MemoryOptions) -> Tier:
-        host_budget = options.host_budget
-        if host_budget is None:
-            host_budget = 0 if self._shares_ram else available_ram() // (2 * options.local_processes)
-        disk = DiskTier(self.torch_device, options.spill_dir, options.spill_cache)
-        return StagedTier(self.torch_device, self._streams, host_budget, disk)
+        device, host_budget = self.torch_device, host_budget_of(options, self.shares_ram)
+        # The disk's copies have streams of their own, or they would queue behind all that the host has issued since.
+        staging = Staging(_CudaStreams(device, sleeps=True), staging_bytes(host_budget))
+        disk = DiskTier(device, options.spill_dir, math.inf if options.spill_cache else 0, staging)
+        return StagedTier(device, self._streams, host_budget - staging.nbytes, disk)
 
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.torch_device.index]
@@ -173,9 +181,26 @@ class Cuda(Device):
 
 
 class _CudaStreams:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, sleeps: bool = False) -> None:
+        """With ``sleeps``, a thread that waits for an event gives up its core."""
+        self._device, self._sleeps = device, sleeps
         self._copying = {"upload": torch.cuda.Stream(device), "download": torch.cuda.Stream(device)}
+        self._compute, self._handle = torch.cuda.current_stream(device), current_stream_handle(device.index)
+        self.earlier: set[torch.cuda.Stream] = set()  # the caller's streams that were once the current one
+
+    def compute(self) -> torch.cuda.Stream:
+        """The current stream. The caller's streams take turns, so that one order holds for all use of memory."""
+        if (handle := current_stream_handle(self._device.index)) != self._handle:
+            (current := torch.cuda.current_stream(self._device)).wait_stream(self._compute)
+            self.earlier.add(self._compute)
+            self._compute, self._handle = current, handle
+        return self._compute
+
+    def before_unmapping(self) -> None:
+        """To unmap a free block, the allocator waits only for the stream that it came from, not for its last user."""
+        current = self.compute()
+        for stream in self.earlier - {current}:
+            stream.wait_stream(current)
 
     def pinned(self, nbytes: int) -> Tensor | None:
         try:
@@ -183,11 +208,10 @@ class _CudaStreams:
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
-        log.warning("The driver pins no more RAM, so the disk takes the rest of host_budget.")
         return None
 
     def mark(self, stream: Stream) -> object:
-        return self._stream(stream).record_event()
+        return self._stream(stream).record_event(torch.cuda.Event(blocking=self._sleeps))
 
     def wait(self, stream: Stream, event: Any) -> None:
         self._stream(stream).wait_event(event)
@@ -204,5 +228,8 @@ class _CudaStreams:
             stream.synchronize()
         release_pinned_cache()
 
+    def bind_thread(self) -> None:
+        torch.cuda.set_device(self._device)
+
     def _stream(self, stream: Stream) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(self._device) if stream == "compute" else self._copying[stream]
+        return self.compute() if stream == "compute" else self._copying[stream]

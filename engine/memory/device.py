@@ -26,6 +26,10 @@ class Device(ABC):
     asynchronous = False
     # Whether copies to and from the slow tier run beside compute.
     overlaps = False
+    # Whether it is a GPU that takes its memory from the RAM.
+    shares_ram = False
+    # Whether ``follow_stream`` has met more than one.
+    has_several_streams = False
 
     @abstractmethod
     def used_bytes(self) -> int: ...
@@ -46,6 +50,9 @@ class Device(ABC):
 
     def after_fork(self) -> None:  # noqa: B027
         """In a forked process that goes on using the device, and has none of its threads."""
+
+    def follow_stream(self) -> None:  # noqa: B027
+        """Order the work that is queued from now on after all that was so far, if the caller has changed its stream."""
 
     def reduce_fragmentation(self) -> None:  # noqa: B027
         """From now on, at a small cost in time, where the allocator can."""

@@ -1,257 +1,271 @@
-"""The disk tier: slots in the spill file.
+"""Slots in spill files: in one that the page cache holds, while RAM is free for that, and in one that bypasses it.
 
-On the CPU a spilled storage is pointed at its slot through a shared mapping. It then comes back with no copy,
-writes to it need no write-back, and code that reads it behind the runtime's back still sees its contents.
-Elsewhere, and on a PyTorch that cannot repoint a storage, slots are copied.
+On the CPU an absent storage is pointed at its slot through a shared mapping, so code that reads it behind the runtime's
+back still sees its contents. In the page cache it stays that way: it comes back with no copy, and writes to it need no
+write-back. From the disk it is read into memory of its own.
 """
 
-import ctypes
-import errno
 import math
 import mmap
-import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.memory import CAN_SWAP, swap
-from ..residency.trace import PIECE
-from .spill_file import SpillFile, choose_spill_dir
-from .tier import PoolAllocator, Slot, as_bytes, free, memory_at, reallocate
+from ..compat.tensors import address_of
+from ..residency.trace import PIECE, WINDOW_PIECES
+from ..spec.errors import TightfitError
+from .process import resident_bytes
+from .spill_dir import choose_spill_dir
+from .spill_file import BLOCK, POPULATE_READ, POPULATE_WRITE, DiskFull, Place, SpillFile, Void
+from .tier import Meter, Slot, as_bytes, free, memory_at, reallocate, untouched_memory
+from .transfers import Staging, Transfer, Transfers
 
-_HUGE_PAGE = 2 * 2**20
-# The kernel maps this much around a page that is touched, so smaller slots would bring their neighbours back.
-_FAULT_AROUND = 64 * 2**10
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+# Of the RAM that is available, the kernel keeps this much for other uses before it leaves a file's pages alone.
+_KEPT_FREE = 0.05
 
 
-@dataclass(frozen=True)
-class _Segment:
-    file: SpillFile
-    offset: int
-    mapping: mmap.mmap
+def page_cache_bytes(ram_bytes: float, process_bytes: float, host_budget: int | None) -> float:
+    free = max((1 - _KEPT_FREE) * ram_bytes - process_bytes, 0)
+    return free if host_budget is None else min(free, host_budget)
 
 
 class DiskTier:
+    # Replaying without a plan can cost ten times a pass, which is more than the disk does beside a CPU.
     room_bytes = math.inf
 
-    def __init__(self, device: torch.device, spill_dir: str | None, cached: bool = True, mapped: bool = True) -> None:
-        self.device, self.cached = device, cached
-        self._spill_dir = spill_dir
+    def __init__(
+        self,
+        device: torch.device,
+        spill_dir: str | None,
+        ram_bytes: float = 0,
+        staging: Staging | None = None,
+        mapped: bool = True,
+        host_budget: int | None = None,
+    ) -> None:
+        """``ram_bytes`` is what the process and the page cache may take together; ``host_budget``, the cache alone."""
+        self._host_budget = host_budget
+        self.device, self._spill_dir, self._ram_bytes = device, spill_dir, ram_bytes
         if spill_dir is not None:
             choose_spill_dir(spill_dir)
-        self._slot_type = _MappedSlot if mapped and CAN_SWAP and device.type == "cpu" else _CopiedSlot
-        self._file: SpillFile | None = None
-        self._mapped_bytes = self.disk_write_bytes = 0
-        self._segments: list[_Segment] = []
-        _OPEN.add(self)
-        self.writer = ThreadPoolExecutor(1, "tightfit-writer")  # Its thread starts with the first write.
-        self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
-        self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+        self.maps = mapped and CAN_SWAP and device.type == "cpu"
+        self.ram, self.disk = Meter(), Meter()
+        self.transfers = Transfers(staging)
+        self.void: Void | None = None  # takes what the disk cannot, where the tensors may be lost
+        self._files: dict[bool, SpillFile] = {}  # by whether the page cache holds it
 
-    def allocate(self, nbytes: int) -> Slot:
-        allocator = self._small if nbytes < _HUGE_PAGE // 2 else self._large
-        return self._slot_type(self, allocator, *allocator.take(nbytes), nbytes)
+    @property
+    def disk_write_bytes(self) -> int:
+        return self.ram.written_bytes + self.disk.written_bytes
+
+    def ram_has_room(self, nbytes: int) -> bool:
+        return self.ram.used_bytes + nbytes <= page_cache_bytes(self._ram_bytes, resident_bytes(), self._host_budget)
+
+    def allocate(self, nbytes: int, to_disk: bool = False) -> Slot:
+        is_cached = not to_disk and self.ram_has_room(nbytes)
+        kind = _CachedSlot if is_cached and self.maps else _CopiedSlot
+        return kind(self, self.take(nbytes, is_cached), is_on_disk=not is_cached)
+
+    def take(self, nbytes: int, is_cached: bool) -> Place:
+        if is_cached not in self._files:
+            self._files[is_cached] = SpillFile(choose_spill_dir(self._spill_dir), is_cached)
+        try:
+            return self._files[is_cached].take(nbytes)
+        except DiskFull:
+            if self.void is None:
+                raise
+            return self.void.take(nbytes)
 
     def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
         return {}
 
     def close(self) -> None:
-        self.writer.shutdown()
-        self.keep_writes_private()
-        _OPEN.discard(self)
-        if self._file:
-            self._file.close()
-
-    def keep_writes_private(self) -> None:
-        """From now on a write to a mapped slot stays in its process, as one to ordinary memory does after a fork."""
-        while self._segments:
-            segment = self._segments.pop()
-            start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(segment.mapping)))
-            access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
-            length, offset = ctypes.c_size_t(len(segment.mapping)), ctypes.c_int64(segment.offset)
-            ctypes.CDLL(None).mmap(start, length, access, kind, segment.file.descriptor, offset)
-
-    def _grow(self, size: int, advice: int) -> tuple[_Segment, int]:
-        self._file = self._file or SpillFile(choose_spill_dir(self._spill_dir))
-        # Each mapping holds a file descriptor, so they grow with the file to stay few.
-        length = -(-max(size, 32 * 2**20, self._mapped_bytes // 4) // _HUGE_PAGE) * _HUGE_PAGE
-        offset = self._file.extend(length)
-        self._mapped_bytes += length
-        mapping = mmap.mmap(self._file.descriptor, length, offset=offset)
-        with suppress(OSError):
-            mapping.madvise(advice)
-        self._segments.append(_Segment(self._file, offset, mapping))
-        return self._segments[-1], length
+        self.transfers.close()
+        for file in filter(None, (*self._files.values(), self.void)):
+            file.close()
 
 
-def _after_fork() -> None:
-    for tier in _OPEN:
-        tier.keep_writes_private()
+class _FileSlot(Slot):
+    def __init__(self, tier: DiskTier, place: Place, is_on_disk: bool) -> None:
+        self._tier, self._place, self.nbytes, self.is_on_disk = tier, place, place.nbytes, is_on_disk
+        self._meter = tier.disk if is_on_disk else tier.ram
+        self._meter.take(self.nbytes)
+        self._unfinished: list[Transfer] = []
 
+    @property
+    def is_inherited(self) -> bool:
+        return self._place.file.is_inherited
 
-_OPEN: WeakSet[DiskTier] = WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
-
-
-class _DiskSlot(Slot):
-    def __init__(
-        self, tier: DiskTier, allocator: PoolAllocator[_Segment], segment: _Segment, start: int, nbytes: int
-    ) -> None:
-        self._tier, self._allocator, self._segment, self._start, self.nbytes = tier, allocator, segment, start, nbytes
-        self._file, self._offset = segment.file, segment.offset + start
-        self._unsynced = False
-        self._writing: Future[None] | None = None
+    @property
+    def is_copying(self) -> bool:
+        return bool(self._unfinished)
 
     def write_behind(self, storage: UntypedStorage) -> None:
-        if self.addressable or self._tier.device.type != "cpu":
-            self.write(storage)
-            return
-        self._end_write()
-        # Only the address goes along: a storage must not die on another thread. If it dies meanwhile, the kernel
-        # copies stale bytes or fails, and nobody asks for either.
-        try:
-            self._writing = self._tier.writer.submit(self._write_from, storage.data_ptr())
-        except RuntimeError:  # No thread starts once the main thread has returned.
-            self.write(storage)
+        if not self.addressable:
+            self._unfinished.append(self._start(range(self.nbytes), as_bytes(storage), is_write=True))
 
     def write_zeros(self) -> None:
-        self._file.write_zeros(self.nbytes, self._offset)
-        self._tier.disk_write_bytes += self.nbytes
-        self._unsynced = True
+        self._unfinished.append(self._start(range(self.nbytes), untouched_memory(self.nbytes), is_write=True))
+
+    def vacate(self, storage: UntypedStorage) -> None:
+        self.finish_copies()
+        if not self._tier.maps:
+            free(storage)
+        elif self.addressable:
+            self.shed()
+        else:
+            swap(storage, self._place.mapped(0, self.nbytes).untyped_storage())
+            self.addressable = True
+
+    def finish_copies(self) -> None:
+        """Raises what a transfer has failed with, and again at each call, so a bad copy never replaces the storage."""
+        while self._unfinished:
+            self._unfinished[-1].finish()
+            self._unfinished.pop()
+
+    def shed(self) -> None:
+        if self._tier.maps:
+            self._place.advise(mmap.MADV_DONTNEED)
+
+    def release(self) -> None:
+        with suppress(TightfitError):  # The copy is no longer wanted.
+            self.finish_copies()
+        self.shed()
+        self._meter.take(-self.nbytes)
+        self._place.file.give_back(self._place)
+
+    def _start(self, span: range, tensor: Tensor, is_write: bool) -> Transfer:
+        self._count(len(span), is_write)
+        return self._tier.transfers.start(self._place, span, tensor, is_write)
+
+    def _count(self, nbytes: int, is_write: bool) -> None:
+        if is_write:
+            self._meter.written_bytes += nbytes
+        else:
+            self._meter.read_bytes += nbytes
+
+
+class _CachedSlot(_FileSlot):
+    """Once the storage has left, its memory is the slot's pages in the page cache."""
+
+    def write(self, storage: UntypedStorage) -> None:
+        if not self.addressable:
+            self.finish_copies()
+            self._place.file.write(memory_at(address_of(storage), self.nbytes), self._place.offset)
+            self._count(self.nbytes, is_write=True)
 
     def fetch(self, storage: UntypedStorage) -> None:
         # Asking for pages that are there costs time for each. The first is the oldest, and is evicted first.
-        if not self._file.is_cached(self._offset):
-            self._file.read_ahead(self._offset, self.nbytes)
-
-    def release(self) -> None:
-        self._end_write()
-        self._allocator.give_back(self._segment, self._start, self.nbytes)
-
-    def _write_from(self, address: int) -> None:
-        self._file.write(memory_at(address, self.nbytes), self._offset)
-        self._tier.disk_write_bytes += self.nbytes
-        self._unsynced = True
-        self._settle(0, self.nbytes)
-
-    def _complete_write(self) -> None:
-        """Raises what the write raised, and again at each call, so that a bad copy never replaces the storage."""
-        if self._writing:
-            self._writing.result()
-            self._writing = None
-
-    def _end_write(self) -> None:
-        """For a write whose copy is no longer wanted."""
-        if self._writing and not self._writing.cancel():
-            wait([self._writing])
-        self._writing = None
-
-    def _settle(self, start: int, stop: int) -> None:
-        if not self._tier.cached:
-            self._file.uncache(self._offset + start, stop - start, self._unsynced)
-            self._unsynced = False
-
-
-class _MappedSlot(_DiskSlot):
-    def write(self, storage: UntypedStorage) -> None:
-        self._end_write()
-        self._unsynced = True
-        if not self.addressable:
-            self._write_from(storage.data_ptr())
-
-    def vacate(self, storage: UntypedStorage) -> None:
-        self._complete_write()
-        if not self.addressable:
-            swap(storage, self._bytes(0, self.nbytes).untyped_storage())
-            self.addressable = True
-        self._unmap(0, self.nbytes)
+        if not self._place.file.has_in_cache(self._place.offset):
+            self._place.file.read_ahead(self._place.offset, self.nbytes)
+        self._count(self.nbytes, is_write=False)
 
     def wait(self, storage: UntypedStorage) -> None:
-        self._advise(_MADV_POPULATE_READ, 0, self.nbytes)
+        self._place.advise(POPULATE_READ)
 
     def expect_write(self) -> None:
-        # Pages that were mapped for reading would each take a fault to become writable, ten times slower in all.
-        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
-        self._advise(_MADV_POPULATE_WRITE, 0, self.nbytes)
-        self._tier.disk_write_bytes += self.nbytes
-
-    def shed(self) -> None:
-        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
+        self.finish_copies()
+        if self.addressable:
+            # Pages that were mapped for reading would each take a fault to become writable, ten times slower in all.
+            self.shed()
+            self._place.advise(POPULATE_WRITE)
+            self._count(self.nbytes, is_write=True)
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
-        self._file.read_ahead(self._offset + start, min(self.nbytes - start, 4 * PIECE))
-        self._advise(_MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ, start, stop)
-        yield self._bytes(start, stop)
-        self._unsynced |= write
-        self._tier.disk_write_bytes += write * (stop - start)
-        self._unmap(start, stop)
-
-    def release(self) -> None:
-        self._advise(mmap.MADV_DONTNEED, 0, self.nbytes)
-        super().release()
-
-    def _bytes(self, start: int, stop: int) -> Tensor:
-        return torch.frombuffer(
-            self._segment.mapping, dtype=torch.uint8, offset=self._start + start, count=stop - start
-        )
-
-    def _unmap(self, start: int, stop: int) -> None:
-        self._advise(mmap.MADV_DONTNEED, start, stop)
-        self._settle(start, stop)
-
-    def _advise(self, advice: int, start: int, stop: int) -> None:
-        start -= start % mmap.PAGESIZE
-        try:
-            self._segment.mapping.madvise(advice, self._start + start, stop - start)
-        except OSError as error:
-            # Linux cannot populate before 5.14, and the pages then come one fault at a time.
-            if error.errno != errno.EINVAL:
-                raise self._file.unmappable() if error.errno == errno.EFAULT else error from None
+        place = self._place
+        place.file.read_ahead(place.offset + start, min(self.nbytes - start, 4 * PIECE))
+        place.advise(POPULATE_WRITE if write else POPULATE_READ, start, stop)
+        yield place.mapped(start, stop)
+        self._count(stop - start, is_write=False)
+        self._count(write * (stop - start), is_write=True)
+        place.advise(mmap.MADV_DONTNEED, start, stop)
 
 
-class _CopiedSlot(_DiskSlot):
+class _CopiedSlot(_FileSlot):
+    """Its copies run beside the operators. The host waits only where it needs one that has not ended."""
+
+    allocates_at_fetch = True
+    _arriving: UntypedStorage | None = None  # takes the mapping's place once it is filled
+    _keeps_mapping = False
+
     def write(self, storage: UntypedStorage) -> None:
-        self._end_write()
-        self._write(as_bytes(storage), 0)
+        self.write_behind(storage)
 
     def vacate(self, storage: UntypedStorage) -> None:
-        self._complete_write()
-        free(storage)
+        super().vacate(storage)
+        self._arriving, self._keeps_mapping = None, False
+
+    def keep_address(self) -> None:
+        self._keeps_mapping = True
+
+    def fetch(self, storage: UntypedStorage) -> None:
+        if self._keeps_mapping:
+            return self._place.advise(POPULATE_READ)
+        if self._tier.maps:
+            self.shed()
+            self._arriving = storage = _aligned_storage(self.nbytes)
+            self.addressable = False
+        else:
+            reallocate(storage, self.nbytes)
+        target = as_bytes(storage)
+        if target.is_cpu:  # The budget is checked against resident memory, so the pages are taken now.
+            target[:: mmap.PAGESIZE].zero_()
+        self._unfinished.append(self._start(range(self.nbytes), target, is_write=False))
 
     def wait(self, storage: UntypedStorage) -> None:
-        reallocate(storage, self.nbytes)
-        self._read(as_bytes(storage), 0)
+        self.finish_copies()
+        if self._arriving is not None:
+            swap(storage, self._arriving)
+            self._arriving = None
+
+    def expect_write(self) -> None:
+        self.finish_copies()
+
+    def release(self) -> None:
+        super().release()
+        self._arriving = None
 
     @contextmanager
     def window(self, start: int, stop: int, write: bool, on_host: bool = False) -> Iterator[Tensor]:
-        self._complete_write()
-        piece = torch.empty(stop - start, dtype=torch.uint8, device="cpu" if on_host else self._tier.device)
-        self._read(piece, start)
-        yield piece
-        if write:
-            self._write(piece, start)
+        yield from self.windows([range(start, stop)], write, on_host)
 
-    def _write(self, source: Tensor, start: int) -> None:
-        for offset in range(0, len(source), PIECE):
-            host = source[offset : offset + PIECE].cpu()
-            self._file.write(memory_at(host.data_ptr(), len(host)), self._offset + start + offset)
-        self._unsynced = True
-        self._tier.disk_write_bytes += len(source)
-        self._settle(start, start + len(source))
+    def windows(self, ranges: Sequence[range], write: bool, on_host: bool = False) -> Generator[Tensor, None, None]:
+        """On a GPU the next piece arrives and the last one leaves while this one is computed on."""
+        device, longest = self._tier.device, max(map(len, ranges))
+        if on_host or device.type == "cpu":
+            ring = [as_bytes(_aligned_storage(longest))]
+        else:
+            ring = [torch.empty(longest, dtype=torch.uint8, device=device) for _ in ranges[:WINDOW_PIECES]]
+        pieces = [ring[turn % len(ring)][: len(span)] for turn, span in enumerate(ranges)]
+        last: dict[int, Transfer] = {}  # by buffer
 
-    def _read(self, target: Tensor, start: int) -> None:
-        for offset in range(0, len(target), PIECE):
-            piece = target[offset : offset + PIECE]
-            host = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
-            self._file.read(memory_at(host.data_ptr(), len(host)), self._offset + start + offset)
-            if host is not piece:
-                piece.copy_(host)
-        self._settle(start, start + len(target))
+        def start(turn: int, is_write: bool) -> None:
+            if earlier := last.get(turn % len(ring)):
+                earlier.finish()
+            last[turn % len(ring)] = self._start(ranges[turn], pieces[turn], is_write)
+
+        try:
+            start(0, is_write=False)
+            for turn, piece in enumerate(pieces):
+                has_next = turn + 1 < len(pieces)
+                if has_next and len(ring) > 1:
+                    start(turn + 1, is_write=False)
+                last.pop(turn % len(ring)).finish()
+                yield piece
+                if write:
+                    start(turn, is_write=True)
+                if has_next and len(ring) == 1:
+                    start(turn + 1, is_write=False)
+        finally:
+            for transfer in last.values():
+                transfer.finish()
+
+
+def _aligned_storage(nbytes: int) -> UntypedStorage:
+    """Memory that the disk can fill with no copy. PyTorch cannot resize it."""
+    whole = UntypedStorage(nbytes + BLOCK, device="cpu")
+    start = -address_of(whole) % BLOCK
+    return whole[start : start + nbytes]

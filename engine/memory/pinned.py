@@ -2,14 +2,21 @@
 
 PyTorch rounds each pinned allocation up to a power of two. So RAM is pinned in pools of such a size, and a tensor that
 fits in no single free range takes several, also from different pools. No byte of a pool is lost that way.
+Where the driver pins no more, as under WSL, the further pools are ordinary RAM, whose copies make the host wait.
 """
 
+import logging
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from .process import trim_heap
+from .tier import untouched_memory
+
+log = logging.getLogger(__name__)
 
 _POOL = 256 * 2**20
 _ALIGNMENT = 512
@@ -25,13 +32,25 @@ class PinnedPools:
         self._pools: dict[int, Tensor] = {}
         self._free: list[Extent] = []  # by address, with neighbours joined
         self._next_number = self.pinned_bytes = self.used_bytes = self.peak_bytes = 0
+        self._can_pin = True
+
+    @property
+    def room_bytes(self) -> int:
+        return self.budget - self.used_bytes
+
+    def lend(self, nbytes: int) -> int:
+        """Take bytes out of the budget, for other memory, if no pool has them. Returns those to add to it again."""
+        size = _aligned(nbytes)
+        if self.pinned_bytes + size > self.budget:
+            return 0
+        self.budget -= size
+        return size
 
     def take(self, nbytes: int) -> list[Extent] | None:
-        """None if the budget or the driver does not allow it."""
-        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        """None if the budget does not allow it."""
+        if (size := _aligned(nbytes)) > self.room_bytes:
+            return None
         while self.used_bytes + size > self.pinned_bytes:
-            if self.used_bytes + size > self.budget:
-                return None
             self._add_pool()
         self.used_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
@@ -83,11 +102,15 @@ class PinnedPools:
 
     def _add_pool(self) -> None:
         length = min(_POOL, 1 << ((self.budget - self.pinned_bytes).bit_length() - 1))
+        trim_heap()  # Malloc may still hold the memory that was lent.
         with torch.inference_mode(False):  # A pool that validation opens is written to in training too.
-            pool = self._pin(length)
-        if pool is None:
-            self.budget = self.pinned_bytes
-            return
+            pool = self._pin(length) if self._can_pin else None
+            if pool is None:
+                if self._can_pin:
+                    log.warning(
+                        "The driver pins no more RAM. The rest of host_budget is ordinary RAM, which is slower."
+                    )
+                pool, self._can_pin = untouched_memory(length), False
         start = self._next_number * _STRIDE
         self._pools[self._next_number] = pool
         self._free.append((start, start + length))
@@ -97,3 +120,7 @@ class PinnedPools:
 
 def _length(extent: Extent) -> int:
     return extent[1] - extent[0]
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -1,130 +1,270 @@
-"""The file behind the disk tier. It never has a name, so it is private and goes with the process, even on SIGKILL."""
+"""A file for spilled tensors. It never has a name, so it is private and goes with the process, even on SIGKILL."""
 
+import ctypes
 import errno
+import fcntl
+import logging
+import mmap
 import os
-import re
+import resource
 import shutil
 import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from weakref import WeakSet
 
-from ..spec.budget import format_bytes
-from ..spec.errors import ConfigError, TightfitError
-from ..spec.paths import cache_folder, user_path
+import torch
+from torch import Tensor
 
-_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
-_ON_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "afs", "9p", "wekafs", "fuse.")
+from ..spec.budget import MIB, format_bytes
+from ..spec.errors import TightfitError
+from .ranges import PoolAllocator
 
+log = logging.getLogger(__name__)
 
-def choose_spill_dir(given: str | None) -> Path:
-    """The user's folder, or else the first usual place that is writable and on a disk of this machine."""
-    if given is not None:
-        return _checked(user_path(given))
-    for folder in (cache_folder(), Path("/var/tmp"), Path(tempfile.gettempdir()), Path.cwd()):
-        if not (filesystem_type(folder) or "").removesuffix("fuse.fuse-overlayfs").startswith(_ON_NETWORK):
-            with suppress(ConfigError):
-                return _checked(folder)
-    raise ConfigError(
-        "No writable folder on a local disk was found for the slow tier. Name one, on any disk, with spill_dir=DIR."
-    )
-
-
-def filesystem_type(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> str | None:
-    try:
-        lines = mounts.read_text(errors="replace").splitlines()
-    except OSError:
-        return None
-    types = {Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), f[1])): f[2] for f in map(str.split, lines)}
-    folder = folder.resolve()
-    return next((types[parent] for parent in (folder, *folder.parents) if parent in types), None)
+BLOCK = 4096  # Direct I/O takes addresses, offsets and lengths that are multiples of this.
+POPULATE_READ, POPULATE_WRITE = 22, 23  # advice that Python's mmap has no name for
+_HUGE_PAGE = 2 * MIB
+# The kernel maps this much around a page that is touched, so smaller places would bring their neighbours back.
+_FAULT_AROUND = 64 * 2**10
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-def _checked(folder: Path) -> Path:
-    if (kind := filesystem_type(folder)) in _IN_RAM:
-        raise ConfigError(
-            f"spill_dir={folder} is itself in RAM ({kind}), so spilling there frees no memory. Name a folder on a disk."
-        )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ConfigError(f"spill_dir={folder} cannot be written to ({error.strerror}). Name another folder.") from None
-    return folder
+class DiskFull(TightfitError):
+    status, exit_code = "infeasible", 3
+
+
+@dataclass(frozen=True)
+class _Segment:
+    offset: int
+    mapping: mmap.mmap
+    reserved: dict[int, int] = field(default_factory=dict)  # by their start, the lengths that have blocks on the disk
+
+
+@dataclass(frozen=True)
+class Place:
+    """A range of a spill file, which can also be reached through a mapping. It starts on a block of its own."""
+
+    file: "SpillFile"
+    segment: _Segment
+    start: int  # in the segment
+    nbytes: int
+
+    @property
+    def offset(self) -> int:
+        return self.segment.offset + self.start
+
+    def mapped(self, start: int, stop: int) -> Tensor:
+        return torch.frombuffer(self.segment.mapping, dtype=torch.uint8, offset=self.start + start, count=stop - start)
+
+    def advise(self, advice: int, start: int = 0, stop: int | None = None) -> None:
+        start -= start % mmap.PAGESIZE
+        try:
+            self.segment.mapping.madvise(advice, self.start + start, (stop or self.nbytes) - start)
+        except OSError as error:
+            # Linux cannot populate before 5.14, and the pages then come one fault at a time.
+            if error.errno == errno.EFAULT:  # Touching such pages would end the process with SIGBUS.
+                raise self.file.explain(OSError(errno.EIO, "it is full or does not answer")) from None
+            if error.errno != errno.EINVAL:
+                raise
 
 
 class SpillFile:
-    """Grows by holes: only the ranges that were written take disk space."""
+    """A place gets its blocks when it is taken, so a full disk shows before a write is queued."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.descriptor = self._file.fileno()
-        self._length = 0
+    _sharing = mmap.MAP_SHARED
 
-    def extend(self, nbytes: int) -> int:
-        """Add a range, and return its offset."""
-        try:
-            os.ftruncate(self.descriptor, self._length + nbytes)
-        except OSError as error:
-            raise self._explain(error) from None
-        self._length += nbytes
-        return self._length - nbytes
+    def __init__(self, folder: Path, is_cached: bool) -> None:
+        """Unless ``is_cached``, reads and writes bypass the page cache."""
+        self.folder, self.is_cached = folder, is_cached
+        self.descriptor = self._open()
+        self.is_direct = self.is_inherited = False
+        self.length = 0
+        self._segments: list[_Segment] = []
+        self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
+        self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+        _OPEN.add(self)
+        if not is_cached:
+            try:
+                fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                self.is_direct = True
+            except (AttributeError, OSError):
+                _warn_of_no_direct_io(folder)
+
+    def take(self, nbytes: int) -> Place:
+        segment, start = self._allocator(nbytes).take(nbytes)
+        if segment.reserved.get(start, 0) < nbytes:
+            try:
+                self._reserve(segment.offset + start, nbytes)
+            except OSError as error:
+                self._allocator(nbytes).give_back(segment, start, nbytes)
+                raise self.explain(error) from None
+            segment.reserved[start] = nbytes
+        return Place(self, segment, start, nbytes)
+
+    def give_back(self, place: Place) -> None:
+        self._allocator(place.nbytes).give_back(place.segment, place.start, place.nbytes)
 
     def write(self, data: memoryview, offset: int) -> None:
-        try:
-            while data:
-                count = os.pwrite(self.descriptor, data, offset)
-                data, offset = data[count:], offset + count
-        except OSError as error:
-            raise self._explain(error) from None
-
-    def write_zeros(self, nbytes: int, offset: int) -> None:
-        zeros = memoryview(bytes(min(nbytes, 2**21)))
-        for start in range(0, nbytes, len(zeros)):
-            self.write(zeros[: nbytes - start], offset + start)
+        assert not self.is_inherited, "a fork leaves its parent's file alone"
+        self._move(os.pwritev, data, offset)
 
     def read(self, into: memoryview, offset: int) -> None:
-        while into:
-            count = os.preadv(self.descriptor, [into], offset)
-            if not count:
-                raise TightfitError(f"The spill file in {self._folder} was cut short. Check that disk.")
-            into, offset = into[count:], offset + count
+        self._move(os.preadv, into, offset)
 
-    def is_cached(self, offset: int) -> bool:
-        """Whether the page cache is known to hold a page."""
+    def read_ahead(self, offset: int, nbytes: int) -> None:
+        """Into the page cache."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_WILLNEED)
+
+    def uncache(self, offset: int, nbytes: int, is_written: bool = True) -> None:
+        """Drop a range from the page cache, once it is on the disk."""
+        try:
+            if is_written:
+                os.fsync(self.descriptor)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            raise self.explain(error) from None
+
+    def has_in_cache(self, offset: int) -> bool:
         try:
             return os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) > 0
         except (AttributeError, OSError):
             return False
 
-    def read_ahead(self, offset: int, nbytes: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_WILLNEED)
-
-    def uncache(self, offset: int, nbytes: int, written: bool) -> None:
-        """Put a range on the disk itself and take it out of the page cache."""
-        if written:
-            os.fsync(self.descriptor)
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
-
-    def unmappable(self) -> TightfitError:
-        """For pages that the kernel cannot supply. Touching them would end the process with SIGBUS."""
-        return TightfitError(
-            f"The disk that holds spill_dir={self._folder} is full or does not answer, so tensors cannot be kept there "
-            f"({format_bytes(shutil.disk_usage(self._folder).free)} is free). "
-            "Free some space, set spill_dir to another disk, or raise the budget."
+    def explain(self, error: OSError) -> TightfitError:
+        disk = f"The disk that holds spill_dir={self.folder}"
+        if error.errno not in _NO_SPACE:
+            return TightfitError(
+                f"{disk} cannot keep tensors ({error.strerror}). Check that disk, or set spill_dir to another."
+            )
+        return DiskFull(
+            f"{disk} is full ({error.strerror}): the job needs more than the {format_bytes(disk_space(self.folder))} "
+            "that it can have there. Free some space, set spill_dir to a larger disk, or raise the budget."
         )
+
+    def keep_writes_private(self) -> None:
+        """From now on a write to a mapped place stays in its process, as one to ordinary memory does after a fork."""
+        while self._segments:
+            segment = self._segments.pop()
+            start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(segment.mapping)))
+            access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+            length, offset = ctypes.c_size_t(len(segment.mapping)), ctypes.c_int64(segment.offset)
+            _LIBC.mmap(start, length, access, kind, self.descriptor, offset)
 
     def close(self) -> None:
+        """Tensors on its mappings stay readable."""
+        self.keep_writes_private()
+        _OPEN.discard(self)
         self._file.close()
 
-    def _explain(self, error: OSError) -> Exception:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return error
-        taken, free = os.fstat(self.descriptor).st_blocks * 512, shutil.disk_usage(self._folder).free
-        return TightfitError(
-            f"The disk that holds spill_dir={self._folder} is full ({error.strerror}): the spill file has "
-            f"{format_bytes(taken)} and {format_bytes(free)} is free. "
-            "Free some space, set spill_dir to a larger disk, or raise the budget."
-        )
+    def _open(self) -> int:
+        self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
+        return self._file.fileno()
+
+    def _allocator(self, nbytes: int) -> PoolAllocator[_Segment]:
+        return self._small if nbytes < _HUGE_PAGE // 2 else self._large
+
+    def _grow(self, size: int, advice: int) -> tuple[_Segment, int]:
+        # Each mapping holds a file descriptor, so they grow with the file to stay few.
+        length = -(-max(size, 32 * MIB, self.length // 4) // _HUGE_PAGE) * _HUGE_PAGE
+        try:
+            self._extend(self.length + length)
+        except OSError as error:
+            raise self.explain(error) from None
+        segment = _Segment(self.length, mmap.mmap(self.descriptor, length, self._sharing, offset=self.length))
+        with suppress(OSError):
+            segment.mapping.madvise(advice)
+        self._segments.append(segment)
+        self.length += length
+        return segment, length
+
+    def _extend(self, length: int) -> None:
+        os.ftruncate(self.descriptor, length)
+
+    def _reserve(self, offset: int, nbytes: int) -> None:
+        """Not ``posix_fallocate``, which writes to every block where the file system cannot reserve them."""
+        span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
+        has_failed = hasattr(_LIBC, "fallocate") and _LIBC.fallocate(self.descriptor, 0, *span)
+        if has_failed and (number := ctypes.get_errno()) in _NO_SPACE:
+            raise OSError(number, os.strerror(number))
+
+    def _move(self, call: Callable[[int, Sequence[memoryview], int], int], memory: memoryview, offset: int) -> None:
+        was_direct, done = self.is_direct, 0
+        try:
+            while done < len(memory):
+                if not (count := call(self.descriptor, [memory[done:]], offset + done)):
+                    raise OSError(errno.EIO, "the spill file was cut short")
+                done += count
+        except OSError as error:
+            # A file system may take the flag and then refuse the request, or the memory that a driver has pinned.
+            if not (was_direct and error.errno in (errno.EINVAL, errno.EFAULT)):
+                raise self.explain(error) from None
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, 0)
+            self.is_direct = False
+            _warn_of_no_direct_io(self.folder)
+            self._move(call, memory, offset)
+        if not (self.is_cached or was_direct):
+            self.uncache(offset, len(memory), is_written=call is os.pwritev)
+
+
+class Void(SpillFile):
+    """Takes what a full disk cannot, and loses it: it reads as zeros. So work can go on, to show what it needs."""
+
+    _sharing = mmap.MAP_PRIVATE
+
+    def __init__(self) -> None:
+        super().__init__(Path("/dev"), is_cached=True)
+        self.peak_bytes = self._used_bytes = 0
+
+    def take(self, nbytes: int) -> Place:
+        self._used_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self._used_bytes)
+        return super().take(nbytes)
+
+    def give_back(self, place: Place) -> None:
+        self._used_bytes -= place.nbytes
+        super().give_back(place)
+
+    def uncache(self, offset: int, nbytes: int, is_written: bool = True) -> None:
+        pass
+
+    def _open(self) -> int:
+        self._file = open("/dev/zero", "r+b", buffering=0)  # noqa: SIM115
+        return self._file.fileno()
+
+    def _extend(self, length: int) -> None:
+        pass
+
+
+def disk_space(folder: Path, sharers: int = 1) -> int:
+    """What this process's spill files can take in all: what they have, and their part of what is free."""
+    taken = sum(os.fstat(file.descriptor).st_blocks * 512 for file in _OPEN if file.folder == folder)
+    space, largest_file = (
+        taken + shutil.disk_usage(folder).free // sharers,
+        resource.getrlimit(resource.RLIMIT_FSIZE)[0],
+    )
+    return space if largest_file == resource.RLIM_INFINITY else min(space, largest_file)
+
+
+@cache
+def _warn_of_no_direct_io(folder: Path) -> None:
+    log.warning(
+        "spill_dir=%s has no direct I/O, so each write is flushed through the page cache. That is slower.", folder
+    )
+
+
+def _after_fork() -> None:
+    for file in _OPEN:
+        file.keep_writes_private()
+        file.is_inherited = True
+
+
+_OPEN: WeakSet[SpillFile] = WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""The tier behind an accelerator: pinned host memory up to a budget, then the disk.
+"""The tiers behind an accelerator: pinned RAM up to a budget, then the disk.
 
 Copies run on two streams beside the compute stream, and only events order them, so the host waits only for
 bytes that it is to compute with itself.
@@ -13,44 +13,24 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..residency.trace import PIECE, WINDOW_PIECES
+from .disk import DiskTier
 from .pinned import Extent, PinnedPools
-from .tier import Slot, Tier, as_bytes, free, reallocate
+from .streams import Streams
+from .tier import Meter, Slot, as_bytes, copy_slot, free, reallocate
 
-Stream = Literal["compute", "upload", "download"]
 _PASSES_BETWEEN_REVIEWS = 2
 
 
-class Streams(Protocol):
-    """Queues of work that run in order, each at its own pace: CUDA's streams."""
-
-    def pinned(self, nbytes: int) -> Tensor | None:
-        """Host memory that copies can use while the host goes on, or None if no more can be had."""
-
-    def mark(self, stream: Stream) -> object:
-        """An event that comes when the stream has done all that it has been given so far."""
-
-    def wait(self, stream: Stream, event: object) -> None:
-        """Hold the stream's later work until the event."""
-
-    def wait_on_host(self, event: object) -> None:
-        """Return once the event has come."""
-
-    def copy(self, stream: Stream, target: Tensor, source: Tensor) -> None: ...
-
-    def unpin(self) -> None:
-        """Give the pinned memory that nothing refers to any more back to the system."""
-
-
 class StagedTier:
-    def __init__(self, device: torch.device, streams: Streams, host_budget: int, overflow: Tier) -> None:
-        self.device, self.streams, self._overflow = device, streams, overflow
-        self.pools = PinnedPools(streams.pinned, host_budget)
+    def __init__(self, device: torch.device, streams: Streams, ram_bytes: int, overflow: DiskTier) -> None:
+        self.device, self.streams, self.overflow = device, streams, overflow
+        self.ram, self.disk = Meter(), overflow.disk
+        self.pools = PinnedPools(streams.pinned, ram_bytes)
         self._slots: weakref.WeakSet[_PinnedSlot] = weakref.WeakSet()
         self._has_overflowed = False
         self._interval = self._passes_left = _PASSES_BETWEEN_REVIEWS
@@ -58,17 +38,20 @@ class StagedTier:
 
     @property
     def room_bytes(self) -> int:
-        return self.pools.budget - self.pools.used_bytes
+        return self.pools.room_bytes
 
     @property
     def disk_write_bytes(self) -> int:
-        return self._overflow.disk_write_bytes
+        return self.overflow.disk_write_bytes
 
-    def allocate(self, nbytes: int) -> Slot:
-        if (slot := self._pinned_slot(nbytes)) is not None:
+    def ram_has_room(self, nbytes: int) -> bool:
+        return nbytes <= self.room_bytes
+
+    def allocate(self, nbytes: int, to_disk: bool = False) -> Slot:
+        if not to_disk and (slot := self._pinned_slot(nbytes)) is not None:
             return slot
         self._has_overflowed = True
-        return self._overflow.allocate(nbytes)
+        return self.overflow.allocate(nbytes, to_disk=True)
 
     def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
         """Every few passes, fill the RAM that they left unused with what is on the disk, and unpin the rest."""
@@ -81,12 +64,13 @@ class StagedTier:
         moved: dict[Slot, Slot] = {}
         needed = pools.peak_bytes
         for slot in slots if self._has_overflowed else ():
-            if not isinstance(slot, _PinnedSlot) and needed + slot.nbytes <= pools.budget:
+            if slot.is_on_disk and needed + slot.nbytes <= pools.budget:
                 used = pools.used_bytes
                 if (pinned := self._pinned_slot(slot.nbytes)) is not None:
                     needed += pools.used_bytes - used
                     self._wait_for_copies()
-                    pinned.take_over(slot)
+                    copy_slot(slot, pinned)
+                    slot.release()
                     moved[slot] = pinned
         if pools.shrink(needed):
             self._wait_for_copies()
@@ -102,8 +86,8 @@ class StagedTier:
         for slot in list(self._slots):
             slot.release()
         self.pools.shrink(0)
+        self.overflow.close()
         self.streams.unpin()
-        self._overflow.close()
 
     def _pinned_slot(self, nbytes: int) -> "_PinnedSlot | None":
         if (extents := self.pools.take(nbytes)) is None:
@@ -123,6 +107,7 @@ class _PinnedSlot(Slot):
     def __init__(self, tier: StagedTier, extents: list[Extent], nbytes: int) -> None:
         self._tier, self._streams, self.nbytes = tier, tier.streams, nbytes
         self._occupy(extents)
+        tier.ram.take(nbytes)
         self._written: object = None
         self._fetched: object = None
         self._unawaited: list[object] = []  # copies that use the storage's memory
@@ -179,15 +164,9 @@ class _PinnedSlot(Slot):
 
     def release(self) -> None:
         self.finish_copies()
+        self._tier.ram.take(-self.nbytes if self._extents else 0)
         self._tier.pools.give_back(self._extents)
         self._occupy([])
-
-    def take_over(self, other: Slot) -> None:
-        """Copy another tier's slot on the host, and release it."""
-        for start in range(0, self.nbytes, PIECE):
-            with other.window(start, min(start + PIECE, self.nbytes), write=False, on_host=True) as piece:
-                self._fill(start, piece)
-        other.release()
 
     def leave_lost_pools(self) -> None:
         """Move the bytes that lie in a pool which was given up."""
@@ -251,6 +230,7 @@ class _PinnedSlot(Slot):
             streams.wait("download", streams.mark("compute"))  # The kernels that fill the source may still be queued.
             streams.copy("download", host, part)
         self._written = streams.mark("download")
+        self._tier.ram.written_bytes += len(source)
         return self._written
 
     def _upload(self, start: int, target: Tensor, after: object) -> object:
@@ -261,4 +241,5 @@ class _PinnedSlot(Slot):
             streams.wait("upload", streams.mark("compute"))  # Queued kernels may still use the target's memory.
             streams.copy("upload", part, host)
         self._fetched = streams.mark("upload")
+        self._tier.ram.read_bytes += len(target)
         return self._fetched

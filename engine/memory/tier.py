@@ -1,20 +1,35 @@
 """What the runtime asks of a slow tier, and the storage operations that every tier shares."""
 
 import ctypes
+import mmap
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..compat.memory import CAN_SWAP, bar_access, hollow, swap
+from ..residency.trace import PIECE
 
 ABSENT = "This tensor has left the device, and comes back at its next use by an operator."
 
-Region = TypeVar("Region")
+
+@dataclass
+class Meter:
+    """The bytes that went to one tier and came from it so far, and those that its slots hold."""
+
+    written_bytes: int = 0
+    read_bytes: int = 0
+    used_bytes: int = 0
+    peak_bytes: int = 0
+
+    def take(self, nbytes: int) -> None:
+        """Negative to give back."""
+        self.used_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
 
 
 class Slot(ABC):
@@ -25,6 +40,12 @@ class Slot(ABC):
     addressable = False
     # Whether ``fetch`` takes the storage's memory, and not only ``wait``.
     allocates_at_fetch = False
+    is_on_disk = False  # and not in RAM, which on the CPU is the page cache
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it belongs to the process that this one was forked from, and so can only be read."""
+        return False
 
     @abstractmethod
     def write(self, storage: UntypedStorage) -> None:
@@ -60,6 +81,9 @@ class Slot(ABC):
     def expect_write(self) -> None:  # noqa: B027
         """A hint that the storage, which is back, is about to be changed in place."""
 
+    def keep_address(self) -> None:  # noqa: B027
+        """An ``addressable`` storage's address was handed out, and must stay until the storage leaves again."""
+
     def shed(self) -> None:  # noqa: B027
         """Give back the memory that an absent storage took when it was used through its address."""
 
@@ -78,15 +102,23 @@ class Slot(ABC):
 
 
 class Tier(Protocol):
+    """All that is behind the device: RAM, and then the disk."""
+
+    ram: Meter
+    disk: Meter
+
     @property
     def disk_write_bytes(self) -> int:
-        """So far, whether or not the page cache has passed them on."""
+        """To the spill files so far, whether or not the page cache has passed them on."""
 
     @property
     def room_bytes(self) -> float:
-        """What it can still take without overflowing into a slower tier."""
+        """What it can still take before a pass with no plan had better recompute."""
 
-    def allocate(self, nbytes: int) -> Slot: ...
+    def ram_has_room(self, nbytes: int) -> bool: ...
+
+    def allocate(self, nbytes: int, to_disk: bool = False) -> Slot:
+        """A slot in RAM, unless that is full or the disk is asked for."""
 
     def end_pass(self, slots: Iterable[Slot]) -> dict[Slot, Slot]:
         """The tier may move any of these slots to faster memory. It returns the new slot for each that it did."""
@@ -94,54 +126,15 @@ class Tier(Protocol):
     def close(self) -> None: ...
 
 
-class PoolAllocator(Generic[Region]):
-    """Carve ranges out of large regions, and reuse those given back. Sizes fall in classes an eighth apart.
-
-    Before a region is added, the ranges that were given back are joined with their neighbours. What tracing left
-    behind in one size then serves the plan's tensors of another.
-    """
-
-    def __init__(self, alignment: int, grow: Callable[[int], tuple[Region, int]]) -> None:
-        self._alignment, self._grow = alignment, grow
-        self._spare: defaultdict[int, list[tuple[Region, int]]] = defaultdict(list)
-        self._tails: list[tuple[Region, int, int]] = []  # a region, and where a free range of it starts and stops
-
-    def take(self, nbytes: int) -> tuple[Region, int]:
-        """A region and an offset in it."""
-        size = self._class(nbytes)
-        if self._spare[size]:
-            return self._spare[size].pop()
-        if (place := self._carve(size)) or (self._join_spares() and (place := self._carve(size))):
-            return place
-        region, length = self._grow(size)
-        self._tails.append((region, size, length))
-        return region, 0
-
-    def give_back(self, region: Region, offset: int, nbytes: int) -> None:
-        self._spare[self._class(nbytes)].append((region, offset))
-
-    def _carve(self, size: int) -> tuple[Region, int] | None:
-        for place, (region, start, stop) in enumerate(self._tails):
-            if start + size <= stop:
-                self._tails[place : place + 1] = [(region, start + size, stop)] * (start + size < stop)
-                return region, start
-        return None
-
-    def _join_spares(self) -> bool:
-        spares = [(region, start, start + size) for size, places in self._spare.items() for region, start in places]
-        if not spares:
-            return False
-        joined: list[tuple[Region, int, int]] = []
-        for region, start, stop in sorted(spares + self._tails, key=lambda free: (id(free[0]), free[1])):
-            is_adjacent = bool(joined) and joined[-1][0] is region and joined[-1][2] == start
-            joined.append((region, joined.pop()[1] if is_adjacent else start, stop))
-        self._spare.clear()
-        self._tails = sorted(joined, key=lambda free: free[2] - free[1])
-        return True
-
-    def _class(self, nbytes: int) -> int:
-        step = max(self._alignment, 1 << max(nbytes.bit_length() - 4, 0))
-        return -(-nbytes // step) * step
+def copy_slot(source: Slot, target: Slot) -> None:
+    """On the host, a piece at a time. No queued copy may still use the target's memory."""
+    for start in range(0, source.nbytes, PIECE):
+        span = start, min(start + PIECE, source.nbytes)
+        with (
+            source.window(*span, write=False, on_host=True) as old,
+            target.window(*span, write=True, on_host=True) as new,
+        ):
+            new.copy_(old)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -151,6 +144,11 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 def memory_at(address: int, nbytes: int) -> memoryview:
     """Host memory for other libraries. ``Tensor.numpy()`` would mark its storage as fixed in size for good."""
     return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
+
+
+def untouched_memory(nbytes: int) -> Tensor:
+    """Pages of zeros in ordinary RAM, which are taken as they are written to and go back with the tensor."""
+    return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 def free(storage: UntypedStorage) -> None:

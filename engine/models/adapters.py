@@ -12,25 +12,21 @@ from torch import Tensor, nn
 
 from ..data.checks import import_extra, require_counts, require_fractions
 from ..data.corpus import listed
-from ..data.info import provided
+from ..data.info import NO_INFO, DataInfo
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
-from .kinds import has_adapter, is_transformers_model
+from .kinds import has_adapter, task_of
 from .nf4 import quantize_frozen_layers
 from .origin import origin_of
+from .saved_adapter import EXPORT_FIRST, fill, name_of, saved_config
+from .vocabulary import is_untrained
 
-Adapt = Callable[[nn.Module], nn.Module]
+Adapt = Callable[..., nn.Module]  # of a model and, optionally, data_info
 Targets = Sequence[str] | str | None
 
-# By the end of a class's name. With these three tasks, peft trains and saves the head by itself.
-_HEADED_TASKS = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-}
+_HEADED_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # With these, peft trains and saves the head by itself.
+_EVERY_LINEAR = "all-linear"
 _HEADS = ("classifier", "score", "qa_outputs")
-_SAME_ROW = 0.1  # Rows are the same if they differ by less than this share of their length.
-_ROWS_AT_ONCE = 1024
 
 
 def lora(
@@ -50,10 +46,10 @@ def qlora(
     return partial(_quantized, lora(r, alpha, dropout, targets))
 
 
-def _checked(targets: Targets) -> list[str] | str:
+def _checked(targets: Targets) -> list[str] | str | None:
     """A list of names, or a regular expression."""
-    if targets is None or targets == "all-linear":
-        return "all-linear"
+    if targets is None or targets == _EVERY_LINEAR:
+        return targets
     if isinstance(targets, list | tuple) and targets:
         return [str(name) for name in targets]
     if isinstance(targets, str):
@@ -64,17 +60,19 @@ def _checked(targets: Targets) -> list[str] | str:
     )
 
 
-def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) -> nn.Module:
+def _with_lora(
+    targets: list[str] | str | None, options: dict[str, Any], model: Any, data_info: DataInfo = NO_INFO
+) -> nn.Module:
     peft = import_extra("peft", "finetune", "An adapter")
     shed_library_pages()
     if has_adapter(model):
         raise ConfigError("model has an adapter already. Remove the adapter key to train that one.")
-    task = _task(model)
+    task = task_of(model).peft_type  # which tells AutoPeftModel the class to load
     # Frozen, a layer that was drawn at random would be another one when the adapter is loaded.
     drawn = [
         name
         for name in origin_of(model).drawn
-        if task not in _HEADED_TASKS.values() or not any(part.endswith(_HEADS) for part in name.split("."))
+        if task not in _HEADED_TASKS or not any(part.endswith(_HEADS) for part in name.split("."))
     ]
     names = [name for name, _ in model.named_modules()]
     kinds = dict.fromkeys(name.rpartition(".")[2] for name, layer in model.named_modules() if _is_layer(layer))
@@ -82,9 +80,16 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise ConfigError(f"adapter.targets: the model has no layer {target}. {advice}")
-    if task == "CAUSAL_LM" and (token := provided().end_token) is not None:
-        options = options | {"trainable_token_indices": _untrained_rows(model, token)}
-    config = peft.LoraConfig(task_type=task, target_modules=targets, modules_to_save=drawn or None, **options)
+    if saved := origin_of(model).adapter:
+        config = _to_go_on(saved, model, options)
+    else:
+        config = peft.LoraConfig(task_type=task, target_modules=_EVERY_LINEAR, **options)
+    config.target_modules = set(targets) if isinstance(targets, list) else targets or config.target_modules
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *drawn])) or None
+    rows = dict(config.trainable_token_indices or {})
+    for layer, tokens in _untrained_rows(model, config, data_info.end_token if task == "CAUSAL_LM" else None).items():
+        rows[layer] = list(dict.fromkeys([*rows.get(layer, ()), *tokens]))
+    config.trainable_token_indices = rows or None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft finds the right value by itself
@@ -94,24 +99,53 @@ def _with_lora(targets: list[str] | str, options: dict[str, Any], model: Any) ->
         raise ConfigError(f"The adapter does not fit the model: {cause}. Set adapter.targets. {advice}") from None
     for module in adapted.modules():
         _train_in_float32(module)
+    if saved:
+        fill(adapted, saved)
     return adapted
 
 
-def _untrained_rows(model: Any, token: int) -> dict[str, list[int]] | None:
-    """The head's row for a token that pretraining never saw, by layer, as peft takes it.
+def _to_go_on(folder: str, model: Any, options: dict[str, Any]) -> Any:
+    """The saved adapter's settings. Of the job's, only the dropout can change without undoing what it has learnt."""
+    config = saved_config(folder, model)
+    if config.peft_type != "LORA":
+        raise ConfigError(f"The adapter in {folder} is no LoRA. Set adapter=none to merge it and train every weight.")
+    if (options["r"], options["lora_alpha"]) != (config.r, config.lora_alpha):
+        raise ConfigError(
+            f"The adapter in {folder} cannot take adapter.r={options['r']} adapter.alpha={options['lora_alpha']:g}. "
+            f"Set its own, adapter.r={config.r} adapter.alpha={config.lora_alpha:g}, or {EXPORT_FIRST}."
+        )
+    config.lora_dropout = options["lora_dropout"]
+    return config
 
-    Such rows are all pushed the same way, so no change below the head can raise one of them above the others.
-    """
+
+def _untrained_rows(model: Any, config: Any, end_token: int | None) -> dict[str, list[int]]:
+    """By layer, as peft takes them: the rows of added tokens, and the head's for an end token that is new to it."""
+    new = origin_of(model).new_tokens
+    if not new and end_token is None:
+        return {}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if type(head) is not nn.Linear:
-        return None
-    with torch.no_grad():
-        row = head.weight[token].float()
-        distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(_ROWS_AT_ONCE)])
-        if int((distances <= _SAME_ROW * row.norm()).sum()) < 2:
-            return None
-    layer = embedding if embedding.weight is head.weight else head  # peft follows the tie
-    return {next(name for name, module in model.named_modules() if module is layer): [token]}
+    rows = {name_of(model, embedding): list(new)}
+    if type(head) is nn.Linear:
+        ends = [end_token] if end_token is not None and is_untrained(head.weight, end_token) else []
+        layer = embedding if embedding.weight is head.weight else head  # peft follows the tie
+        rows[name_of(model, layer)] = [*new, *ends]
+    rows = {layer: tokens for layer, tokens in rows.items() if tokens}
+    if rows and head is not None and embedding.weight is head.weight:
+        both = name_of(model, embedding), name_of(model, head)
+        if _is_trained(both[0], config) != _is_trained(both[1], config):
+            raise ConfigError(
+                f"The data has tokens that the model must learn, and the adapter has only one of {' and '.join(both)}, "
+                "which share their weight. Put both in adapter.targets, or neither."
+            )
+    return {layer: tokens for layer, tokens in rows.items() if not _is_trained(layer, config)}
+
+
+def _is_trained(layer: str, config: Any) -> bool:
+    """Whether the adapter can change each of the layer's rows as it is."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    is_whole = any(f".{layer}".endswith(f".{name}") for name in config.modules_to_save or ())
+    return is_whole or bool(check_target_module_exists(config, layer))
 
 
 def _train_in_float32(module: nn.Module) -> None:
@@ -143,19 +177,8 @@ def _is_layer(module: nn.Module) -> bool:
     return isinstance(weight, nn.Parameter) and not nn.parameter.is_lazy(weight) and weight.dim() > 1
 
 
-def _task(model: Any) -> str | None:
-    """What tells AutoPeftModel which class to load."""
-    if not is_transformers_model(model):
-        return None
-    if headed := [task for ending, task in _HEADED_TASKS.items() if type(model).__name__.endswith(ending)]:
-        return headed[0]
-    if model.can_generate() and model.main_input_name == "input_ids":
-        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    return None
-
-
-def _quantized(adapt: Adapt, model: nn.Module) -> nn.Module:
-    adapted = adapt(model)  # in place, and first, since peft knows the layers by their class
+def _quantized(adapt: Adapt, model: nn.Module, data_info: DataInfo = NO_INFO) -> nn.Module:
+    adapted = adapt(model, data_info)  # in place, and first, since peft knows the layers by their class
     if not quantize_frozen_layers(model):
         raise ConfigError("adapter=qlora finds no frozen linear layer to keep in 4 bits. Use adapter=lora.")
     return adapted

@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
-import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,66 +13,75 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ..compat.pretrained import attention_kind
-from ..data.info import LABELS_FILE, DataInfo, providing
+from ..data.info import DataInfo, Saved
+from ..spec.adapter_folder import adapter_settings
 from ..spec.errors import ConfigError
 from ..spec.job import Job
+from ..tasks.catalog import task_for
 from .kinds import base_of, is_transformers_model
+from .origin import note_origin, origin_of
+from .saved_adapter import EXPORT_FIRST, merged
+from .vocabulary import fit_vocabulary
 
 
 def load_data(job: Job) -> Any:
-    """What the data target returns. For saved weights, classes keep the numbers that they were trained with."""
-    labels = []
-    if job.weights and (job.weights / LABELS_FILE).exists():
-        labels = json.loads((job.weights / LABELS_FILE).read_bytes())
-    with providing(DataInfo(labels=tuple(labels))):
-        return job.data()
+    """What the data target returns."""
+    return _offering(job.data, saved=_saved(job))()
 
 
 def assemble(job: Job, info: DataInfo) -> nn.Module:
     """The job's model, fitted to the data's classes, with its adapter."""
     adapt = job.adapter() if job.adapter else None  # first, so that a bad key is found before a long download
-    with providing(info):
-        model = job.model()
+    model, task = _offering(job.model, data_info=info, saved=_saved(job))(), task_for(info)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model returned a {type(model).__name__}. Its _target_ must return an nn.Module.")
     # from_pretrained returns a model in eval mode. One that has only parts in it, such as frozen norms, means it.
     if not model.training:
         model.train()
     if is_transformers_model(base_of(model)):
-        _check_sizes(base_of(model), info)
+        fit_vocabulary(base_of(model), info, job.weights)
+        if adapt is None and (saved := origin_of(model).adapter):
+            model = merged(model, saved)
+        task.check(base_of(model))
     if info.is_packed:
         _check_packing(model, info.vocabulary)
-    if adapt is None:
-        return model
-    with providing(info if _may_train_tokens(job) else replace(info, end_token=None)):
-        return adapt(model)
+    if adapt is not None:
+        model = _adapted(model, adapt, job, info)
+    if job.weights is None and (left := next(filter(None, (origin_of(m).adapter for m in model.modules())), None)):
+        raise ConfigError(f"Your own _target_ leaves out the adapter in {left}. Load it there, or {EXPORT_FIRST}.")
+    task.prepare(model)
+    return model
 
 
-def _may_train_tokens(job: Job) -> bool:
-    """An adapter that is loaded or resumed trains a token's row only if it did when it was saved."""
-    saved, names = job.weights or job.resume, []
-    for file in saved.rglob("*.safetensors") if saved else ():
+def _saved(job: Job) -> Saved | None:
+    return Saved(job.weights, job.command == "predict", job.prompt) if job.weights else None
+
+
+def _offering(target: Callable[..., Any], **offers: Any) -> Callable[..., Any]:
+    """The target, with those of the arguments that it has a parameter for."""
+    takes = inspect.signature(target).parameters
+    return partial(target, **{name: value for name, value in offers.items() if name in takes})
+
+
+def _adapted(model: nn.Module, adapt: Callable[..., Any], job: Job, info: DataInfo) -> nn.Module:
+    """An adapter that is loaded or resumed has rows for the tokens that it had when it was saved, and no others."""
+    if job.weights and adapter_settings(job.weights) is not None:
+        note_origin(model, adapter=str(job.weights), class_orders={})
+    if job.weights or not _may_train_tokens(job.resume):
+        note_origin(model, new_tokens=())
+        info = replace(info, end_token=None)
+    return _offering(adapt, data_info=info)(model)
+
+
+def _may_train_tokens(resumed: Path | None) -> bool:
+    names = []
+    for file in resumed.rglob("*.safetensors") if resumed else ():
         with (
             contextlib.suppress(OSError, SafetensorError),
             safe_open(file, "numpy") as tensors,
         ):  # Loading reports those.
             names += tensors.keys()
     return not names or any("trainable_tokens" in name for name in names)
-
-
-def _check_sizes(model: Any, info: DataInfo) -> None:
-    """A token or a label out of range would fail inside a kernel, and on CUDA without saying why."""
-    known = getattr(model.config.get_text_config(), "vocab_size", info.vocabulary)
-    if known < info.vocabulary:
-        raise ConfigError(
-            f"The data has token {info.vocabulary - 1:,}, but the model knows {known:,} tokens. "
-            "Set model.tokenizer to the model's own."
-        )
-    if type(model).__name__.endswith("Classification") and model.config.num_labels < len(info.labels):
-        raise ConfigError(
-            f"The data has {len(info.labels)} classes, but the model has {model.config.num_labels}. "
-            f"Give it num_labels={len(info.labels)}."
-        )
 
 
 def _check_packing(model: Any, vocabulary: int) -> None:

@@ -1,8 +1,8 @@
 """Hugging Face models, in training mode and without the key-value cache that only generation uses."""
 
+import logging
+import re
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,92 +11,104 @@ from torch import nn
 from ..compat.pretrained import config_attribute
 from ..data import hub
 from ..data.checks import require_choice, require_counts
-from ..data.info import DataInfo, provided
+from ..data.info import NO_INFO, DataInfo, Saved
 from ..data.labels import loosely
 from ..data.records import shown
 from ..memory.process import shed_library_pages
+from ..profiling.shape_only import needs_values
+from ..spec.adapter_folder import adapter_settings, base_name
 from ..spec.errors import ConfigError
 from ..spec.paths import user_path
-from .origin import Origin, note_origin
+from ..tasks.catalog import MODEL_TASKS, TASKS, task_for
+from ..tasks.language import CausalLM, MaskedLM
+from ..tasks.task import Task
+from .origin import note_origin
 
-AUTO_CLASSES = {
-    "causal_lm": "AutoModelForCausalLM",
-    "masked_lm": "AutoModelForMaskedLM",
-    "seq2seq_lm": "AutoModelForSeq2SeqLM",
-    "sequence_classification": "AutoModelForSequenceClassification",
-    "token_classification": "AutoModelForTokenClassification",
-    "question_answering": "AutoModelForQuestionAnswering",
-    "image_classification": "AutoModelForImageClassification",
-}
 DTYPES = ("float32", "bfloat16", "float16", "auto")
 _OF_THE_DATA = ("id2label", "label2id", "problem_type", "pad_token_id")  # in a classifier's configuration
 
 
 def load(
     name: str | None,
-    task: str = "causal_lm",
+    task: str | None = None,
     pretrained: bool = True,
     config: Mapping[str, Any] | None = None,
     context: int | None = None,
     tokenizer: str | None = None,
     dtype: str = "float32",
+    data_info: DataInfo = NO_INFO,
+    saved: Saved | None = None,
 ) -> nn.Module:
-    """A model from the hub or a folder, with ``config`` laid over its own.
+    """A model from the hub or a folder, with ``config`` laid over its own. Of an adapter's folder, its base.
 
     ``context`` and ``tokenizer`` describe the rows that it trains on: the data options read them.
+    Without a ``task``, it gets the head for the data's.
     """
-    name = hub.source("model.name", name)
-    require_choice("model.task", task, AUTO_CLASSES)
+    is_whole = saved and saved.predicts and (saved.folder / "config.json").exists()  # and so needs no base
+    name = hub.source("model.name", saved.folder if saved and is_whole else name)
+    purpose = _task(task, data_info)
+    task_for(data_info).check_config(config or {})
     require_choice("model.dtype", dtype, DTYPES)
-    if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
-        raise ConfigError(
-            f"model.name={name} holds an adapter, not a model. Go on with its run by resume=RUN, "
-            "or name a folder that peft's merge_and_unload() has been saved to."
-        )
+    adapter = name if pretrained and adapter_settings(name) is not None else None
+    name, orders = base_name(name), {}
     if dtype != "auto" and {"dtype", "torch_dtype"} & {*(config or {})}:
         raise ConfigError("model.config sets a dtype, which model.dtype decides. Set that key in its place.")
     transformers = hub.import_transformers()
+    if saved:
+        hide_load_report()
     with hub.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _configure(settings, config or {}, context)
+        _configure(settings, config or {}, (data_info.context or None) if context is None else context)
         new_head, own_classes = "num_labels" in (config or {}), _classes(settings)
-        if task.endswith("_classification") and provided().labels:
-            _fit_to_classes(settings, provided(), config or {})
+        if purpose.head_settings():
+            _fit_head(settings, purpose, config or {})
             new_head = True
-        builder = _builder(transformers, settings, task)
-        if pretrained:
+        builder = _builder(transformers, settings, purpose)
+        if pretrained and needs_values():
             model, drawn = _with_weights(builder, name, settings, dtype, new_head)
             if new_head and len(own_classes) == settings.num_labels:
-                drawn = tuple(sorted({*drawn, *_reorder_head(model, own_classes, _classes(settings))}))
+                orders = _reorder_head(model, own_classes, _classes(settings))
         else:
             own = settings.dtype or torch.float32
             model, drawn = builder.from_config(settings, dtype=own if dtype == "auto" else getattr(torch, dtype)), ()
-    return _ready(
-        model, task, Origin(bool(pretrained), drawn, None if tokenizer is None else str(user_path(tokenizer)))
-    )
+    drawn, tokenizer = tuple(sorted({*drawn, *orders})), None if tokenizer is None else str(user_path(tokenizer))
+    note_origin(model, drawn=drawn, tokenizer=tokenizer, adapter=adapter, class_orders=orders)
+    return _ready(model, purpose, bool(pretrained))
 
 
 def untrained(family: str, task: str, vocabulary: int, context: int, config: Mapping[str, Any]) -> nn.Module:
     """Random weights for a model type such as ``gpt2``, sized by ``config``. It needs no download."""
-    require_choice("model.task", task, AUTO_CLASSES)
+    purpose = _task(task, NO_INFO)
     require_counts("model", vocabulary=vocabulary)
     transformers = hub.import_transformers()
     require_choice("model.family", family, list(transformers.CONFIG_MAPPING.keys()))
     settings = transformers.AutoConfig.for_model(family, vocab_size=vocabulary, bos_token_id=0, eos_token_id=0)
     _configure(settings, config, context)
-    builder = _builder(transformers, settings, task)
+    builder = _builder(transformers, settings, purpose)
     try:
         model = builder.from_config(settings, dtype=torch.float32)
     except ValueError as error:
         raise ConfigError(f"model.config does not make a {family} model: {error}") from None
-    return _ready(model, task, Origin(is_pretrained=False))
+    return _ready(model, purpose, is_pretrained=False)
 
 
-def _ready(model: Any, task: str, origin: Origin) -> nn.Module:
+def hide_load_report() -> None:
+    """transformers would warn that a head is untrained, just before it gets its saved weights."""
+    # With a higher level in place of a filter, it would warn of every layer that is not sharded.
+    logging.getLogger("transformers.modeling_utils").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def _task(name: str | None, info: DataInfo) -> Task:
+    if name is not None:
+        require_choice("model.task", name, MODEL_TASKS)
+    return TASKS[name or info.task or CausalLM.name](info)
+
+
+def _ready(model: Any, task: Task, is_pretrained: bool) -> nn.Module:
     # transformers cannot tell the loss from a name such as GPT2LMHeadModel, and warns before it picks this one.
-    if task == "causal_lm" and getattr(model, "loss_type", "") is None:
-        model.loss_type = "ForCausalLM"
-    note_origin(model, replace(origin, use_cache=getattr(model.config, "use_cache", None)))
+    if isinstance(task, CausalLM) and getattr(model, "loss_type", "") is None:
+        model.loss_type = task.head
+    note_origin(model, is_pretrained=is_pretrained, use_cache=getattr(model.config, "use_cache", None))
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     shed_library_pages()
@@ -125,14 +137,14 @@ def _classes(settings: Any) -> list[str]:
     return [loosely(str(name)) for _, name in sorted((settings.id2label or {}).items())]
 
 
-def _reorder_head(model: Any, before: list[str], after: list[str]) -> list[str]:
-    """Move each output to where its class now is. Returns the head's name if it changed."""
+def _reorder_head(model: Any, before: list[str], after: list[str]) -> dict[str, list[int]]:
+    """Move each output to where its class now is. Returns that order by the head's name, if it changed."""
     known = {name: number for number, name in enumerate(before)}
     sources = [known.pop(name, None) for name in after]
     spare = iter(sorted({*range(len(before))} - {*sources}))
     order = [next(spare) if source is None else source for source in sources]
     if order == sorted(order):
-        return []
+        return {}
     heads = [(name, layer) for name, layer in model.named_modules() if getattr(layer, "out_features", 0) == len(order)]
     if not heads:
         raise ConfigError(f"The model's classes cannot be put in another order. Set data.labels=[{','.join(before)}].")
@@ -140,20 +152,20 @@ def _reorder_head(model: Any, before: list[str], after: list[str]) -> list[str]:
     with torch.no_grad():
         for weight in head.parameters():
             weight.copy_(weight[order])
-    return [name]
+    return {name: order}
 
 
-def _fit_to_classes(settings: Any, info: DataInfo, overrides: Mapping[str, Any]) -> None:
+def _fit_head(settings: Any, task: Task, overrides: Mapping[str, Any]) -> None:
     """A head that model.config has sized keeps its size."""
     asked = {key: getattr(settings, key) for key in overrides if key in _OF_THE_DATA}
-    if "num_labels" not in overrides or settings.num_labels == len(info.labels):
-        settings.num_labels = len(info.labels)
-        settings.id2label = dict(enumerate(info.labels))
-        settings.label2id = {name: number for number, name in enumerate(info.labels)}
-    settings.problem_type = "single_label_classification"
+    wanted = task.head_settings()
+    names = wanted.pop("id2label", None)
+    if names and ("num_labels" not in overrides or settings.num_labels == len(names)):
+        wanted |= {"num_labels": len(names), "id2label": names, "label2id": {name: n for n, name in names.items()}}
+    settings.update(wanted)
     # A decoder classifies a text by its last token that is not this one.
-    if info.padding is not None:
-        settings.get_text_config().pad_token_id = info.padding
+    if task.info.padding is not None:
+        settings.get_text_config().pad_token_id = task.info.padding
     for key, value in asked.items():
         if value != getattr(settings, key):
             raise ConfigError(
@@ -162,12 +174,17 @@ def _fit_to_classes(settings: Any, info: DataInfo, overrides: Mapping[str, Any])
             )
 
 
-def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None) -> None:
+def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None = None) -> None:
     for key, value in overrides.items():
         key = config_attribute(settings, key)
         if not hasattr(settings, key):
             require_choice("model.config", key, sorted(settings.to_dict()))
-        setattr(settings, key, value)
+        if key in settings.sub_configs and isinstance(value, Mapping):
+            _configure(getattr(settings, key), value)
+        elif key == "id2label" and isinstance(value, Mapping) and all(str(number).isdigit() for number in value):
+            settings.id2label = {int(number): name for number, name in value.items()}  # A job file's keys are text.
+        else:
+            setattr(settings, key, value)
     if context is not None:
         require_counts("model", context=context)
         limit = getattr(settings, "max_position_embeddings", None) or 0
@@ -175,17 +192,19 @@ def _configure(settings: Any, overrides: Mapping[str, Any], context: int | None)
             raise ConfigError(f"model.context={context} is more than the model's {limit} positions. Lower it.")
 
 
-def _builder(transformers: Any, settings: Any, task: str) -> Any:
-    tasks = [key for key in AUTO_CLASSES if type(settings) in _model_types(transformers, key)]
+def _builder(transformers: Any, settings: Any, task: Task) -> Any:
+    heads = {kind.head for kind in MODEL_TASKS.values() if type(settings) in _model_types(transformers, kind.head)}
     # An encoder has a causal head too, but sees the tokens that it should predict, and would learn to copy them.
-    if "masked_lm" in tasks and "causal_lm" in tasks and not getattr(settings, "is_decoder", False):
-        tasks.remove("causal_lm")
-    if task not in tasks:
-        fix = f"Set model.task to {' or '.join(tasks)}." if tasks else "Build it with a _target_ of your own."
-        raise ConfigError(f"model.task={task} does not suit a {settings.model_type} model. {fix}")
-    return getattr(transformers, AUTO_CLASSES[task])
+    if MaskedLM.head in heads and not getattr(settings, "is_decoder", False):
+        heads.discard(CausalLM.head)
+    if task.head not in heads:
+        names = [name for name, kind in MODEL_TASKS.items() if kind.head in heads]
+        fix = f"Set model.task to {' or '.join(names)}." if names else "Build it with a _target_ of your own."
+        own = CausalLM.name if isinstance(task, CausalLM) else task.name
+        raise ConfigError(f"model.task={own} does not suit a {settings.model_type} model. {fix}")
+    return getattr(transformers, f"AutoModel{task.head}")
 
 
-def _model_types(transformers: Any, task: str) -> Any:
-    table = "SEQ_TO_SEQ_CAUSAL_LM" if task == "seq2seq_lm" else task.upper()
-    return getattr(transformers, f"MODEL_FOR_{table}_MAPPING")
+def _model_types(transformers: Any, head: str) -> Any:
+    table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head.replace("Seq2Seq", "SeqToSeqCausal")).upper()
+    return getattr(transformers, f"MODEL_{table}_MAPPING")

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..compat.patching import replaced
 from ..data.checks import import_extra
+from ..profiling.shape_only import needs_values
 from .kinds import is_transformers_model
 
 BLOCK = 64  # weights that share a scale
@@ -29,7 +30,7 @@ class NF4Linear(nn.Module):
         to_nf4 = import_extra("torchao.quantization", "finetune", "adapter=qlora").to_nf4
         self.out_features, self.in_features = weight.shape
         scale_block = math.gcd(weight.numel() // BLOCK, _SCALE_BLOCK)
-        with replaced(sys.modules[to_nf4.__module__], {"CHUNK_SIZE": _CHUNK}):
+        with replaced(sys.modules[to_nf4.__module__], {"CHUNK_SIZE": _CHUNK if needs_values() else weight.numel()}):
             # In float32, since the factors overflow float16.
             packed = to_nf4(weight.detach().float().contiguous(), BLOCK, scale_block)
         self.codes = nn.Parameter(packed.quantized_data, requires_grad=False)
@@ -71,6 +72,13 @@ class _Product(torch.autograd.Function):
 def _unpack(codes: Tensor, scales: Tensor, factors: Tensor, mean: Tensor, pairs: Tensor) -> Tensor:
     levels = pairs.index_select(0, codes.int()).view(-1, BLOCK)
     return levels * (scales / factors + mean).view(-1, 1).to(pairs.dtype)
+
+
+def count_weights(model: nn.Module) -> int:
+    """As many as the model had before any was packed."""
+    packed = [layer for layer in model.modules() if isinstance(layer, NF4Linear)]
+    saved = sum(layer.in_features * layer.out_features - sum(part.numel() for part in layer.parts) for layer in packed)
+    return sum(weight.numel() for weight in model.parameters()) + saved
 
 
 def quantize_frozen_layers(model: Any) -> int:

@@ -8,7 +8,7 @@ from torch import nn
 from ..data.checks import require_choice, require_counts
 from ..memory.process import shed_library_pages
 from ..spec.errors import ConfigError
-from .origin import Origin, note_origin
+from .origin import note_origin
 
 # In training these return extra logits beside the main ones, which no loss of (output, target) takes.
 AUXILIARY_HEADS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
@@ -59,7 +59,7 @@ def _fit_head(model: nn.Module, num_classes: int) -> None:
     if outputs != num_classes:
         fresh = nn.Linear(inputs, num_classes) if isinstance(head, nn.Linear) else nn.Conv2d(inputs, num_classes, 1)
         model.set_submodule(path, fresh)
-        note_origin(model, Origin(drawn=(path,)))
+        note_origin(model, drawn=(path,))
 
 
 def _fit_stem(model: Any, channels: int) -> None:

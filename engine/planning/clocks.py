@@ -1,9 +1,12 @@
-"""The four clocks of a step: the host, the kernels, and each way of the link to the slow tier."""
+"""The five clocks of a step: the host, the kernels, each way of the link between the device and RAM, and the disk."""
 
 from collections.abc import Sequence
 
 from ..residency.trace import piece_bytes
 from .costs import Costs
+
+# Of a request. Several are in flight at once, so it delays each and takes none of the disk's time.
+_DISK_LATENCY = 2e-4
 
 
 class Clocks:
@@ -11,17 +14,17 @@ class Clocks:
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
-        self.host = self.compute = self.upload = self.download = 0.0
+        self.host = self.compute = self.upload = self.download = self.disk = 0.0
         self.stalled = 0.0  # how long kernels have waited for copies
 
     @property
     def now(self) -> float:
         """The earliest that a kernel issued now could start."""
-        return max(self.host, self.compute)
+        return self.host if self.host > self.compute else self.compute
 
     def run(self, host_seconds: float, kernel_seconds: float) -> None:
         self.host += host_seconds
-        self.compute = max(self.host, self.compute) + kernel_seconds
+        self.compute = (self.host if self.host > self.compute else self.compute) + kernel_seconds
         if not self._costs.overlaps:
             self.host = self.compute
 
@@ -35,26 +38,33 @@ class Clocks:
             self.stalled += until - self.now
             self.run(0.0, until - self.now)
 
-    def start_download(self, nbytes: int) -> float:
+    def start_download(self, nbytes: int, on_disk: bool) -> float:
         """Returns when it ends. It starts after the kernels that have been issued."""
         self.host += self._costs.host.transfer
         self.download = max(self.download, self.now) + self._costs.download_seconds(nbytes)
-        return self.download
+        if on_disk and not self._costs.overlaps:
+            self.wait(self.download)
+        return max(self.download, self._use_disk(nbytes * on_disk))
 
-    def start_upload(self, nbytes: int, after: float) -> float:
+    def start_upload(self, nbytes: int, after: float, on_disk: bool) -> float:
+        """``after`` is when its download ends. The disk's own queue already keeps the two in order."""
         self.host += self._costs.host.transfer
-        self.upload = max(self.upload, self.now, after) + self._costs.upload_seconds(nbytes)
+        self.upload = max(self.upload, self.now, after * (not on_disk)) + self._costs.upload_seconds(nbytes)
         if not self._costs.overlaps:
             self.wait(self.upload)
-        return self.upload
+        return max(self.upload, self._use_disk(nbytes * on_disk))
 
-    def stream(self, read: Sequence[int], written: Sequence[int], after: float = 0.0) -> None:
-        """Absent tensors of these sizes go through the device in pieces, and the kernels wait for the last."""
+    def stream(self, read: Sequence[int], written: Sequence[int], disk_bytes: int, after: float = 0.0) -> None:
+        """Absent tensors of these sizes go through the device in pieces, and the kernels wait for the last.
+
+        ``disk_bytes`` is what the disk reads and writes for that.
+        """
         costs, sizes = self._costs, (*read, *written)
         if not sizes:
             return
-        started, host_seconds = self.now, stream_host_seconds(costs, read, written)
-        self.host += host_seconds
+        started, on_disk_until = self.now, self._use_disk(disk_bytes)
+        self.wait(on_disk_until * (not costs.overlaps))
+        self.host += stream_host_seconds(costs, read, written)
         if not costs.overlaps:
             self.wait(self.now + sum(sizes) / costs.stream)
             return
@@ -64,7 +74,14 @@ class Clocks:
         if written:
             leaving = max(self.download, first + turn / costs.upload) + sum(written) / costs.download
             self.download = max(leaving, self.upload + turn * len(written) / len(sizes) / costs.download)
-        self.wait(max(self.upload, self.download) if written else self.upload)
+        self.wait(max(self.upload, self.download * bool(written), on_disk_until))
+
+    def _use_disk(self, nbytes: int) -> float:
+        """Reads and writes share one queue, which runs beside the kernels on the CPU too."""
+        if not nbytes:
+            return 0.0
+        self.disk = max(self.disk, self.now) + nbytes / self._costs.disk
+        return self.disk + _DISK_LATENCY
 
 
 def stream_host_seconds(costs: Costs, read: Sequence[int], written: Sequence[int]) -> float:

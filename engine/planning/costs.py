@@ -1,10 +1,11 @@
 """What moving bytes, doing arithmetic and running Python cost on one machine."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..residency.trace import Operator, piece_bytes
+from ..spec.cards import Card
 
 
 class HostCosts(NamedTuple):
@@ -22,9 +23,9 @@ class HostCosts(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    upload: float  # bytes per second, from the slow tier to the device
+    upload: float  # bytes per second, from RAM to the device; on the CPU, from the page cache
     download: float
-    stream: float  # bytes per second added by updating a tensor on the slow tier instead of on the device
+    stream: float  # bytes per second added by updating a tensor in RAM instead of on the device
     memory: float  # bytes per second that a kernel reads and writes
     flops: float
     launch: float = 0.0  # seconds that timing a kernel on a GPU adds to it
@@ -33,12 +34,21 @@ class Costs:
     overlaps: bool = False  # whether kernels and transfers are queued, and run beside each other and the host
     spare_core: bool = False  # whether the operators leave a core free, for writing to the slow tier
     copies_replays: bool = False  # whether a replay's result is copied into place, and so is there twice
+    host_bytes: float = math.inf  # what RAM can hold for the device; on the CPU, the page cache that is free
+    disk: float = math.inf  # bytes per second, reads and writes together
+    card: Card | None = None  # if set, a product's rate depends on its type, and ``flops`` is that of 16 bits
 
     def upload_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.upload
 
     def download_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.download
+
+    def slowed_by_disk(self, stored: float) -> "Costs":
+        """The average rates of copies when so many bytes are off the device, and the disk has what RAM cannot hold."""
+        share = 1 - self.host_bytes / max(stored, 1)
+        rate = self.disk / (2 * share) if share > 0 else math.inf  # Each way gets half of the disk's time.
+        return replace(self, upload=min(self.upload, rate), download=min(self.download, rate))
 
     def kernel_seconds(self, flops: float, nbytes: float) -> float:
         """A kernel takes the longer of its arithmetic and of its bytes read and written."""

@@ -1,6 +1,5 @@
 """Run a plan over a trace, through the ledger that training uses, with clocks in place of the tensors."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,8 @@ from ..residency.plan import Plan
 from ..residency.trace import Kind, Operator, Trace, window_bytes
 from .clocks import Clocks
 from .costs import Costs
+
+_SUMMED = ("seconds", "stalled_seconds", "uploaded_bytes", "downloaded_bytes", "disk_read_bytes", "disk_write_bytes")
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,28 @@ class Outcome:
     stalled_seconds: float  # for which kernels wait for copies
     uploaded_bytes: int
     downloaded_bytes: int
+    host_bytes: int  # the peak of the copies in RAM
+    disk_bytes: int  # and of those on the disk
+    disk_read_bytes: int  # the part of ``uploaded_bytes`` that comes from the disk
+    disk_write_bytes: int
+
+    def after(self, earlier: "Outcome", times: int) -> "Outcome":
+        """With the time and the copies of so many earlier passes added."""
+        return replace(self, **{name: getattr(self, name) + times * getattr(earlier, name) for name in _SUMMED})
 
 
 def simulate(trace: Trace, plan: Plan, costs: Costs, explain: bool = False) -> Outcome:
     """``explain`` also fills ``at_peak``, at some cost in time."""
     outcome = _Simulation(trace, plan, costs).run(None)
     return _Simulation(trace, plan, costs).run(outcome.peak_position) if explain else outcome
+
+
+def resident_by_kind(trace: Trace, plan: Plan, costs: Costs, positions: Sequence[int]) -> list[dict[Kind, int]]:
+    """The bytes that are on the device at each of these operators."""
+    simulation = _Simulation(trace, plan, costs)
+    simulation.samples = {position: {} for position in positions}
+    simulation.run(None)
+    return list(simulation.samples.values())
 
 
 class _Simulation:
@@ -44,8 +61,12 @@ class _Simulation:
         self.copies_replays = costs.copies_replays
         self.is_watched = not plan.is_empty or plan.step_in_backward or trace.whole is not None
         self.highest = self.uploaded = self.downloaded = 0
+        self.homes: dict[Value, bool] = {}  # for each value that has a copy, whether that is on the disk
+        self.stored, self.most_stored = [0, 0], [0, 0]  # bytes in RAM and on the disk
+        self.disk_read = self.disk_written = 0
         self.copied: dict[Value, float] = {}  # when a value's last copy, either way, ends
-        self.values = [Value(storage.nbytes) for storage in trace.storages]
+        self.samples: dict[int, dict[Kind, int]] = {}  # to be filled, by position
+        self.values = [self._new_value(index) for index in range(len(trace.storages))]
         self.ledger.follow(plan)
         for index in trace.persistent:
             self._enter(index)
@@ -74,10 +95,16 @@ class _Simulation:
             at_peak=higher.at_peak,
         )
 
+    def _new_value(self, index: int) -> Value:
+        value = Value(self.trace.storages[index].nbytes)
+        value.to_disk = index in self.plan.on_disk
+        return value
+
     def _enter(self, index: int) -> None:
         value = self.values[index]
         if index in self.plan.absent:
             value.saved, value.queue = True, self.ledger.streamed
+            self._is_on_disk(value)
         else:
             self.ledger.add(value, self.ledger.persistent if self.trace.storages[index].movable else None)
 
@@ -89,7 +116,7 @@ class _Simulation:
         ledger.end_pass()
         for index, value in enumerate(self.values):
             if not value.live:
-                self.values[index] = Value(value.nbytes)
+                self.values[index] = self._new_value(index)
                 if index in persistent:
                     self._enter(index)
         self.clocks.synchronize()  # The loop reads the loss.
@@ -97,22 +124,23 @@ class _Simulation:
     def _step(self, explain_at: int | None) -> Outcome:
         ledger, clocks, own = self.ledger, self.clocks, max(self.trace.seconds, 1e-12)
         started, timeline, at_peak, peak_position, finished = clocks.now, [], {}, 0, True
-        self.highest = self.uploaded = self.downloaded = ledger.forced_bytes = 0
+        self.highest = self.uploaded = self.downloaded = self.disk_read = self.disk_written = ledger.forced_bytes = 0
         ledger.replay_seconds = clocks.stalled = 0.0
         self._arrange()
         for position, operator in enumerate(self.trace.operators):
-            if position not in self.plan.actions and self._passes_view(operator):
-                timeline.append(ledger.resident_bytes)
-                continue
             ledger.peak_bytes, before = 0, self.highest
-            self._act(position)
-            self._operator(operator, self.plan.records(position))
-            timeline.append(max(ledger.peak_bytes, ledger.resident_bytes))
-            self.highest = max(self.highest, timeline[-1])
-            if self.highest > before:
-                peak_position = position
+            if position in self.plan.actions:
+                self._act(position)
+            is_recorded = self.plan.records(position) and not operator.is_view
+            if is_recorded or not self._runs_plainly(operator):
+                self._operator(operator, is_recorded)
+            timeline.append(nbytes := max(ledger.peak_bytes, ledger.resident_bytes))
+            if nbytes > self.highest or self.highest > before:
+                self.highest, peak_position = max(self.highest, nbytes), position
             if position == explain_at:
                 at_peak = self._by_kind()
+            if position in self.samples:
+                self.samples[position] = self._by_kind()
             for index in operator.frees:
                 ledger.release(self.values[index])
             if ledger.replay_seconds > self.plan.max_recompute * own:
@@ -133,6 +161,10 @@ class _Simulation:
             stalled_seconds=clocks.stalled,
             uploaded_bytes=self.uploaded,
             downloaded_bytes=self.downloaded,
+            host_bytes=self.most_stored[False],
+            disk_bytes=self.most_stored[True],
+            disk_read_bytes=self.disk_read,
+            disk_write_bytes=self.disk_written,
         )
 
     def _arrange(self) -> None:
@@ -148,14 +180,25 @@ class _Simulation:
         for action, index in self.plan.actions.get(position, ()):
             getattr(self.ledger, action)(self.values[index])
 
-    def _passes_view(self, operator: Operator) -> bool:
-        """The fast path for a view, which changes nothing but the host's clock. Half of all operators are views."""
-        if operator.makes or operator.writes or operator.streams or operator.frees or operator.waits:
+    def _runs_plainly(self, operator: Operator) -> bool:
+        """The fast path, for an operator whose inputs are resident and stay as they are, and whose outputs fit."""
+        ledger, values, storages = self.ledger, self.values, self.trace.storages
+        if operator.writes or operator.streams or operator.waits:
             return False
+        needed = ledger.resident_bytes + operator.workspace
+        for index in operator.makes:
+            needed += values[index].nbytes
         for index in operator.reads:
-            if not (value := self.values[index]).resident or value.pending:
+            if not (value := values[index]).resident or value.pending:
                 return False
-            self.ledger.touch(value)
+        if needed > ledger.limit:
+            return False
+        for index in operator.makes:
+            ledger.add(values[index], ledger.transient if storages[index].movable else None)
+        ledger.clock += operator.seconds
+        for index in operator.reads:
+            ledger.touch(values[index])
+        self.highest = max(self.highest, needed)
         self.clocks.run(self.costs.issue_seconds(operator, self.is_watched), operator.seconds)
         return True
 
@@ -211,14 +254,28 @@ class _Simulation:
         self.ledger.unlock(held)
         read = [value.nbytes for index, value in absent.items() if index not in operator.writes]
         written = [value.nbytes for index, value in absent.items() if index in operator.writes]
-        self.clocks.stream(read, written, max((self.copied.get(value, 0.0) for value in absent.values()), default=0.0))
+        on_disk = {index: value.nbytes for index, value in absent.items() if self._is_on_disk(value)}
+        disk_read, disk_written = sum(on_disk.values()), sum(on_disk.get(index, 0) for index in operator.writes)
+        after = max((self.copied.get(value, 0.0) for value in absent.values()), default=0.0)
+        self.clocks.stream(read, written, disk_read + disk_written, after)
         self.uploaded += sum(read) + sum(written)
         self.downloaded += sum(written)
+        self.disk_read += disk_read
+        self.disk_written += disk_written
+
+    def _is_on_disk(self, value: Value) -> bool:
+        """A value takes its place at its first copy, and keeps it while it lives. What RAM cannot hold overflows."""
+        if (on_disk := self.homes.get(value)) is None:
+            on_disk = self.homes[value] = value.to_disk or self.stored[False] + value.nbytes > self.costs.host_bytes
+            self.stored[on_disk] += value.nbytes
+            self.most_stored[on_disk] = max(self.most_stored[on_disk], self.stored[on_disk])
+        return on_disk
 
     def _by_kind(self) -> dict[Kind, int]:
         totals = dict.fromkeys(Kind, 0)
         for value, storage in zip(self.values, self.trace.storages, strict=True):
-            totals[storage.kind] += value.nbytes if value.resident else 0
+            if value.resident:
+                totals[storage.kind] += value.nbytes
         return totals
 
     # The ledger's backend
@@ -227,11 +284,12 @@ class _Simulation:
         return 0
 
     def spill_room(self) -> float:
-        return math.inf
+        return self.costs.host_bytes - self.stored[False]
 
     def save(self, value: Value) -> None:
-        self.copied[value] = self.clocks.start_download(value.nbytes)
+        self.copied[value] = self.clocks.start_download(value.nbytes, self._is_on_disk(value))
         self.downloaded += value.nbytes
+        self.disk_written += value.nbytes * self._is_on_disk(value)
 
     def spill(self, value: Value) -> None:
         if not value.saved:
@@ -240,14 +298,18 @@ class _Simulation:
         self.drop(value)
 
     def fetch(self, value: Value) -> None:
-        self.copied[value] = self.clocks.start_upload(value.nbytes, self.copied.get(value, 0.0))
+        after = self.copied.get(value, 0.0)
+        self.copied[value] = self.clocks.start_upload(value.nbytes, after, self._is_on_disk(value))
         self.uploaded += value.nbytes
+        self.disk_read += value.nbytes * self._is_on_disk(value)
 
     def yet_to_take(self, value: Value) -> int:
         return 0
 
     def wait(self, value: Value) -> None:
-        self.clocks.wait(self.copied.get(value, 0.0))
+        self.clocks.wait(until := self.copied.get(value, 0.0))
+        if self.homes.get(value):  # No stream can wait for the disk, so the host does.
+            self.clocks.host = max(self.clocks.host, until)
 
     def drop(self, value: Value) -> None:
         self.clocks.run(self.costs.host.free, 0.0)
@@ -255,6 +317,8 @@ class _Simulation:
     def forget(self, value: Value) -> None:
         if value.resident:
             self.wait(value)
+        if value in self.homes:
+            self.stored[self.homes.pop(value)] -= value.nbytes
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
         made = sum(value.nbytes for value in recipe.outputs) - sum(value.nbytes for value in consumed)

@@ -6,6 +6,7 @@ process. So passes can be traced ahead of training without having to be undone.
 
 import ctypes
 import fcntl
+import gc
 import mmap
 import os
 import pickle
@@ -22,11 +23,11 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from ..memory.process import mappings
+from ..memory.process import die_with_parent, mappings
 
 T = TypeVar("T")
 
-_PR_SET_PDEATHSIG, _OMP_PAUSE_HARD = 1, 2
+_OMP_PAUSE_HARD = 2
 # A fork has only the thread that called it. One that sleeps this long is taken to wait for another, which is gone.
 _STALLED_SECONDS = 5
 
@@ -64,10 +65,11 @@ def call_in_fork(function: Callable[[], T], may_wait: bool = False) -> T | None:
 
 def _serve(function: Callable[[], object], descriptor: int, may_use_threads: bool) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _detach_files(kept=descriptor)
         _protect_shared_memory()
+        gc.freeze()  # A collection writes to every object, whose page would then be copied.
         if not may_use_threads:
             torch.set_num_threads(1)
         result = function()
@@ -109,7 +111,7 @@ def _answers(child: int, descriptor: int) -> bool:
         state, *fields = Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()
         ticks, before = int(fields[10]) + int(fields[11]), ticks  # of CPU time
         # It may wait for a program that it has started, such as a compiler.
-        has_children = any(file.read_text() for file in Path(f"/proc/{child}/task/{child}").glob("children"))
+        has_children = any(file.read_text() for file in Path(f"/proc/{child}/task").glob("*/children"))
         asleep = asleep + 1 if state == "S" and ticks == before and not has_children else 0
         if asleep >= _STALLED_SECONDS:
             return False

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+from ..runtime.operators import map_tensors
+from ..spec.cards import Card
 
 # A GPU's autocast runs these in float32, and the CPU's does not.
 _IN_FLOAT32 = {
@@ -21,12 +25,21 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class GpuOperators(TorchFunctionMode):
+    def __init__(self, card: Card | None) -> None:
+        super().__init__()
+        has_bfloat16 = card is None or card.is_ampere_or_later
+        self._stand_ins: dict[Any, Callable[..., Tensor]] = {
+            F.dropout: _dropout,
+            F.scaled_dot_product_attention: _attention if has_bfloat16 else _attention_before_ampere,
+        }
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         if getattr(func, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled("cpu"):
-            args = tuple(item.float() if isinstance(item, Tensor) and item.dtype in _HALVES else item for item in args)
-        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
+            args, kwargs = map_tensors((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t)
+        return self._stand_ins.get(func, func)(*args, **kwargs)
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -49,4 +62,10 @@ def _attention(
     return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
 
-_STAND_INS: dict[Any, Callable[..., Tensor]] = {F.dropout: _dropout, F.scaled_dot_product_attention: _attention}
+def _attention_before_ampere(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """No fused kernel takes bfloat16 there, so PyTorch writes out every score."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    if dtype is not torch.bfloat16:
+        return _attention(query, *args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(query, *args, **kwargs)

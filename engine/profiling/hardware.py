@@ -1,8 +1,14 @@
 """Measure what transfers and arithmetic cost on this machine, and remember it in the user's cache."""
 
+import math
+import os
+import platform
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,20 +18,24 @@ import torch
 from ..compat.memory import CAN_SWAP
 from ..memory.available import usable_cores
 from ..memory.device import Device
-from ..memory.tier import Slot, Tier
+from ..memory.disk import DiskTier
+from ..memory.spill_dir import choose_spill_dir
+from ..memory.tier import Slot, Tier, memory_at, untouched_memory
 from ..planning.costs import Costs
 from ..residency.trace import PIECE
 from ..spec.errors import TightfitError
 from ..spec.options import Hardware, MemoryOptions
+from ..spec.words import SECONDS_A_DAY
 from .cache import recall, remember
 
 _PROBE = 2 * PIECE
 _ROUNDS = 4
 # Transfers go round more slots than the processor's cache holds, as a job's do.
 _SLOTS = 12
-_FORMAT = 3
+_FORMAT = 4
 # The first few jobs each measure, and the best rates stay, so that one busy moment does not spoil every later plan.
 _JOBS = 5
+_DISK_PROBES, _SLOW_DISK = 24, 0.5e9
 _RATES = ("upload", "download", "stream", "memory", "flops")
 # For what a description of another GPU leaves out: operations for each byte of its memory, and PCIe 4.0's link.
 _USUAL_INTENSITY, _USUAL_LINK_GBPS = 200, 24.0
@@ -44,15 +54,59 @@ def machine_costs(device: Device, options: MemoryOptions) -> Costs:
     return costs
 
 
+def disk_speed(options: MemoryOptions) -> float:
+    """Bytes per second, reads and writes together, of the disk itself."""
+    if options.hardware.disk_gbps is not None:
+        return options.hardware.disk_gbps * 1e9
+    try:
+        return _speed_of(choose_spill_dir(options.spill_dir))
+    except TightfitError:  # A job that needs the disk is told what is wrong with it then.
+        return _SLOW_DISK
+
+
+@cache
+def _speed_of(folder: Path) -> float:
+    """The best of the last few figures. One a day is added, since all may be from a time when the disk was busy."""
+
+    def parse(stored: dict) -> tuple[list[float], float]:
+        return list(map(float, stored["speeds"])), float(stored["time"])
+
+    key = (_FORMAT, platform.node(), folder.stat().st_dev)
+    speeds, measured_at = recall("disks", key, parse) or ([], 0.0)
+    if len(speeds) < _JOBS or abs(time.time() - measured_at) > SECONDS_A_DAY:
+        speeds = [*speeds, _measure_disk(folder)][-_JOBS:]
+        remember("disks", key, {"speeds": speeds, "time": time.time()})
+    return max(speeds)
+
+
+def _measure_disk(folder: Path) -> float:
+    """Blocks that were written before, as a job's are from its second step on, and bytes that do not compress."""
+    memory = untouched_memory(PIECE)
+    memory_at(memory.data_ptr(), PIECE)[:] = os.urandom(PIECE)
+    with closing(DiskTier(memory.device, str(folder))) as tier:
+        places = [tier.take(PIECE, is_cached=False) for _ in range(_DISK_PROBES)]
+
+        def seconds(is_write: bool) -> float:
+            started = time.monotonic()
+            for transfer in [tier.transfers.start(place, range(PIECE), memory, is_write) for place in places]:
+                transfer.finish()
+            return time.monotonic() - started
+
+        seconds(is_write=True)
+        return 2 * PIECE * len(places) / (seconds(is_write=True) + seconds(is_write=False))
+
+
 def _described(given: Hardware) -> Costs:
-    memory = given.memory_gbps * 1e9 if given.memory_gbps else (given.tflops or 0) * 1e12 / _USUAL_INTENSITY
-    flops = given.tflops * 1e12 if given.tflops else memory * _USUAL_INTENSITY
-    link = (given.upload_gbps or given.download_gbps or _USUAL_LINK_GBPS) * 1e9
-    return Costs(link, link, link, memory, flops, overlaps=True)
+    card = given.card
+    memory, flops = (given.memory_gbps or 0) * 1e9, (given.tflops or 0) * 1e12
+    memory = memory or (card.bandwidth if card else flops / _USUAL_INTENSITY)
+    flops = flops or (card.flops() if card else memory * _USUAL_INTENSITY)
+    link = (card.link_gbps if card else given.upload_gbps or given.download_gbps or _USUAL_LINK_GBPS) * 1e9
+    return Costs(link, link, link, memory, flops, overlaps=True, card=None if given.tflops else card)
 
 
 def _remembered(device: Device, options: MemoryOptions) -> Costs:
-    key = (_FORMAT, device.name, torch.__version__, options.spill_dir, options.spill_cache, options.host_budget)
+    key = (_FORMAT, device.name, torch.__version__, options.spill_dir, options.host_budget)
 
     def parse(stored: dict) -> tuple[Costs, int]:
         figures: dict[str, Any] = {name: float(stored[name]) for name in (*_RATES, "launch")}
@@ -63,8 +117,12 @@ def _remembered(device: Device, options: MemoryOptions) -> Costs:
         return earlier
     costs = _measure_kernels(device)
     try:
-        with closing(device.open_tier(options)) as tier:
-            costs = (_measure_link if device.overlaps else _measure_disk)(device, tier, costs)
+        if device.overlaps:
+            with closing(device.open_tier(options)) as tier:
+                costs = _measure_link(device, tier, costs)
+        else:
+            with closing(DiskTier(device.torch_device, options.spill_dir, ram_bytes=math.inf)) as files:
+                costs = _measure_page_cache(device, files, costs)
     except TightfitError:
         return costs  # A job that never spills needs no disk, and one that does is told what is wrong with it then.
     if earlier:
@@ -86,10 +144,11 @@ def _measure_kernels(device: Device) -> Costs:
     return Costs(memory / 2, memory / 2, memory / 2, memory, flops, launch, overlaps=device.overlaps)
 
 
-def _measure_disk(device: Device, tier: Tier, costs: Costs) -> Costs:
+def _measure_page_cache(device: Device, tier: Tier, costs: Costs) -> Costs:
     slots = [tier.allocate(_PROBE) for _ in range(_SLOTS)]
     for slot in slots:
         slot.write_zeros()
+        slot.finish_copies()
 
     def update_in_place(slot: Slot) -> None:
         with slot.window(0, _PROBE, write=True) as piece:
@@ -108,7 +167,10 @@ def _measure_disk(device: Device, tier: Tier, costs: Costs) -> Costs:
 
 def _measure_link(device: Device, tier: Tier, costs: Costs) -> Costs:
     """Both ways at once, as in a step: they share the host's memory, and are slower together than alone."""
-    nbytes = 2 * _PROBE
+    nbytes = int(min(2 * _PROBE, tier.room_bytes // PIECE * PIECE // 2))
+    if not nbytes:  # The probes would go to the disk.
+        link = _USUAL_LINK_GBPS * 1e9
+        return replace(costs, upload=link, download=link, stream=link)
     leaving, arriving = (torch.ones(nbytes // 4, device=device.torch_device).untyped_storage() for _ in range(2))
     out, back = tier.allocate(nbytes), tier.allocate(nbytes)
     back.write(arriving)

@@ -1,10 +1,12 @@
 """The time of a kernel that is not timed: from its arithmetic, and from the bytes that it reads and writes."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..compat.kernel_kinds import ATTENTION
+from ..compat.kernel_kinds import ATTENTION, GROUPED_MATMUL
 from ..planning.costs import Costs
 from ..runtime.events import Event
 from ..runtime.operators import is_plain, tensors_in
@@ -19,7 +21,18 @@ _ATTENTION_EFFICIENCY = 0.5  # as a share of a matrix product's rate
 def modelled_seconds(event: Event, costs: Costs) -> float:
     if "empty" in event.info.base or not (event.made or event.written):
         return 0.0
-    return costs.kernel_seconds(_flops(event), _traffic(event))
+    flops = _flops(event)
+    if flops and costs.card:
+        flops *= costs.flops / costs.card.flops(_arithmetic(event))
+    return costs.kernel_seconds(flops, _traffic(event))
+
+
+def _arithmetic(event: Event) -> str:
+    """The type that a product computes in. By default PyTorch allows TF32 for convolutions alone."""
+    dtype = next(tensors_in(event.args)).dtype
+    backends: Any = torch.backends
+    kernels = backends.cudnn.conv if "conv" in event.info.base else backends.cuda.matmul
+    return "tf32" if dtype is torch.float32 and kernels.fp32_precision == "tf32" else str(dtype).removeprefix("torch.")
 
 
 def _flops(event: Event) -> float:
@@ -27,6 +40,9 @@ def _flops(event: Event) -> float:
 
     if event.info.base.startswith(ATTENTION):
         return _attention_flops(event) / _ATTENTION_EFFICIENCY
+    if event.info.base == GROUPED_MATMUL:  # The groups divide a matrix of two dimensions among them.
+        left, right = event.args[:2]
+        return 2 * math.prod(left.shape[-right.dim() :]) * right.shape[-1]
     count = flop_registry.get(event.info.func.overloadpacket)
     return count(*event.args, **event.kwargs, out_val=event.result) if count else 0
 

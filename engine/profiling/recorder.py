@@ -46,13 +46,16 @@ class Recorder:
         self._unit = -1
         self._visited: dict[int, None] = {}
         self._sequence_numbers: list[int] = []  # of autograd, at each forward operator
+        self._node: int | None = None  # that backward ran last
         self._is_half = False
         self._views = 0
         self.in_backward = False
-        self._reads_data = False
+        self._reads_data = self._reads_activations = False
 
     def escape(self) -> None:
+        """Python has seen a tensor's values."""
         self._reads_data = True
+        self._reads_activations |= self.in_backward or len(self._visited) > 1
 
     def operator(self, event: Event) -> None:
         if event.info.name in HIDDEN_VIEWS:
@@ -70,15 +73,17 @@ class Recorder:
             needs=self._name(event.recipe.inputs) if event.recipe else None,
             packing=event.packing,
             views=self._views,
+            is_opaque=event.info.may_write_unseen,
             waits=event.info.reads_data,
             unit=self._unit,
             backward=self.in_backward,
         )
         self._views = 0
-        self._reads_data |= event.info.reads_data
+        if event.info.reads_data:
+            self.escape()
         self._is_half |= getattr(event.result, "dtype", None) in (torch.float16, torch.bfloat16)
         if event.estimate:
-            operator.workspace = event.estimate.workspace
+            operator.workspace, operator.workspace_bound = event.estimate.workspace, event.estimate.workspace_bound
             if self._is_modelled or event.estimate.seconds is None:
                 operator.seconds = modelled_seconds(event, self._costs)
             else:
@@ -120,9 +125,9 @@ class Recorder:
         for operator, estimate in self._timed:
             operator.seconds = estimate.seconds or 0.0
         units = [self._units[unit] for unit in order]
-        return Trace(
-            self._storages, self._operators, units, self._parameters, is_half=self._is_half, reads_data=self._reads_data
-        )
+        trace = Trace(self._storages, self._operators, units, self._parameters, is_half=self._is_half)
+        trace.reads_data, trace.reads_activations = self._reads_data, self._reads_activations
+        return trace
 
     def _name(self, values: Sequence[Value]) -> tuple[int, ...]:
         for value in values:
@@ -134,14 +139,22 @@ class Recorder:
         return tuple(self._indices[value] for value in values)
 
     def _locate(self, reads: tuple[int, ...]) -> None:
+        holders = next((units for index in reads if (units := self._storages[index].units)), None)
         if self.in_backward:
-            node = running_node_number()
+            node, before = running_node_number(), self._node
+            self._node = node
+            if node is not None and node == before:  # A compiled graph is one node, which may span many units.
+                self._unit = holders[-1] if holders and self._unit not in holders else self._unit
+                return
             position = len(self._operators) if node is None else bisect_right(self._sequence_numbers, node)
             if position < len(self._sequence_numbers):
                 self._unit = self._operators[position].unit
             return
         self._sequence_numbers.append(next_node_number())
-        holders = next((units for index in reads if (units := self._storages[index].units)), None)
         if holders and self._unit not in holders:
             self._unit = next((unit for unit in holders if unit not in self._visited), holders[-1])
             self._visited[self._unit] = None
+            for earlier in reversed(self._operators):  # Compiled code allocates a kernel's outputs just before it.
+                if earlier.name != "aten.empty_strided.default" or set(earlier.makes).isdisjoint(reads):
+                    break
+                earlier.unit = self._unit

@@ -6,19 +6,22 @@ A share and a slowdown are measured against plain training, whose operators may 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 from torch import Tensor
 
 from ..compat.dispatch import without_modes
 from ..compat.tensors import storage_of
 from ..residency.graph import Recipe, Value
-from ..residency.trace import Trace
+from ..residency.trace import Operator, Trace
 from ..runtime.events import Event
 from ..runtime.operators import OperatorInfo, map_tensors, tensors_in
 from ..runtime.runtime import Runtime
 from ..runtime.storages import Holding
-from ..runtime.tiling.deferred import Contents, Deferred
+from ..runtime.tiling.deferred import Contents, Deferred, Source
+from ..runtime.tiling.sweep import Sweep
+from ..runtime.workspace import SWEEP
+from .pricing import modelled_seconds
 from .recorder import Recorder
 
 
@@ -33,18 +36,20 @@ class TilingRecorder(Recorder):
         self._filled: dict[Value, Value] = {}  # for a real storage, the deferred result that it has come to hold
         self._dying: list[Value] = []
         self._dead: set[Value] = set()
+        self._held: WeakSet[Source] = WeakSet()  # those that plain training would still have
+        self._lasting = set(runtime.weights)
+        self._seconds: dict[Sweep, float] = {}
         self._tiler.witness = self
 
     def operator(self, event: Event) -> None:
-        if self._tiler.is_in_tiles:
-            # Count the chain's locked tensors as read, or a plan would evict the logits between two tiles.
-            event.reads = list(dict.fromkeys((*event.reads, *self._tiler.held)))
-        else:
+        if not self._tiler.is_in_tiles:
             self._catch_up()
             reads, written, made = map(self._in_whole, (event.reads, event.written, event.made))
             recipe = event.recipe and Recipe(self._in_whole(event.recipe.inputs))
             self._whole.operator(replace(event, reads=reads, written=written, made=made, recipe=recipe))
         super().operator(event)
+        if event.info.name.startswith(SWEEP):
+            self._price(self._operators[-1], event)
 
     def gradient_ready(self, parameter: int, gradient: Sequence[Value]) -> None:
         self._catch_up()
@@ -63,9 +68,10 @@ class TilingRecorder(Recorder):
     def untiled(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         with self._runtime.interceptor.paused():
             self._catch_up()
-            if isinstance(result, Deferred) and result.contents not in self._deferred:
-                value = self._deferred[result.contents] = Value(result.contents.nbytes, Holding())
-                finalize(result.contents, self._on_collected, value)
+            for contents in (tensor.contents for tensor in tensors_in(result) if isinstance(tensor, Deferred)):
+                if contents not in self._deferred:
+                    value = self._deferred[contents] = Value(contents.nbytes, Holding())
+                    finalize(contents, self._on_collected, value)
             reads, results = self._values_of((*args, *kwargs.values())), self._values_of(result)
             with without_modes():
                 args, kwargs, result = map_tensors((args, kwargs, result), Deferred.meta, Deferred)
@@ -79,6 +85,21 @@ class TilingRecorder(Recorder):
         if contents in self._deferred and (real := self._runtime.storages.find(storage_of(contents.elements))):
             self._dying += self._in_whole([real])  # whatever it was written over
             self._filled[real] = self._deferred[contents]
+
+    def held(self, source: Source) -> None:
+        if self._runtime.storages.find(source.storage) not in self._lasting:
+            self._held.add(source)
+
+    def _price(self, operator: Operator, event: Event) -> None:
+        """A sweep that was not timed takes what its operators would take whole, beside the copying of its results."""
+        sweep: Sweep = event.args[0]
+        if sweep not in self._seconds:
+            events = (replace(node.event, made=event.made) for node in sweep.nodes if node.event)
+            self._seconds[sweep] = sum(modelled_seconds(each, self._costs) for each in events)
+        if self._is_modelled or not (event.estimate and event.estimate.seconds):
+            operator.seconds += self._seconds[sweep]
+        if self._costs.overlaps:  # Each tile of each node is a view and a kernel.
+            operator.host_seconds = 2 * sweep.tiles * len(sweep.nodes) * self._costs.host.operator
 
     def _on_collected(self, value: Value) -> None:
         if value not in self._filled.values():
@@ -98,8 +119,9 @@ class TilingRecorder(Recorder):
     def _catch_up(self) -> None:
         """In plain training, a storage that only chains hold would have died."""
         self._whole.in_backward = self.in_backward
-        for source in self._tiler.sources:
-            if not source.is_shared and (value := self._runtime.storages.find(source.storage)):
+        for source in [source for source in self._held if not source.is_shared]:
+            self._held.remove(source)
+            if value := self._runtime.storages.find(source.storage):
                 self._dying += self._in_whole([value])
         while self._dying:
             if (value := self._dying.pop()) not in self._dead:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,10 @@ from torch.optim import LBFGS, Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ..compat.dispatch import DispatchMode
+from ..compat.memory import bar_address
 from ..compat.optimizers import attributes_without_hooks, without_global_hooks
 from ..compat.tensors import storage_of
+from ..residency.trace import SMALLEST_MOVED
 from ..runtime.estimates import Estimate, Estimates
 from ..runtime.operators import describe, is_plain, tensor_bytes, tensors_in
 
@@ -33,20 +35,23 @@ def update_bytes(optimizer: Optimizer, may_try_any: bool) -> int:
     Unless ``may_try_any``, only one of PyTorch's own does, since another's ``step`` may count or log. Without that
     trial the step is taken to be elementwise.
     """
-    groups = optimizer.param_groups
-    weights = [weight for group in groups for weight in group["params"]]
+    groups, weights = optimizer.param_groups, weights_of(optimizer)
     if isinstance(optimizer, LBFGS):  # It works on all the weights as one vector.
         return _OPERANDS * tensor_bytes(weights)
-    step = inspect.unwrap(type(optimizer).step)  # Whatever a script has wrapped around it is for the real steps.
-    is_stock = all(name.startswith("torch.optim.") for name in (type(optimizer).__module__, step.__module__))
-    if is_stock and all(group.get("fused") for group in groups):
+    if _is_stock(optimizer) and all(group.get("fused") for group in groups):
         return 0  # It runs in pieces.
-    if is_stock or may_try_any:
-        # It may need a closure, real values, or a kernel that has no shape function. A thread of its own has none of
-        # this one's modes, and can have others though the runtime is paused.
-        with suppress(Exception), ThreadPoolExecutor(1) as thread:
-            return thread.submit(_tried, optimizer, step).result()
-    return elementwise_bytes(weights)
+    trial = _trial(optimizer) if may_try_any or _is_stock(optimizer) else None
+    return trial.most_bytes if trial else elementwise_bytes(weights)
+
+
+def state_bytes(optimizer: Optimizer) -> dict[Tensor, int] | None:
+    """The state that each weight will have. None for an optimizer that is not PyTorch's own, or cannot be tried."""
+    trial = _trial(optimizer) if _is_stock(optimizer) else None
+    return dict(zip(weights_of(optimizer), trial.state_bytes, strict=True)) if trial else None
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def elementwise_bytes(weights: list[Tensor]) -> int:
@@ -60,15 +65,39 @@ def working_set(args: tuple[Any, ...], kwargs: dict[str, Any], estimate: Estimat
     return sum(storage.nbytes() for storage in storages) + estimate.nbytes + estimate.workspace
 
 
+class _Trial(NamedTuple):
+    most_bytes: int  # for one operator
+    state_bytes: list[int]  # for each weight
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    return all(part.__module__.startswith("torch.optim.") for part in (type(optimizer), _step_of(optimizer)))
+
+
+def _step_of(optimizer: Optimizer) -> Callable[[Optimizer], object]:
+    return inspect.unwrap(type(optimizer).step)  # Whatever a script has wrapped around it is for the real steps.
+
+
+def _trial(optimizer: Optimizer) -> _Trial | None:
+    """The step may need a closure, real values, or a kernel that has no shape function.
+
+    A thread of its own has none of this one's modes, and can have others though the runtime is paused.
+    """
+    with suppress(Exception), ThreadPoolExecutor(1) as thread:
+        return thread.submit(_tried, optimizer).result()
+    return None
+
+
 @torch.no_grad()
-def _tried(optimizer: Optimizer, step: Callable[[Optimizer], object]) -> int:
-    twin = object.__new__(type(optimizer))
+def _tried(optimizer: Optimizer) -> _Trial:
+    twin, step = object.__new__(type(optimizer)), _step_of(optimizer)
     with _MetaCopies():
         vars(twin).update(copy.deepcopy(attributes_without_hooks(optimizer), {id(optimizer): twin}))
     for group in twin.param_groups:
         group.update({way: False for way in ("foreach", "fused", "capturable") if way in group})
         for weight in group["params"]:
             weight.grad = torch.empty_like(weight) if weight.requires_grad else None
+            bar_address(weight)
     python_draws = random.getstate()
     try:
         with without_global_hooks(), torch.random.fork_rng([]), warnings.catch_warnings(), _Sizing() as sizing:
@@ -77,7 +106,8 @@ def _tried(optimizer: Optimizer, step: Callable[[Optimizer], object]) -> int:
             step(twin)  # The first one may only start the state.
     finally:
         random.setstate(python_draws)
-    return sizing.most_bytes
+    states = (tensors_in(list(twin.state.get(weight, {}).values())) for weight in weights_of(twin))
+    return _Trial(sizing.most_bytes, [sum(t.nbytes for t in state if t.nbytes >= SMALLEST_MOVED) for state in states])
 
 
 class _MetaCopies(TorchFunctionMode):

@@ -19,6 +19,7 @@ class Value:
         "recipe",
         "resident",
         "saved",
+        "to_disk",
         "turn",
         "used",
         "wanted",
@@ -30,6 +31,7 @@ class Value:
         self.live = True  # something outside the ledger refers to it
         self.resident = False
         self.saved = False  # the slow tier's copy is current
+        self.to_disk = False  # the plan wants that copy on the disk, though RAM may have room for it now
         self.pending = False  # fetched ahead, and not yet waited for
         self.locks = 0
         self.wanted = 0  # replays under way that have yet to read it

@@ -36,7 +36,7 @@ class Backend(Protocol):
         """Nothing more can leave, and ``nbytes`` still do not fit. Raise, or let the operator run."""
 
     def spill_room(self) -> float:
-        """The bytes that can still be spilled before the slow tier overflows into a much slower one."""
+        """The bytes that can still be spilled before the RAM is full, and the disk has to take them."""
 
     def before_eviction(self) -> None:
         """Room is about to be made on demand: add the values that were only counted so far."""
@@ -79,7 +79,7 @@ class Ledger:
         # persistent ones, and activations and gradients.
         self.streamed, self.persistent, self.transient = Queue(), Queue(), Queue()
         self.candidates: Candidates | None = None
-        self.may_recompute = False  # in a pass with no plan, rather than let the slow tier overflow
+        self.may_recompute = False  # in a pass with no plan, rather than spill to the disk
         self.limit = float("inf")
         self.counts_workspace = False
         self.replay_allowance = float("inf")  # seconds of replay in a pass, past which room is made by spilling
@@ -88,7 +88,7 @@ class Ledger:
         self._recipes: dict[Recipe, None] = {}
         self._order = self._turn = 0
         self._heuristic: str | None = None  # the plan's
-        self._has_spilled_on_demand, self._most_spill_room = False, 0.0
+        self.has_spilled_on_demand, self._most_spill_room = False, 0.0
         self._recomputing_since: float | None = None
 
     # Values come and go
@@ -183,12 +183,12 @@ class Ledger:
     def wants_recipes(self) -> bool:
         """Whether a pass with no plan should record its operators from here on, since spilling will not do for long.
 
-        The slow tier is left room for what has no recipe: what is resident now, and the gradients to come.
+        The RAM is left room for what has no recipe: what is resident now, and the gradients to come.
         """
         if self.may_recompute and self._recomputing_since is None:
             room = self.backend.spill_room()
             self._most_spill_room = max(self._most_spill_room, room)
-            is_pressed = self._has_spilled_on_demand or 2 * self.resident_bytes > self.limit
+            is_pressed = self.has_spilled_on_demand or 2 * self.resident_bytes > self.limit
             if is_pressed and room < max(2 * self.resident_bytes, self._most_spill_room / 2):
                 self._recomputing_since = self.clock
                 self.candidates = self.candidates or Candidates("dtr_eq")
@@ -228,7 +228,7 @@ class Ledger:
         self._cut(list(self._recipes))
         if self._recomputing_since is not None and not self._heuristic:
             self.candidates = None
-        self._has_spilled_on_demand, self._recomputing_since = False, None
+        self.has_spilled_on_demand, self._recomputing_since = False, None
         if self.candidates:
             self.candidates.restart()
 
@@ -259,6 +259,12 @@ class Ledger:
         fits = self.resident_bytes + value.nbytes <= self.limit
         if value.saved and not value.resident and fits and self.backend.shortfall(value.nbytes) <= 0:
             self._load(value)
+
+    def replay(self, value: Value) -> None:
+        """Make a dropped value again ahead of its use."""
+        if value.dropped and value.recipe and value.live:
+            self.acquire([value])
+            self.unlock([value])
 
     def restore_if_room(self, value: Value) -> bool:
         """Have a saved value back if nothing must leave for it, which needs no locks. Says whether it is."""
@@ -303,7 +309,7 @@ class Ledger:
             return True
         if victim := victim or self._coldest(lambda value: True) or _oldest(self.persistent) or _oldest(self.transient):
             self.forced_bytes += victim.nbytes
-            self._has_spilled_on_demand = True
+            self.has_spilled_on_demand = True
             self.spill(victim)
             return True
         return False

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .trace import Trace
 
-Action = Literal["save", "spill", "drop", "fetch"]
+Action = Literal["save", "spill", "drop", "fetch", "replay"]
 
 
 @dataclass
@@ -21,7 +21,8 @@ class Plan:
     strategy: str
     early: frozenset[int] = frozenset()  # the parameters that are updated in backward
     by_rows: bool = False  # whether row-wise chains run in tiles, so that the trace is the one traced that way
-    absent: set[int] = field(default_factory=set)  # persistent storages whose home is the slow tier
+    absent: set[int] = field(default_factory=set)  # persistent storages that are off the device between steps
+    on_disk: set[int] = field(default_factory=set)  # storages whose copy is kept on the disk, and not in RAM
     actions: dict[int, list[tuple[Action, int]]] = field(default_factory=dict)  # done before that position
     recorded: set[int] | None = field(default_factory=set)  # positions kept for replay; None: all
     heuristic: str | None = None  # picks what to drop on demand; None: spill instead
@@ -34,8 +35,8 @@ class Plan:
 
     def add(self, position: int, action: Action, storage: int) -> None:
         actions = self.actions.setdefault(position, [])
-        # What leaves goes first, to make room for what is fetched.
-        actions.insert(len(actions) if action == "fetch" else 0, (action, storage))
+        # What leaves goes first, to make room for what comes back.
+        actions.insert(len(actions) if action in ("fetch", "replay") else 0, (action, storage))
 
     def remove_useless_saves(self, trace: Trace) -> None:
         """Keep only the downloads whose copy is still current when the storage next leaves."""
@@ -83,6 +84,7 @@ class Plan:
             "heuristic": self.heuristic,
             "packs_masks": self.packs_masks,
             "absent": sorted(self.absent),
+            "on_disk": sorted(self.on_disk),
             "actions": {position: self.actions[position] for position in sorted(self.actions)},
             "recorded": "all" if self.recorded is None else sorted(self.recorded),
         }

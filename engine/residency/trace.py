@@ -69,8 +69,10 @@ class Operator:
     seconds: float = 0.0  # of its kernel
     host_seconds: float | None = None  # if it is not an ordinary operator's
     views: int = 0  # that come just before it, and that the trace leaves out
+    is_opaque: bool = False  # whether it might write what it reads, so that it waits for their downloads
     waits: bool = False  # whether the host reads its result, and so waits for the device
     workspace: int = 0
+    workspace_bound: int = 0  # if that was measured: the room that was made for it before
     unit: int = 0
     backward: bool = False
     parameter: int | None = None  # of GRADIENT_READY and UPDATE
@@ -102,6 +104,11 @@ class Trace:
     whole: "Trace | None" = None  # the same pass with no operator in tiles, if this one has any
     is_half: bool = False  # whether it computes in 16 bits
     reads_data: bool = False  # whether the operators that run may depend on the values in the tensors
+    reads_activations: bool = False  # and not only on the input's, which transformers looks at to build a mask
+
+    def bytes_of(self, operator: Operator) -> int:
+        """Of the storages that it reads and makes."""
+        return sum(self.storages[index].nbytes for index in (*operator.reads, *operator.makes))
 
     @cached_property
     def persistent(self) -> list[int]:
@@ -131,6 +138,15 @@ class Trace:
             for index in (*operator.makes, *operator.writes):
                 writers[index].append(position)
         return writers
+
+    @cached_property
+    def states(self) -> dict[int, list[int]]:
+        """By parameter, the storages of its optimizer state."""
+        states: dict[int, list[int]] = {}
+        for index, storage in enumerate(self.storages):
+            if storage.kind is Kind.STATE and storage.owner is not None:
+                states.setdefault(storage.owner, []).append(index)
+        return states
 
     @property
     def seconds(self) -> float:

@@ -25,6 +25,7 @@ def composites_guarded(interceptor: Interceptor) -> AbstractContextManager[None]
 
 def _holding(interceptor: Interceptor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Its arguments, and whatever its operators make, stay resident until it returns."""
+    interceptor.end_launch()
     hook, handler, storages = interceptor.hook, interceptor.hook.handler, interceptor.storages
     held: list[Value] = []
 

@@ -7,7 +7,7 @@ from ..compat.dispatch import is_in_backward
 from ..residency.graph import Value
 from ..residency.ledger import Ledger
 from ..residency.plan import Plan
-from ..residency.trace import UPDATE, Kind, Trace
+from ..residency.trace import UPDATE, Trace
 
 
 class Cursor:
@@ -19,7 +19,7 @@ class Cursor:
 
     def __init__(self, ledger: Ledger, plan: Plan, trace: Trace, weights: Sequence[Value]) -> None:
         """``weights`` are the trace's first storages."""
-        self._plan, self._weights = plan, weights
+        self._ledger, self._plan, self._weights = ledger, plan, weights
         self._names = [operator.name for operator in trace.operators]
         self._actions: dict[int, list[tuple[Callable[[Value], None], int]]] = {
             position: [(getattr(ledger, action), index) for action, index in actions]
@@ -27,16 +27,14 @@ class Cursor:
         }
         named = plan.named
         # By parameter, its optimizer state's storages if the plan names any, and the position of a late update.
-        self._states: dict[int, list[int]] = {}
-        for index, storage in enumerate(trace.storages):
-            if storage.kind is Kind.STATE and storage.owner is not None:
-                self._states.setdefault(storage.owner, []).append(index)
-        self._states = {owner: states for owner, states in self._states.items() if not named.isdisjoint(states)}
+        self._states = {owner: states for owner, states in trace.states.items() if not named.isdisjoint(states)}
         self._updates = {op.parameter: p for p, op in enumerate(trace.operators) if op.name == UPDATE}
         # By position, the storages that an operator makes, if the plan names any of them.
         self.makes = {p: op.makes for p, op in enumerate(trace.operators) if not named.isdisjoint(op.makes)}
         # By position, the operator's name if nothing is planned before it. One more, for a pass that runs on.
         self.uneventful = [None if p in plan.actions else name for p, name in enumerate(self._names)] + [None]
+        # The positions before which the plan replays something, which takes the slow path.
+        self.replays = {p for p, actions in plan.actions.items() if any(action == "replay" for action, _ in actions)}
         self._landmarks: dict[tuple[str, Value, bool], list[int]] = {}
         for position, operator in enumerate(trace.operators):
             for index in operator.reads:
@@ -62,7 +60,8 @@ class Cursor:
         if self.is_lost or self.position >= len(self._names) or self._names[self.position] != name:
             self.is_lost = not self._find_place(name, reads)
             if self.is_lost:
-                return self._plan.heuristic is not None
+                ledger = self._ledger
+                return self._plan.heuristic is not None or (ledger.has_spilled_on_demand and ledger.wants_recipes())
         self.act(self.position)
         self.position += 1
         return self._plan.records(self.position - 1)
@@ -70,7 +69,8 @@ class Cursor:
     def bind(self, made: Sequence[Value]) -> None:
         """Tie the last operator's outputs to their numbers in the trace, by which the plan refers to them."""
         if not self.is_lost and (indices := self.makes.get(self.position - 1)):
-            self._values.update(zip(indices, made, strict=False))
+            for index, value in zip(indices, made, strict=False):
+                self._values[index], value.to_disk = value, index in self._plan.on_disk
 
     def end(self) -> None:
         if not self.is_lost:

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.memory import bar_address
+from ..compat.operator_traits import SPARSE_TO_DENSE
+from ..compat.tensors import sparse_parts
 from .operators import SCALARS, OperatorInfo, is_plain, map_tensors, tensor_bytes, tensors_in
-from .workspace import workspace_bound
+from .workspace import SWEEP, workspace_bound
 
 # Data whose shapes keep changing would otherwise grow the table for ever.
 _MOST_REMEMBERED = 8192
@@ -22,6 +25,7 @@ class Estimate:
     workspace: int
     seconds: float | None = None
     inferred: int = 0
+    workspace_bound: int = 0  # what ``workspace`` was until it was measured
     packing_seconds: float | None = None  # of a mask: to turn it into bits, and about the same back
 
 
@@ -93,8 +97,9 @@ def _signature(items: Iterable[Any]) -> tuple[Any, ...]:
             parts.append(_signature(item))
         elif isinstance(item, Tensor):
             try:
-                parts += (item.shape, item.dtype, item.is_contiguous(), item.is_cpu, item.layout)
-            except RuntimeError:  # nested, or a compressed sparse layout
+                form = item.is_contiguous() if item.layout is torch.strided else tensor_bytes(item)
+                parts += (item.shape, item.dtype, form, item.is_cpu, item.layout)
+            except RuntimeError:  # nested
                 parts.append(item.numel())
     return tuple(parts)
 
@@ -105,6 +110,8 @@ def infer_outputs(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
 
     def to_meta(tensor: Tensor) -> Tensor:
         inputs.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+        if info.may_write_unseen:
+            bar_address(inputs[-1])
         return inputs[-1]
 
     args, kwargs = map_tensors((args, kwargs), to_meta)
@@ -118,8 +125,10 @@ def infer_outputs(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _output_bytes(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    if info.base == "set_" or not info.name.startswith("aten."):
+    if info.base == "set_" or not info.name.startswith(("aten.", SWEEP)):
         return 0 if info.writes else tensor_bytes(args)
+    if any(map(sparse_parts, tensors_in(args))):
+        return _sparse_output_bytes(info, list(tensors_in(args)))
     try:
         result, inputs = infer_outputs(info, args, kwargs)
     except Exception:  # a shape that depends on the data, or an operator with no shape function
@@ -132,3 +141,14 @@ def _output_bytes(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, A
     if info.resizes:
         return max(sum(made.values()) - tensor_bytes(info.written(args, kwargs)), 0)
     return sum(nbytes for key, nbytes in made.items() if key not in given)
+
+
+def _sparse_output_bytes(info: OperatorInfo, tensors: list[Tensor]) -> int:
+    """Shape functions take a sparse tensor for a dense one. Most operators make about as much as they are given."""
+    if info.base == SPARSE_TO_DENSE:
+        return tensors[0].numel() * tensors[0].element_size()
+    factors = tensors[-2:]
+    if "mm" in info.base and sum(map(is_plain, factors)) == 1 and len(factors) == 2:
+        left, right = factors
+        return left.shape[:-1].numel() * right.shape[-1] * right.element_size()
+    return tensor_bytes(tensors)

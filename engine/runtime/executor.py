@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from ..compat.dispatch import is_in_backward
 from ..compat.dispatch_hooks import Handler
 from ..compat.operator_traits import CUDNN_DROPOUT_STATE
-from ..compat.tensors import is_zero_tensor, storage_of
+from ..compat.tensors import is_zero_tensor, sparse_parts, storage_of
 from ..residency.graph import Recipe, Value
 from ..residency.trace import SMALLEST_MOVED
 from ..spec.errors import Unsupported
@@ -25,11 +25,13 @@ from .operators import SCALARS, OperatorInfo, is_plain, tensors_in
 from .replay import make_recipe
 from .storages import Storages
 from .tiling.tiler import Tiler
+from .writes import UnseenWrites
 
 
 class Executor:
     # True in a dry run, where gradients are recorded and then dropped.
     is_dry_run = False
+    runs_a_pass = False
 
     def __init__(self, storages: Storages, kernels: Kernels) -> None:
         self.storages, self.ledger, self.kernels = storages, storages.ledger, kernels
@@ -59,11 +61,20 @@ class Executor:
     def before_write(self, value: Value) -> None:
         """A locked value is about to change."""
 
+    def before_unseen_write(self, value: Value) -> None:
+        """A locked value is about to be given to a kernel that may change it without saying so."""
+
     def on_read(self) -> None:
         """Python has read a tensor's contents without an operator."""
 
-    def on_share(self, value: Value) -> None:
-        """Another library gets a value's memory, and may write to it."""
+    def would_keep(self, value: Value) -> bool:
+        """Whether it is worth finding out that a kernel has not changed a value."""
+        if is_in_backward() and value.queue is self.ledger.transient:  # It is about to die.
+            return False
+        return bool(value.recipe or value.consumers or (value.saved and not value.payload.slot.addressable))
+
+    def on_launch(self, event: Event) -> None:
+        """A kernel that is no operator has run, at the place for which ``advance`` was called."""
 
     def on_death(self, value: Value) -> None:
         """The last reference to a value's storage is gone."""
@@ -103,8 +114,8 @@ class Executor:
         if kwargs:
             is_simple &= self._list_values(kwargs.values(), event.reads)
         record = self.advance(info.name, event.reads)
-        if storages.updated and not storages.updated.keys().isdisjoint(event.reads):
-            self._refuse_stale_read(event.reads)
+        if storages.updated:
+            self.check_not_updated(event.reads)
         ledger.acquire(event.reads)
         try:
             if info.is_view:
@@ -128,6 +139,9 @@ class Executor:
                     storage = storage_of(item)
                 except (NotImplementedError, RuntimeError):  # sparse, or another layout with no one storage
                     is_simple, self.storages.has_met_other_layouts = False, True
+                    for part in self.values_of(sparse_parts(item)):  # Some constructors show them to no operator.
+                        self.storages.pin(part)
+                        values += [part] * (part not in values)
                     continue
             elif type(item) in (list, tuple):
                 if item and type(item[0]) is not int:
@@ -142,6 +156,7 @@ class Executor:
                     is_simple = False
                     continue
                 value = self._meet(storage)
+                value.payload.is_outsider = value.queue is None
             if value not in values:
                 values.append(value)
         return is_simple
@@ -161,15 +176,18 @@ class Executor:
         if info.is_random:
             given = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator))
             event.generator = next(given, None) or self.storages.device.generator()
+        unseen = self._expect_unseen_writes(event) if info.may_write_unseen else None
         event.estimate = estimate = self._estimate(event)
         ledger.make_room(estimate.nbytes, estimate.workspace)
         # Gradients are not replayed: they are used at once, and their recipes would pin the whole forward pass.
-        if record and not is_in_backward():
+        if record and not (is_in_backward() or self._may_change_unseen(event.reads)):
             event.recipe = make_recipe(event, self.storages.value_of_argument)
         event.result = self._call(event, estimate)
         ledger.clock += estimate.seconds or 0.0
         if info.allocates:
             self._enter_outputs(event, estimate)
+        if unseen:
+            event.side_effects = unseen.finish()
         if event.recipe and _is_worth_recording(event):
             event.recipe.seconds, event.recipe.workspace = estimate.seconds or 0.0, estimate.workspace
         else:
@@ -179,10 +197,14 @@ class Executor:
         for value in event.side_effects:
             ledger.wrote(value)
 
+    def _may_change_unseen(self, values: list[Value]) -> bool:
+        """An extension may have kept a tensor from before the block, and write to it in any call."""
+        return self.kernels.has_called_extension and any(value.payload.is_outsider for value in values)
+
     def _prepare_writes(self, event: Event, keep_copy: bool) -> None:
         info, args = event.info, event.args
-        event.written = self._values(info.written(args, event.kwargs))
-        event.side_effects = self._values([args[index] for index in info.updated_statistics(args)])
+        event.written = self.values_of(info.written(args, event.kwargs))
+        event.side_effects = self.values_of([args[index] for index in info.updated_statistics(args)])
         for value in (*event.written, *event.side_effects):
             self.before_write(value)
             self.ledger.prepare_write(value, keep_copy)
@@ -191,42 +213,56 @@ class Executor:
             elif value.saved and (value.payload.slot.addressable or value.payload.slot.is_copying):
                 value.payload.slot.expect_write()
 
-    def _values(self, tensors: Sequence[Any]) -> list[Value]:
+    def _expect_unseen_writes(self, event: Event) -> UnseenWrites:
+        unseen = UnseenWrites(self.storages, self.would_keep)
+        for value in event.reads:
+            if value not in event.written:
+                self.before_unseen_write(value)
+                unseen.expect(value)
+        return unseen
+
+    def values_of(self, tensors: Sequence[Any]) -> list[Value]:
         values: list[Value] = []
         self._list_values(tensors, values)
         return values
 
     def _enter_outputs(self, event: Event, estimate: Estimate) -> None:
-        storages, made, nbytes = self.storages, [], 0
+        storages, made = self.storages, []
         result = event.result
         for position, tensor in enumerate((result,) if isinstance(result, Tensor) else tensors_in(result)):
             if not is_plain(tensor):
-                self._pin_parts(event)
+                made += self._pin_parts(event, tensor)
             elif storages.find(storage := storage_of(tensor)) is None:
                 made.append(storages.enter(storage, self.ledger.transient))
-                nbytes += made[-1].nbytes
                 if event.info.base == CUDNN_DROPOUT_STATE:
                     storages.pin(made[-1])
                 if event.recipe:
                     event.recipe.call.made.append(position)
+        nbytes = sum(value.nbytes for value in made)
         if event.info.resizes:
             nbytes += sum(map(storages.remeasure, event.written))
         if nbytes != estimate.nbytes:
             self.kernels.estimates.correct(event.info, estimate, nbytes)
         event.made = made
 
-    def _pin_parts(self, event: Event) -> None:
-        """A sparse or nested result may hold its inputs' storages, where no later operator shows them."""
-        event.recipe, self.storages.has_met_other_layouts = None, True
-        for value in event.reads:
-            self.storages.pin(value)
+    def _pin_parts(self, event: Event, tensor: Tensor) -> list[Value]:
+        """No later operator shows the storages in a sparse or nested result, so they stay. Returns the new ones."""
+        storages, made = self.storages, []
+        event.recipe, storages.has_met_other_layouts = None, True
+        parts = list(map(storage_of, sparse_parts(tensor)))
+        for part in parts:
+            if storages.find(part) is None:
+                made.append(storages.enter(part, None))
+        for value in filter(None, map(storages.find, parts) if parts else event.reads):
+            storages.pin(value)
+        return made
 
-    def _refuse_stale_read(self, values: list[Value]) -> None:
-        name = next(self.storages.updated[value] for value in values if value in self.storages.updated)
-        raise Unsupported(
-            f"{name} was used after its gradient was complete, which the traced steps did not do, so updating "
-            f"it during backward is not exact. Rerun with {setting('strategy.step_in_backward', False)}."
-        )
+    def check_not_updated(self, values: list[Value]) -> None:
+        for name in filter(None, map(self.storages.updated.get, values)):
+            raise Unsupported(
+                f"{name} was used after its gradient was complete, which the traced steps did not do, so updating "
+                f"it during backward is not exact. Rerun with {setting('strategy.step_in_backward', False)}."
+            )
 
 
 def _is_worth_recording(event: Event) -> bool:

@@ -28,6 +28,8 @@ from .tiling.tiler import Tiler
 
 
 class Follower(Executor):
+    runs_a_pass = True
+
     def __init__(
         self, storages: Storages, kernels: Kernels, plan: Plan, trace: Trace, weights: Sequence[Value]
     ) -> None:
@@ -109,7 +111,8 @@ class Follower(Executor):
         if (entry := self._entries.get(id(estimate))) is None or entry.signature != signature:
             entry = self._entries[id(estimate)] = Entry(info, signature, estimate)
         self._table[position] = entry
-        if not (info.replayable and self._plan.records(position) and not is_in_backward()):
+        is_recorded = info.replayable and self._plan.records(position) and not is_in_backward()
+        if not is_recorded and position not in self._cursor.replays:
             self._rows[position] = (
                 info.func,
                 info.call,
@@ -119,9 +122,9 @@ class Follower(Executor):
             )
         return estimate
 
-    def _pin_parts(self, event: Event) -> None:
-        super()._pin_parts(event)
+    def _pin_parts(self, event: Event, tensor: Tensor) -> list[Value]:
         self._table[self._cursor.position - 1], self._rows[self._cursor.position - 1] = None, NO_ROW
+        return super()._pin_parts(event, tensor)
 
     def _enter_outputs(self, event: Event, estimate: Estimate) -> None:
         super()._enter_outputs(event, estimate)

@@ -25,6 +25,7 @@ from .operators import is_plain
 from .pieces import in_pieces
 from .reducer import Reducer
 from .storages import Storages
+from .tiling.deferred import Deferred, node_of
 from .updater import Rule, Updater
 from .updates import is_streamable, prepare_update, rule_of, state_names
 
@@ -51,12 +52,15 @@ class Gradients:
         # What the plan keeps on the slow tier: how many of a parameter's state tensors, and whose sums.
         self.absent_states: Counter[int] = Counter()
         self.absent_sums: Collection[int] = ()
+        self.sums_on_disk: Collection[int] = ()
         # The plan's actions between the updates that follow backward.
         self.reach_update: Callable[[int | None, Callable[[], None]], None] = lambda parameter, first: None
         self._updated: list[Tensor] = []
         self._early: Collection[int] = ()
         self._done: set[int] = set()
         self._sums: dict[int, Tensor] | None = None
+        self._waiting: list[tuple[int, Tensor]] = []
+        self._unhooked: set[int] = set()  # the ids of the weights whose gradient no other hook sees
         self._hooks = [
             weight.register_post_accumulate_grad_hook(partial(self._on_gradient_ready, index))
             for index, weight in enumerate(self.weights)
@@ -102,7 +106,14 @@ class Gradients:
         """The one that ends a pass, within ``collecting``."""
         self._hide_sums()
         self._shows_sums = False
-        loss.backward()
+        tiler = self._interceptor.tiler
+        tiler.patient_leaves = self._unhooked
+        try:
+            loss.backward()
+            self._take_waiting()
+        finally:
+            tiler.patient_leaves = ()
+            self._waiting.clear()
 
     def step(self, skip: bool) -> None:
         """Update whichever of the optimizer's weights has a gradient, and clear those. Call with the runtime on."""
@@ -136,22 +147,35 @@ class Gradients:
 
     def _hide_sums(self) -> None:
         assert self._sums is not None
+        self._unhooked.clear()
         for index, weight in enumerate(self.weights):
             # Other hooks run first, and find the step's sum in ``.grad`` as they do in a plain loop.
             is_hooked = run_after_other_hooks(weight, self._hooks[index])
+            if not is_hooked:
+                self._unhooked.add(id(weight))
             if weight.grad is not None and not (is_hooked and self._shows_sums):
                 self._sums[index], weight.grad = weight.grad, None
 
     def _on_gradient_ready(self, index: int, weight: Tensor) -> None:
-        if (sums := self._sums) is None or (gradient := weight.grad) is None:
+        if (sums := self._sums) is None or weight.grad is None:
             return
+        self._waiting.append((index, weight.grad))
         weight.grad = None
-        if self.is_managed or self.reducer or index in sums or gradient.is_sparse:
-            self._take(sums, index, gradient)
-        else:
-            sums[index] = gradient
+        # The deferred gradients of one chain wait for each other, and are then computed in a single sweep.
+        if not node_of(self._waiting[-1][1]):
+            self._take_waiting()
         if self._shows_sums:
             weight.grad = sums.pop(index, None)
+
+    def _take_waiting(self) -> None:
+        assert self._sums is not None
+        while self._waiting:
+            index, gradient = self._waiting.pop(0)
+            gradient = gradient.plain() if isinstance(gradient, Deferred) else gradient
+            if self.is_managed or self.reducer or index in self._sums or gradient.is_sparse:
+                self._take(self._sums, index, gradient)
+            else:
+                self._sums[index] = gradient
 
     def _take(self, sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:
         weight = self.weights[index]
@@ -180,6 +204,7 @@ class Gradients:
             sums[index] = total
             if index in self.absent_sums and self.is_managed and not total.is_sparse:
                 value = interceptor.storages.value_of(total)
+                value.to_disk = index in self.sums_on_disk
                 interceptor.storages.settle(value, interceptor.ledger.streamed)
                 interceptor.ledger.spill(value)
 

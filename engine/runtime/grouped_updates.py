@@ -7,6 +7,7 @@ time. A step without foreach has ten operators for each weight, which cost the h
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import NoneType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .interceptor import Interceptor
 from .operators import is_plain
 from .pieces import same_dense_layout
 from .updater import Operands, Rule, Updater
-from .updates import temporaries_of
+from .updates import first_sgd, temporaries_of
 
 
 @contextmanager
@@ -62,11 +63,30 @@ def _grouped(update: Callable[..., None], interceptor: Interceptor, is_watched: 
         # A fused step is one operator, which reaches the updater as such. Lists given by name cannot be told apart.
         is_apart = options.get("fused") or options.get("differentiable") or list in map(type, options.values())
         temporaries = temporaries_of(update.__name__, options)
-        if is_apart or not is_watched() or not update_lists(interceptor, update, lists, options, temporaries):
+        run = _start_momentum if _is_first_sgd(update, lists) else update_lists
+        if is_apart or not is_watched() or not run(interceptor, update, lists, options, temporaries):
             return update(*lists, **options)
         torch.autograd.graph.increment_version(lists[0])  # A write through a window does not bump it.
 
     return grouped
+
+
+def _is_first_sgd(update: Callable[..., None], lists: Sequence[Any]) -> bool:
+    """SGD's third list has None for each momentum that the step is to make."""
+    return update.__name__ == "sgd" and len(lists) == 3 and set(map(type, lists[2])) == {NoneType}
+
+
+def _start_momentum(
+    interceptor: Interceptor, update: object, lists: Sequence[Any], options: dict[str, Any], temporaries: int
+) -> bool:
+    """``update_lists`` for that step, which whole would hold a weight, its gradient and their sum."""
+    weights, gradients, buffers = lists
+    if not _are_plain([weights, gradients]):
+        return False
+    started = list(map(torch.empty_like, gradients))
+    if is_done := update_lists(interceptor, first_sgd, [weights, gradients, started], options, temporaries):
+        buffers[:] = started
+    return is_done
 
 
 def _fits_windows(operands: Operands) -> bool:

@@ -27,6 +27,7 @@ class Kernels:
         self.sees_all = times_all  # whether no kernel may be called but through here
         self.estimates = Estimates(is_for_gpu=device.torch_device.type != "cpu")
         self.seconds = 0.0  # of the timed calls
+        self.has_called_extension = False
 
     @property
     def are_real(self) -> bool:
@@ -64,7 +65,8 @@ class Kernels:
         # for the bound before it can measure.
         if estimate.seconds is None and self.are_real and estimate.nbytes + estimate.workspace >= _WORTH_PROBING:
             (result, seconds), hidden = device.probed(timed)
-            estimate.workspace = measured_workspace(info, estimate.workspace, hidden, device.asynchronous)
+            estimate.workspace_bound = estimate.workspace
+            estimate.workspace = measured_workspace(info, estimate.workspace, hidden, device.asynchronous, args)
         else:
             result, seconds = timed()
         self.seconds += seconds

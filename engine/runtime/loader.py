@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ..compat.memory import CAN_SWAP, swap
+from ..compat.row_operators import CAST
 from ..compat.tensors import storage_of
 from ..residency.graph import Value
 from ..residency.trace import SMALLEST_MOVED
@@ -18,6 +19,8 @@ from .kernels import Kernels
 from .operators import is_plain
 from .storages import Storages
 from .update_plan import UpdatePlan
+
+_SOURCES = {"copy_": 1, "clone": 0, CAST: 0}  # by operator, the argument that it copies
 
 
 class Loader(Executor):
@@ -58,10 +61,11 @@ class Loader(Executor):
         return self.storages.enter(storage, self.ledger.transient)
 
     def _call(self, event: Event, estimate: Estimate) -> Any:
-        """``load_state_dict`` may copy from a mapped file, whose pages stay resident until they are shed."""
-        if event.info.base != "copy_" or not self._is_borrowed(source := event.args[1]):
+        """A checkpoint may be copied from a mapped file, whose pages stay resident until they are shed."""
+        place = _SOURCES.get(event.info.base)
+        if place is None or not self._is_borrowed(source := event.args[place]):
             return super()._call(event, estimate)
-        self.ledger.make_room(0, source.nbytes)
+        self.ledger.make_room(estimate.nbytes, source.nbytes)
         result = super()._call(event, estimate)
         self._reads.note(source)
         return result

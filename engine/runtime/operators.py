@@ -1,14 +1,14 @@
 """What the runtime must know of an operator, read once from its schema."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat.dispatch import kernel_of, schema_of
-from ..compat.operator_traits import BATCH_NORM_TRAINING, BATCH_NORMS, STATEFUL, UNDECLARED_WRITES
-from ..compat.tensors import is_wrapper, is_zero_tensor
+from ..compat.dispatch import kernel_of, parse_schema, schema_of
+from ..compat.operator_traits import BATCH_NORM_TRAINING, BATCH_NORMS, PYTORCH_NAMESPACES, STATEFUL, UNDECLARED_WRITES
+from ..compat.tensors import is_wrapper, is_zero_tensor, sparse_parts
 
 # They replace every element, so what was there before does not matter to a replay.
 _OVERWRITES = {"bernoulli_", "uniform_", "normal_", "exponential_", "random_", "fill_", "zero_", "copy_"}
@@ -38,11 +38,14 @@ class OperatorInfo:
         self.writes += UNDECLARED_WRITES.get(base, ())
         self.statistics = BATCH_NORMS.get(base, ())
         self.allocates = self.resizes or any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
-        self.is_view = not (self.writes or self.allocates)
+        self.may_write_unseen = namespace not in PYTORCH_NAMESPACES
+        self.is_view = not (self.writes or self.allocates or self.may_write_unseen)
         first, *others = [str(argument.type) for argument in schema.arguments] or [""]
         # It makes and changes nothing, and its first argument is its only tensor.
         self.is_lone_view = self.is_view and first == "Tensor" and not any("Tensor" in kind for kind in others)
+        self.is_unfilled = base in _UNFILLED
         self.overwrites = base in _OVERWRITES
+        self.fills_out = False  # the same, of its ``out``
         self.is_random = torch.Tag.nondeterministic_seeded in func.tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in func.tags
         self.reads_data = self.has_dynamic_shape or torch.Tag.data_dependent_output in func.tags
@@ -53,7 +56,7 @@ class OperatorInfo:
         # Only PyTorch's own operators are known to be pure functions of their arguments.
         self.replayable = namespace == "aten" and not (
             self.resizes
-            or base in _UNFILLED
+            or self.is_unfilled
             or base in STATEFUL
             or base in UNDECLARED_WRITES
             or torch.Tag.nondeterministic_bitwise in func.tags
@@ -81,6 +84,22 @@ def describe(func: Any) -> OperatorInfo:
     return info
 
 
+class Declared:
+    """An operator that the dispatcher does not know, or of which more is known than its schema says."""
+
+    def __init__(self, schema: Any, run: Callable[..., Any], tags: Sequence[torch.Tag] = (), **traits: Any) -> None:
+        """``traits`` replace attributes of its ``OperatorInfo``."""
+        self._schema = parse_schema(schema) if isinstance(schema, str) else schema
+        self._run, self.tags, self.overloadpacket = run, tags, getattr(run, "overloadpacket", None)
+        vars(describe(self)).update(traits, call=kernel_of(run))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return f"{self._schema.name.replace('::', '.')}.{self._schema.overload_name or 'default'}"
+
+
 def tensors_in(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
@@ -97,7 +116,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def tensor_bytes(item: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(item))
+    """What copies of the tensors would take."""
+    return sum(part.numel() * part.element_size() for t in tensors_in(item) for part in sparse_parts(t) or (t,))
 
 
 def map_tensors(item: Any, convert: Any, kind: type = Tensor) -> Any:

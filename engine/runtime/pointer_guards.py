@@ -3,7 +3,6 @@
 import functools
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,97 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..compat.memory import CAN_SWAP, swap
+from ..compat.dispatch import never_compiled
+from ..compat.extensions import pointers_keeping, to_dlpack, without_dlpack_shortcut
+from ..compat.memory import CAN_SWAP
 from ..compat.modes import are_modes_bypassed, without_transforms
 from ..compat.patching import replaced
-from ..compat.serialization import SAVERS, STORAGE_WRITER
+from ..compat.redirects import redirected
+from ..compat.serialization import SAVERS, STORAGE_SHARERS, STORAGE_WRITER
 from ..compat.tensors import address_of, storage_of
 from ..memory.tier import as_bytes
 from ..residency.graph import Value
-from ..residency.ledger import Queue
+from ..spec.errors import Unsupported
 from .composite_guards import composites_guarded
+from .extension_guards import check_thread, extensions_guarded
 from .interceptor import Interceptor
+from .launches import Address
+from .loans import Holder
 from .operators import is_plain
 
-# How many addresses one kernel launch is assumed to take. The pages of earlier ones are freed only at the next
-# operator.
-_ADDRESSES_AT_ONCE = 8
-
-
-class _Loans:
-    """Values that stay on the device only for as long as NumPy has arrays over their memory."""
-
-    def __init__(self) -> None:
-        self.queues: dict[Value, Queue] = {}  # the eviction queue that each was in before
-        self.arrays: Counter[Value] = Counter()
-        self.returned: list[Value] = []  # one for each array that has died, which it may do at any moment
-
-
-_LOANS: weakref.WeakKeyDictionary[Interceptor, _Loans] = weakref.WeakKeyDictionary()
+_ADDRESSES = ("data_ptr", "const_data_ptr") if hasattr(Tensor, "const_data_ptr") else ("data_ptr",)
+_TO_NUMBER = ("__bool__", "__index__", "__int__", "__float__", "__complex__")
+_share = Interceptor.share
 
 
 def end_loans(interceptor: Interceptor) -> None:
-    """Make tensors evictable again whose NumPy arrays have died. Call between operators."""
-    loans, storages = _LOANS.get(interceptor), interceptor.storages
-    if loans is None or not (loans.returned and interceptor.kernels.are_real):
-        return
-    with interceptor.paused():
-        while loans.returned:
-            value = loans.returned.pop()
-            loans.arrays[value] -= 1
-            if loans.arrays[value]:
-                continue
-            del loans.arrays[value]
-            if (queue := loans.queues.pop(value, None)) is not None and (storage := value.payload.storage) is not None:
-                if not (storage.resizable() or value.payload.slot):  # ``numpy()`` made it unresizable for good.
-                    storages.ledger.make_room(0, value.nbytes)
-                    swap(storage, storage.clone())
-                value.payload.exposed = False
-                storages.settle(value, queue)
+    """Make tensors evictable again whose NumPy arrays and addresses have died. Call between operators."""
+    if interceptor.loans.returned and interceptor.kernels.are_real:
+        with interceptor.paused():
+            interceptor.loans.end_returned()
 
 
 def _read(interceptor: Interceptor, value: Value) -> None:
     interceptor.ledger.acquire([value])
     interceptor.ledger.unlock([value])
-
-
-def _address(interceptor: Interceptor, value: Value) -> None:
-    """The caller may read or write through the address, as a hand-launched kernel does, until the next operator."""
-    slot = value.payload.slot
-    if slot and slot.addressable and not (value.consumers or value.recipe):
-        # Most callers only compare addresses, so it is not loaded.
-        interceptor.storages.shed(interceptor.storages.locked_for_next[-_ADDRESSES_AT_ONCE:])
-        if not value.resident:
-            value.locks += 1
-            interceptor.storages.locked_for_next.append(value)
-        return
-    interceptor.storages.lock_for_next(value)
-    interceptor.ledger.prepare_write(value, keep_copy=True)
-    interceptor.ledger.wrote(value)
-
-
-def _share(interceptor: Interceptor, value: Value) -> None:
-    """Another library gets the memory itself, for as long as it likes."""
-    interceptor.storages.lock_for_next(value)
-    # A weight moves out of the spill file, whose slot a later plan could free while the library still uses it. A
-    # dataset keeps its slot, which a data loader's workers may read.
-    if value.queue is not None and value.queue is not interceptor.ledger.transient:
-        interceptor.storages.reclaim(value)
-    _address(interceptor, value)
-    interceptor.executor.on_share(value)
-    interceptor.storages.pin(value)
-    if loans := _LOANS.get(interceptor):
-        loans.queues.pop(value, None)
-
-
-def _lend(interceptor: Interceptor, value: Value) -> None:
-    """Like ``_share``, until the arrays are gone."""
-    loans = _LOANS.setdefault(interceptor, _Loans())
-    end_loans(interceptor)
-    queue = loans.queues.get(value, value.queue)
-    _share(interceptor, value)
-    if queue is not None and CAN_SWAP:
-        loans.queues[value] = queue
 
 
 def _in_turn(interceptor: Interceptor, value: Value) -> None:
@@ -110,32 +51,59 @@ def _in_turn(interceptor: Interceptor, value: Value) -> None:
     interceptor.storages.lock_for_next(value)
 
 
-_GUARDS = {
-    "tolist": _read,
-    "__repr__": _read,
-    "data_ptr": _address,
-    **({"const_data_ptr": _address} if hasattr(Tensor, "const_data_ptr") else {}),
-    "untyped_storage": _address,
-    "__dlpack__": _share,
-}
-_TO_NUMBER = ("__bool__", "__index__", "__int__", "__float__", "__complex__")
-
-
 @contextmanager
 def guarded(interceptor: Interceptor) -> Iterator[None]:
-    methods = {name: _wrap(getattr(Tensor, name), guard, interceptor) for name, guard in _GUARDS.items()}
+    methods = {name: _wrap(getattr(Tensor, name), _read, interceptor) for name in ("tolist", "__repr__")}
+    methods |= {name: _launching(getattr(Tensor, name), interceptor, gives_address=True) for name in _ADDRESSES}
     methods |= {name: _as_element(getattr(Tensor, name), interceptor) for name in _TO_NUMBER}
+    methods["untyped_storage"] = _launching(Tensor.untyped_storage, interceptor, gives_address=False)
+    methods["__dlpack__"] = _wrap(Tensor.__dlpack__, _share, interceptor)
     methods["numpy"] = _numpy(interceptor)
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
     savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in SAVERS}
-    copier = {"clone": _clone(interceptor)}
+    of_storages = {name: _wrap(getattr(UntypedStorage, name), _share, interceptor) for name in STORAGE_SHARERS}
+    of_storages["clone"] = _clone(interceptor)
     with (
         replaced(Tensor, methods),
         replaced(torch.serialization, savers),
-        replaced(UntypedStorage, copier),
+        replaced(UntypedStorage, of_storages),
+        redirected(to_dlpack, lambda convert: _wrap(convert, _share, interceptor)),
+        without_dlpack_shortcut(),
+        pointers_keeping(Address),
+        replaced(torch.cuda.CUDAGraph, dict.fromkeys(("capture_begin", "replay"), _refuse_cuda_graph)),
         composites_guarded(interceptor),
+        extensions_guarded(interceptor),
     ):
         yield
+
+
+def _launching(method: Callable[[Tensor], Any], interceptor: Interceptor, gives_address: bool) -> Any:
+    """The caller may read and write through what it gets, as a kernel from Triton or ctypes does."""
+
+    @functools.wraps(method)
+    @never_compiled
+    def wrapper(tensor: Tensor) -> Any:
+        if not (interceptor.is_watching and (value := _find(interceptor, tensor))):
+            if gives_address:
+                check_thread(interceptor, tensor)
+            return method(tensor)
+        if interceptor.launch and interceptor.launch.is_over_for(sys._getframe(1)):
+            interceptor.end_launch()
+        interceptor.tiler.before_write(tensor)
+        with without_transforms(), interceptor.paused(in_launch=True):
+            launch = interceptor.begin_launch()
+            launch.take([torch.func.debug_unwrap(tensor)], is_planned=gives_address)
+        interceptor.executor.on_read()
+        return Address.held_by(launch.hold_address(value), method(tensor)) if gives_address else method(tensor)
+
+    return wrapper
+
+
+def _refuse_cuda_graph(*_: Any, **__: Any) -> None:
+    raise Unsupported(
+        "A CUDA graph keeps its tensors' addresses, which change as tensors leave and come back. Run without it: "
+        "for torch.compile, use mode='default' or 'max-autotune-no-cudagraphs'."
+    )
 
 
 def _as_element(convert: Callable[[Tensor], Any], interceptor: Interceptor) -> Callable[[Tensor], Any]:
@@ -151,23 +119,16 @@ def _as_element(convert: Callable[[Tensor], Any], interceptor: Interceptor) -> C
 
 def _numpy(interceptor: Interceptor) -> Callable[..., Any]:
     convert = Tensor.numpy
-    lend = _wrap(convert, _lend, interceptor)
 
     @functools.wraps(convert)
     def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (interceptor.is_watching and tensor.is_cpu):  # From a GPU it refuses, or copies by an operator.
             return convert(tensor, *args, **kwargs)
-        array = None
-        try:
-            return (array := lend(tensor, *args, **kwargs))
-        finally:
-            loans, value = _LOANS.get(interceptor), _find(interceptor, tensor)
-            if loans and value and value in loans.queues:
-                loans.arrays[value] += 1
-                if array is None:
-                    loans.returned.append(value)
-                else:
-                    weakref.finalize(array, loans.returned.append, value)
+        end_loans(interceptor)
+        holder = Holder() if CAN_SWAP else None
+        array = _wrap(convert, functools.partial(_share, holder=holder), interceptor)(tensor, *args, **kwargs)
+        weakref.finalize(array, lambda holder: None, holder)
+        return array
 
     return numpy
 
@@ -217,14 +178,15 @@ def _identity_or_address(storage: UntypedStorage) -> int:
     """``torch.save`` tells storages apart by their addresses, and one that has left hands its address on."""
     address = address_of(storage)
     is_compared = sys._getframe(1).f_globals is vars(torch.serialization)
-    return id(storage) if address and is_compared and storage.resizable() else address
+    return id(storage) if address and is_compared else address
 
 
 def _wrap(method: Any, guard: Callable[[Interceptor, Value], None], interceptor: Interceptor) -> Any:
     @functools.wraps(method)
+    @never_compiled
     def wrapper(holder: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if interceptor.is_watching and (value := _find(interceptor, holder)):
-            if guard in (_address, _share, _lend) and isinstance(holder, Tensor):
+            if guard not in (_read, _in_turn) and isinstance(holder, Tensor):
                 interceptor.tiler.before_write(holder)
             with without_transforms(), interceptor.paused():
                 guard(interceptor, value)

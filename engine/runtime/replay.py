@@ -84,7 +84,8 @@ def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | N
     if statistics := info.updated_statistics(args):
         args = tuple(None if index in statistics else item for index, item in enumerate(args))
     for value in event.reads:
-        if value.payload.exposed:
+        # Borrowed memory, such as a NumPy array's, can change unseen. Met between passes, it has no size here.
+        if value.payload.exposed or not (value.nbytes or value.payload.storage.resizable()):
             return None
     places: dict[Value, int] = {}
 
@@ -95,9 +96,12 @@ def make_recipe(event: Event, value_of: Callable[[Tensor], Value]) -> Recipe | N
 
     # A storage that is replaced whole is no input, so it takes its place after those.
     replaced = int(info.overwrites and args[0].is_contiguous() and args[0].nbytes == event.written[0].nbytes)
+    out = {"out": kwargs["out"]} if info.fills_out and kwargs["out"].nbytes == event.written[0].nbytes else {}
     try:
-        rest, kwargs = map_tensors(args[replaced:], view), kwargs and map_tensors(kwargs, view)
+        rest = map_tensors(args[replaced:], view)
+        kwargs = {name: map_tensors(item, view) for name, item in kwargs.items() if name not in out}
         inputs = list(places)
+        kwargs |= map_tensors(out, view)
         args = (view(args[0]), *rest) if replaced else rest
     except _NotAView:
         return None

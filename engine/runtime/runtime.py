@@ -3,21 +3,23 @@
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ..compat.higher_order import noticing_higher_order_operators
 from ..compat.pretrained import loading_on_this_thread
 from ..compat.tensors import inner_tensors
 from ..memory.device import Device
+from ..memory.host_tensors import READ_BETWEEN_SHEDS, HostTensors
+from ..memory.staged import StagedTier
 from ..memory.tier import ABSENT, Tier
 from ..residency.graph import Value
 from ..spec.errors import Unsupported
 from ..spec.spelling import strategies
-from .builder import READ_BETWEEN_SHEDS, Builder, MappedReads, is_borrowed
+from .builder import Builder, MappedReads, is_borrowed
+from .compiled import CompiledCode
 from .interceptor import Interceptor
 from .kernels import Kernels
 from .list_operators import split_list_operators
@@ -28,12 +30,8 @@ from .storages import Storages
 
 _UNSEEN_READ = (
     "The model read a tensor that had left the device, in a way that PyTorch's dispatcher does not see: in another "
-    "thread, in an extension, or by its address in C++."
+    "thread, or in C++ code that was not given it as an argument."
 )
-_INSTEAD = {
-    "flex_attention": "Use scaled_dot_product_attention with a mask; in transformers, attn_implementation='sdpa'.",
-    "cond": "Write it as a Python `if`.",
-}
 
 
 class Runtime:
@@ -44,6 +42,7 @@ class Runtime:
         self.kernels = Kernels(device)
         self.interceptor = Interceptor(self.storages, self.kernels)
         split_list_operators(self.interceptor)
+        self.compiled = CompiledCode(self.interceptor, self._is_here, lambda: self._is_on)
         self.is_bypassed = self.has_resumed_watching = False
         self.keeps_fast_paths = False  # attention's, so that a script's validation keeps its bits
         self.weights: list[Value] = []
@@ -58,9 +57,7 @@ class Runtime:
             yield
             return
         with ExitStack() as stack:
-            # Compiled kernels would read absent storages, and the compiler would trace the runtime itself.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(noticing_higher_order_operators(self._refuse_higher_order))
+            stack.enter_context(self.compiled.allowed())
             # With a GPU, backward would run on two threads at once, one for each device, and the ledger has no lock.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # In validation a transformer layer would be one operator, larger than any that was planned for.
@@ -95,6 +92,7 @@ class Runtime:
                 self._watch()
                 stack.enter_context(interceptor.hook.on())
             stack.callback(interceptor.tiler.let_go)
+            stack.callback(interceptor.end_launch, at_once=True)
             yield
 
     def resume_watching(self) -> None:
@@ -104,8 +102,18 @@ class Runtime:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        with self.on(), loading_on_this_thread(), self.interceptor.using(Builder(self.storages, self.kernels)):
+        with (
+            self.on(),
+            loading_on_this_thread(),
+            self.host_tensors() as host,
+            self.interceptor.using(Builder(self.storages, self.kernels, host)),
+        ):
             yield
+
+    def host_tensors(self) -> AbstractContextManager[HostTensors | None]:
+        """With a GPU, what keeps CPU tensors within ``host_budget``."""
+        tier, is_gpu = self.storages.tier, self.device.asynchronous
+        return closing(HostTensors(tier)) if is_gpu and isinstance(tier, StagedTier) else nullcontext()
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
         """Take a model's parameters and buffers as the persistent values that plans name."""
@@ -156,12 +164,9 @@ class Runtime:
 
     def take_over_after_fork(self, tier: Tier) -> None:
         """Go on in a forked process, which reads the slow tier that it has inherited and writes to this one."""
-        self.storages.tier = tier
+        self.storages.tier, self._thread = tier, _this_thread()
         self.device.after_fork()
         self.interceptor.resume_after_fork()
-        for value in self.storages.values():
-            if value.resident and not value.pending and value.payload.slot and not value.payload.slot.addressable:
-                value.payload.slot, value.saved = None, False
 
     @contextmanager
     def naming_unseen_reads(self) -> Iterator[None]:
@@ -197,7 +202,7 @@ class Runtime:
 
     def _watch(self) -> None:
         assert self._patches is not None
-        self.interceptor.is_bypassing = False
+        self.interceptor.is_bypassing, self.interceptor.thread = False, threading.get_ident()
         self.has_resumed_watching |= self.is_bypassed
         if not self._is_guarded:
             self._is_guarded = True
@@ -205,13 +210,6 @@ class Runtime:
 
     def _is_here(self) -> bool:
         return self._thread == _this_thread()
-
-    def _refuse_higher_order(self, name: str) -> None:
-        if self._is_here():
-            raise Unsupported(
-                f"The model calls {name}, which needs torch.compile, and compiled code cannot be held to a budget "
-                f"under any strategy. {_INSTEAD.get(name, 'Write it as a Python loop or function.')}"
-            )
 
 
 def _this_thread() -> tuple[int, int]:

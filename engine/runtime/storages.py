@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..compat.memory import CAN_SWAP, swap
+from ..compat.memory import CAN_SWAP, bar_access, swap
 from ..compat.tensors import inner_tensors, is_wrapper, storage_of
 from ..memory.device import Device, Movable
-from ..memory.tier import Slot, Tier, free, refill
+from ..memory.tier import Slot, Tier, copy_slot, free, refill
 from ..residency.graph import Recipe, Value
 from ..residency.ledger import Ledger, Queue
 from ..residency.trace import PIECE, SMALLEST_MOVED
@@ -28,13 +28,14 @@ class Reference(weakref.ref[UntypedStorage]):
 class Holding:
     """Where a value's bytes are. A live storage is referred to weakly, so that we notice when it is freed."""
 
-    __slots__ = ("exposed", "reference", "slot", "strong")
+    __slots__ = ("exposed", "is_outsider", "reference", "slot", "strong")
 
     def __init__(self) -> None:
         self.reference: Reference | None = None
         self.strong: UntypedStorage | None = None
         self.slot: Slot | None = None
         self.exposed = False  # something outside PyTorch may write to it at any time
+        self.is_outsider = False  # no operator was seen to make it, and it is none of the model's
 
     @property
     def storage(self) -> UntypedStorage | None:
@@ -55,6 +56,7 @@ class Storages:
         self.locked_for_next: list[Value] = []  # resident until the next operator has run
         self.has_met_other_layouts = False  # sparse or nested ones, which have no one storage
         self.times_replays, self.replay_seconds = False, 0.0
+        self._bars_absent = True
         self._where = device.torch_device
         self.known: dict[int, Reference] = {}  # by the storage's id
         self.counted: list[Reference] = []  # storages whose bytes are counted, but that have no value yet
@@ -145,13 +147,31 @@ class Storages:
     def end_pass(self) -> None:
         self.counted[:] = [reference for reference in self.counted if not reference.value and reference() is not None]
         self.ledger.end_pass()
-        if moved := self.tier.end_pass(holding.slot for holding in self._holdings() if holding.slot):
-            for holding in self._holdings():
-                holding.slot = moved.get(holding.slot, holding.slot) if holding.slot else None
+        if moved := self.tier.end_pass(value.payload.slot for value in self._slotted() if not value.to_disk):
+            for value in self._slotted():
+                value.payload.slot = moved.get(value.payload.slot, value.payload.slot)
+
+    def assign(self, value: Value, to_disk: bool) -> None:
+        """Between passes, choose the tier for a value's copy. One that is in the other moves, if there is room."""
+        value.to_disk, old = to_disk, value.payload.slot
+        if old is None or old.is_on_disk == to_disk or not (to_disk or self.tier.ram_has_room(value.nbytes)):
+            return
+        self.ledger.spill(value)
+        if value.resident or value.locks or value.payload.exposed or (storage := value.payload.storage) is None:
+            return
+        new = self.tier.allocate(value.nbytes, to_disk)
+        self.device.synchronize()
+        copy_slot(old, new)
+        if old.addressable:
+            new.vacate(storage)
+            self._unbar(storage)
+        value.payload.slot = new
+        old.release()
 
     def settle(self, value: Value, queue: Queue | None) -> None:
         """Put a value in an eviction queue, unless it is too small to move, pinned, or not ours to free."""
         storage, holding = value.payload.storage, value.payload
+        holding.is_outsider = False
         can_leave = value.nbytes >= SMALLEST_MOVED and not holding.exposed and storage is not None
         self.ledger.requeue(value, queue if can_leave and (holding.slot or storage.resizable()) else None)
 
@@ -159,6 +179,17 @@ class Storages:
         """Never evict it, and let no replay read it: code outside PyTorch may use its memory from now on."""
         value.payload.exposed = True
         self.ledger.requeue(value, None)
+
+    def stop_barring(self) -> None:
+        """Let C++ look at an absent storage's null pointer, as DDP does to tell whether two tensors share memory."""
+        if self._bars_absent:
+            self._bars_absent = False
+            for reference in list(self.known.values()):
+                self._unbar(reference())
+
+    def _unbar(self, storage: UntypedStorage | None) -> None:
+        if storage is not None and not self._bars_absent:
+            bar_access(storage, None)
 
     def shed(self, values: Sequence[Value]) -> None:
         """Free the pages that absent storages faulted in when read by address, since the ledger does not count them."""
@@ -186,8 +217,8 @@ class Storages:
     def reclaim(self, value: Value) -> None:
         """Move a locked value out of the spill file into ordinary memory, and free its slot."""
         holding = value.payload
-        if holding.slot is not None:
-            if holding.slot.addressable:
+        if holding.slot is not None and not (holding.exposed and holding.slot.addressable):  # Its address is in use.
+            if holding.slot.addressable or not (holding.exposed or holding.storage.resizable()):
                 self.ledger.make_room(0, value.nbytes)
                 swap(holding.storage, holding.storage.clone())
             self._release_slot(holding)
@@ -202,7 +233,7 @@ class Storages:
         value = self.enter(storage, self.ledger.streamed)
         if value.queue is None:
             return tensor.zero_()
-        self._slot_of(value).write_zeros()
+        self._slot_to_write(value).write_zeros()
         value.saved = True
         self.ledger.spill(value)
         self.ledger.peak_bytes = peak  # Its memory was never touched.
@@ -228,15 +259,15 @@ class Storages:
 
     def save(self, value: Value) -> None:
         if (storage := value.payload.storage) is not None:
-            self._slot_of(value).write_behind(storage)
+            self._slot_to_write(value).write_behind(storage)
 
     def spill(self, value: Value) -> None:
         if (storage := value.payload.storage) is None:
             return
-        slot = self._slot_of(value)
         if not value.saved:
-            slot.write(storage)
-        slot.vacate(storage)
+            self._slot_to_write(value).write(storage)
+        value.payload.slot.vacate(storage)
+        self._unbar(storage)
 
     def fetch(self, value: Value) -> None:
         if (storage := value.payload.storage) is not None:
@@ -253,6 +284,7 @@ class Storages:
             value.payload.strong = None
         elif (storage := value.payload.storage) is not None:
             free(storage)
+            self._unbar(storage)
         self._release_slot(value.payload)
 
     def replay(self, recipe: Recipe, missing: Sequence[Value], consumed: Sequence[Value]) -> None:
@@ -294,16 +326,12 @@ class Storages:
             if (value := reference.value) is None:
                 if reference.nbytes >= SMALLEST_MOVED:
                     yield Movable(storage, None)
-            elif value.resident and value.queue is not None and not (value.locks or self._is_unread(value)):
+            elif value.resident and value.queue is not None and not value.locks:
                 yield Movable(storage, value.payload.slot)
 
-    def _holdings(self) -> Iterator[Holding]:
+    def _slotted(self) -> Iterator[Value]:
         values = (reference.value for reference in self.known.values())
-        return (value.payload for value in values if value and not self._is_unread(value))
-
-    def _is_unread(self, value: Value) -> bool:
-        """Whether it was fetched from a tier that gives it memory and reads it only when it is waited for."""
-        return value.pending and self.yet_to_take(value) > 0
+        return (value for value in values if value and value.payload.slot)
 
     def _refer(self, storage: UntypedStorage, is_counted: bool) -> Reference:
         # No call comes between making it and filling it in, so Ctrl-C cannot leave half of one.
@@ -335,8 +363,10 @@ class Storages:
         elif (storage := value.payload.storage) is not None:
             refill(storage, fresh)
 
-    def _slot_of(self, value: Value) -> Slot:
-        slot = value.payload.slot = value.payload.slot or self.tier.allocate(value.nbytes)
+    def _slot_to_write(self, value: Value) -> Slot:
+        slot: Slot | None = value.payload.slot
+        if slot is None or (slot.is_inherited and not slot.addressable):
+            slot = value.payload.slot = self.tier.allocate(value.nbytes, value.to_disk)
         return slot
 
     @staticmethod

@@ -48,6 +48,8 @@ def _is_hooked(optimizer: Optimizer) -> bool:
 
 def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     """The tensors of a parameter's size that the optimizer keeps. An unknown one is taken to be like Adam."""
+    if planned_state := getattr(optimizer, "planned_state", None):
+        return planned_state(group)
     if isinstance(optimizer, SGD):
         return ("momentum_buffer",) if group["momentum"] else ()
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group.get("amsgrad") else ("exp_avg", "exp_avg_sq")
@@ -81,13 +83,13 @@ def prepare_update(
     if is_first := any(state.get(name) is None for name in names):
         state.update({name: zeros(number) for number, name in enumerate(names)})
     if isinstance(optimizer, SGD):
-        return replace(rule, function=_first_sgd, temporaries=2) if is_first else rule, [state[names[0]]]
+        return replace(rule, function=first_sgd, temporaries=2) if is_first else rule, [state[names[0]]]
     if is_first:
         state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device if group["fused"] else "cpu")
     return rule, [state[name] for name in (*names, "step")]
 
 
-def _first_sgd(weights: list[Tensor], gradients: list[Tensor], buffers: list[Tensor], **options: Any) -> None:
+def first_sgd(weights: list[Tensor], gradients: list[Tensor], buffers: list[Tensor], **options: Any) -> None:
     """The first step starts the momentum from the gradient, not from zero."""
     started: list[Any] = [None] * len(buffers)
     sgd(weights, gradients, started, **options)

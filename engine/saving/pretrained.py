@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..compat.tensors import is_wrapper
-from ..data.hub import is_hub_name
+from ..data.hub import is_hub_name, local_folder
 from ..data.info import DataInfo
 from ..models.origin import origin_of
 from ..spec.paths import replace_text
@@ -95,16 +95,6 @@ def write_tokenizer(folder: Path, model: Any, info: DataInfo) -> None:
 def _tokenizer_folder(name: str) -> Path | None:
     """For a model on the hub whose tokenizer this job has not used, its files are fetched."""
     return local_folder(name, "tokenizer_config.json") or _fetched(name)
-
-
-def local_folder(name: str, file: str = "config.json") -> Path | None:
-    """A model's own folder, or the one that this file of it was downloaded to."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if Path(name).is_dir():
-        return Path(name).absolute()
-    found = try_to_load_from_cache(name, file) if is_hub_name(name) else None
-    return Path(found).parent if isinstance(found, str) else None
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from ..data.info import LABELS_FILE, NO_INFO, DataInfo
 from ..distributed.ranks import Ranks
 from ..memory.slicing import byte_size
 from ..models.kinds import base_of, has_adapter, is_peft_model, is_transformers_model
+from ..spec.adapter_folder import CONFIG_FILE, PEFT_PREFIX
 from ..spec.errors import ConfigError
 from ..spec.paths import replace_text
 from . import adapters
@@ -169,7 +170,7 @@ def _write_index(folder: Path, files: dict[str, dict[str, int]]) -> None:
 def load_weights(folder: Path, model: Any) -> None:
     """The inverse of ``save_weights``, for a model that is being built within the budget."""
     with torch.no_grad():
-        if has_adapter(model) and (folder / "adapter_config.json").exists():
+        if has_adapter(model) and (folder / CONFIG_FILE).exists():
             for name in model.peft_config:
                 _load_adapter(folder / adapters.adapter_folder(name), model, name)
             return
@@ -196,7 +197,7 @@ def _load_adapter(folder: Path, model: Any, name: str) -> None:
 
     stored = _stored_in(folder, adapters.WEIGHTS_FILE)
     _check_fit(folder, stored, adapters.adapter_state(model, name, adapters.source_config(model)))
-    prefix = "" if is_peft_model(model) else adapters.PEFT_PREFIX
+    prefix = "" if is_peft_model(model) else PEFT_PREFIX
     set_peft_model_state_dict(model, {key.removeprefix(prefix): _read(tensor) for key, tensor in stored.items()}, name)
 
 

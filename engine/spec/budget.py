@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .errors import ConfigError
@@ -54,10 +55,10 @@ def parse_budget(value: object, key: str = "budget") -> Budget:
 
 def parse_size(value: object, key: str) -> int:
     """Read a size in bytes, where a share or ``auto`` would mean nothing."""
-    size = parse_budget(value, key).size
-    if size is None:
-        raise ConfigError(f"{key}={value} must be a size with a unit, such as 2GiB.")
-    return size
+    with suppress(ConfigError):  # Its advice would name shares.
+        if size := parse_budget(value).size:
+            return size
+    raise ConfigError(f"{key}={value} must be a size above zero with a unit, such as 2GiB or 1.5GB.")
 
 
 def format_bytes(size: float, round_up: bool = False) -> str:

@@ -133,6 +133,15 @@ def accuracy(key: str, value: Any) -> float:
     return share
 
 
+def count_or_share(key: str, value: Any) -> float:
+    number = _as_share(value)
+    if number is not None and 0 < number < 1:
+        return number
+    if number is None or number < 0 or number != int(number) or (number and show(value).strip().endswith("%")):
+        raise _wrong(key, value, "a whole number, or a share below 1 such as 0.05 or 5%")
+    return int(number)
+
+
 def _as_share(value: Any) -> float | None:
     text = show(value).strip()
     number = _as_number(text.removesuffix("%"))
@@ -181,13 +190,18 @@ def param_groups(key: str, value: Any) -> list[dict[str, Any]]:
 
 def metrics(key: str, value: Any) -> list[str | dict[str, Any]]:
     """Each is a built-in one's name, or a ``_target_`` with its arguments and the ``name`` to report it under."""
-    if isinstance(value, dict) and "_target_" not in value:
-        value = [{"name": name, **item} if isinstance(item, dict) else item or name for name, item in value.items()]
-    found = [_metric(key, item) for item in items(value)]
+    found = [_metric(key, item) for item in listed_metrics(value)]
     names = [metric_name(item) for item in found]
     if twice := next((name for name in names if names.count(name) > 1 or name == "loss"), None):
         raise ConfigError(f"{key} would report val_{twice} twice. Remove one, or give a _target_ its own `name`.")
     return found
+
+
+def listed_metrics(value: Any) -> list[Any]:
+    """They may be written as a mapping by name."""
+    if isinstance(value, dict) and "_target_" not in value:
+        return [{"name": name, **item} if isinstance(item, dict) else item or name for name, item in value.items()]
+    return items(value)
 
 
 def metric_name(metric: str | dict[str, Any]) -> str:

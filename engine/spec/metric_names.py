@@ -3,7 +3,7 @@
 BUILT_IN = dict.fromkeys(
     (
         *("accuracy", "f1", "precision", "recall", "auroc", "average_precision", "matthews", "top5"),
-        *("r2", "pearson", "spearman"),
+        *("r2", "pearson", "spearman", "rouge", "reward_accuracy", "reward_margin"),
     ),
     True,
 ) | dict.fromkeys(("perplexity", "mse", "mae", "rmse"), False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from . import checks
 from .budget import Budget, parse_budget, parse_size
+from .cards import CARDS, Card, card_name
 from .checks import flag, one_of, optional, positive, whole
 from .keys import key, with_tuples
 from .systems import check_can_hold
@@ -44,17 +45,24 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The rates of another machine to plan for. Each one left as None is measured here."""
+    """The rates of another machine to plan for. Each one left as None is the card's, or is measured here."""
 
+    gpu: str | None = key(None, optional(card_name))  # a card, which also gives the default budget
     upload_gbps: float | None = key(None, optional(positive))  # slow tier to device, in 1e9 bytes per second
     download_gbps: float | None = key(None, optional(positive))
     tflops: float | None = key(None, optional(positive))
     memory_gbps: float | None = key(None, optional(positive))  # the device's own memory
+    disk_gbps: float | None = key(None, optional(positive))  # reads and writes together
+    is_at_hand: bool = False  # the job will run, so a card only bounds the default budget, and its rates are measured
 
     @property
     def is_other_gpu(self) -> bool:
         """Whether the device itself is another, and not only the way to its slow tier."""
-        return self.tflops is not None or self.memory_gbps is not None
+        return bool(self.tflops or self.memory_gbps or (self.gpu and not self.is_at_hand))
+
+    @property
+    def card(self) -> Card | None:
+        return CARDS[self.gpu] if self.gpu else None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from .budget import Budget, format_bytes
 from .environment import conceal
 from .paths import replace_text
 
@@ -20,6 +21,7 @@ class Result:
     exit_code: int = 1
     strategy: str | None = None
     steps: int = 0
+    planned_steps: int | None = None  # of a script: those that followed a plan
     resumed_step: int | None = None  # of the checkpoint that the run began from
     saved_step: int | None = None  # of the last checkpoint
     loss: float | None = None
@@ -41,6 +43,10 @@ class Result:
     tensor_peak_bytes: int | None = None
     predicted_peak_bytes: int | None = None
     predicted_step_seconds: float | None = None
+    predicted_slowdown: float | None = None  # only launch plan fills it
+    predicted_host_bytes: int | None = None  # the peak of what the device keeps in RAM
+    predicted_disk_bytes: int | None = None  # and on the disk
+    predicted_disk_write_bytes: int | None = None  # in a step
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
 
@@ -57,6 +63,16 @@ class Result:
 
     def write(self, folder: Path) -> None:
         replace_text(folder / "result.json", json.dumps(self.to_json(), indent=2) + "\n")
+
+
+def closing_line(result: Result, budget: Budget) -> str:
+    """What a script took: its peak against its budget, and how many of its steps followed a plan."""
+    limit = f"budget={budget}"
+    if budget.size is None and result.budget_bytes:
+        limit += f" ({format_bytes(result.budget_bytes)} for the process)"
+    steps = f"{result.planned_steps} of {result.steps} steps followed a plan" if result.steps else "no training step"
+    peak = format_bytes(result.peak_bytes or 0, round_up=True)
+    return f"peak {peak} against {limit}; {'no model was found' if result.planned_steps is None else steps}"
 
 
 def with_resume_advice(message: str, step: int, folder: object) -> str:

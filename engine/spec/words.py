@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+SECONDS_A_DAY = 86400
 _WORDS = {"": None, "~": None, "null": None} | dict.fromkeys(("true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("false", "no", "off"), False)
 _INTEGER = re.compile(r"[+-]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
@@ -58,3 +59,18 @@ def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     ends = {fold(other[len(stem) :]): other for other in names}
     near = near or [ends[end] for end in difflib.get_close_matches(fold(name[len(stem) :]), ends, 1, likeness)]
     return f" Did you mean {near[0]}?" if near else ""
+
+
+def rough_seconds(seconds: float) -> str:
+    for unit, length in (("days", SECONDS_A_DAY), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def rough_bytes(size: float) -> str:
+    """For reading only. ``format_bytes`` prints a size that can be pasted as a budget."""
+    for unit, length in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
+        if size >= length:
+            return f"{size / length:,.1f}{unit}"
+    return f"{size / 1024:.0f}KiB"

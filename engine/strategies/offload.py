@@ -8,7 +8,7 @@ from ..residency.trace import Kind, Trace
 from ..spec.budget import format_bytes
 from ..spec.errors import ConfigError
 from .problem import Problem, Room
-from .segments import Segment, find_segments, recompute_segments, save_ahead, stream_weights
+from .segments import Segment, find_segments, place_copies, recompute_segments, stream_weights
 
 _DEFAULT_SLICES = 3
 
@@ -32,8 +32,7 @@ def leanest(problem: Problem) -> Plan:
         result.heuristic = "dtr_eq"  # where control flow leaves the plan
     _spill_partial_gradients(result, trace, segments)
     stream_weights(result, trace, segments, weights, lambda number: number - options.prefetch)
-    if problem.costs.overlaps:
-        save_ahead(result, trace)
+    place_copies(result, problem)
     result.lines = _describe(trace.units, sizes, lengths)
     return result
 

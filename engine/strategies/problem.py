@@ -41,6 +41,8 @@ class Problem:
     costs: Costs
     options: Strategy
     model: str = "model"
+    # The strategy's plan for the least memory, once it has been asked for.
+    leanest: tuple[Plan, Outcome] | None = field(default=None, init=False, repr=False, compare=False)
     _steps: dict[frozenset[int], Trace] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -82,24 +84,27 @@ class Problem:
             self._steps[early] = with_updates(self.one_pass, self.shape, early, self.costs)
         return self._steps[early]
 
-    def forget_steps(self) -> None:
+    def forget_steps(self, but: frozenset[int]) -> None:
         """Each is a copy of the trace, and is made again if it is asked for."""
-        self._steps.clear()
+        self._steps = {early: step for early, step in self._steps.items() if early == but}
 
     def trace_of(self, plan: Plan) -> Trace:
         return self.step_with(plan.early)
 
     def step_seconds(self, plan: Plan, outcome: Outcome) -> float:
-        """An outcome is of a step's last pass and its updates. The other passes leave optimizer state where it is."""
+        return self.whole_step(plan, outcome).seconds
+
+    def whole_step(self, plan: Plan, outcome: Outcome) -> Outcome:
+        """Add the time and copies of a step's other passes, which leave optimizer state where it is, to its last."""
         if self.shape.passes == 1:
-            return outcome.seconds
+            return outcome
         trace = self._earlier_pass
         actions = {
             position: [(action, index) for action, index in actions if trace.storages[index].kind is not Kind.STATE]
             for position, actions in plan.actions.items()
         }
         earlier = simulate(trace, replace(plan, actions=actions), self.costs)
-        return outcome.seconds + (self.shape.passes - 1) * earlier.seconds
+        return outcome.after(earlier, self.shape.passes - 1)
 
     @cached_property
     def _earlier_pass(self) -> Trace:

@@ -12,7 +12,7 @@ from ..planning.timeline import live_bytes
 from ..residency.plan import Plan
 from ..residency.trace import GRADIENT_READY, Kind, Trace
 from .problem import Problem, Room
-from .segments import Segment, find_segments, save_ahead, stream_weights
+from .segments import Segment, find_segments, place_copies, stream_weights
 
 # The solver sees regions in one order, which a model that calls a unit twice does not keep. So its plan is checked
 # operator by operator, and the aim lowered by what that finds.
@@ -44,8 +44,7 @@ def _schedule(problem: Problem, solved: RegionPlan) -> Plan:
     hosts = _hosts(segments, solved)
     weights = {index for index in solved.offloaded_weights if isinstance(index, int)}
     stream_weights(result, trace, segments, weights, lambda number: hosts.get(number, number))
-    if problem.costs.overlaps:
-        save_ahead(result, trace)
+    place_copies(result, problem)
     result.lines = solved.lines(problem.model)
     return result
 

@@ -1,11 +1,15 @@
 """Plans in terms of groups of units: a segment is a run of operators in one group, in one direction."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from ..planning.homes import disk_homes
 from ..residency.plan import Plan
 from ..residency.trace import GRADIENT_READY, Kind, Trace
+from .problem import Problem
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,12 @@ def stream_weights(
     plan.absent |= moved
     _stream_companions(plan, trace, weights)
     needs = [{i for p in segment.positions for i in trace.operators[p].reads} & moved for segment in segments]
-    if plan.recorded:  # A replay reads what the group's forward read.
-        for segment, needed in zip(segments, needs, strict=True):
-            for earlier, read in zip(segments, needs, strict=True) if segment.backward else ():
-                needed |= read if earlier.group == segment.group and not earlier.backward else set()
+    in_forward: defaultdict[int, set[int]] = defaultdict(set)
+    for segment, needed in zip(segments, needs, strict=True) if plan.recorded else ():
+        if segment.backward:  # A replay reads what the group's forward read.
+            needed |= in_forward[segment.group]
+        else:
+            in_forward[segment.group] |= needed
     present: dict[int, set[int]] = {index: set() for index in moved}
     for number, needed in enumerate(needs):
         for index in needed:
@@ -53,13 +59,19 @@ def stream_weights(
                 plan.add(segments[number].positions.stop, "spill", index)
 
 
-def save_ahead(plan: Plan, trace: Trace) -> None:
-    """Where copies run beside kernels, start each download at the write before it, so that its spill need not wait."""
+def place_copies(plan: Plan, problem: Problem) -> None:
+    """Choose each copy's tier. One that is written beside the kernels starts early, so that its spill need not wait."""
+    trace, costs = problem.trace_of(plan), problem.costs
+    plan.on_disk = disk_homes(trace, plan, costs.host_bytes, problem.shape.passes)
     spills = [(p, index) for p, actions in plan.actions.items() for action, index in actions if action == "spill"]
+    saves = {}
     for position, index in spills:
-        written = max((writer for writer in trace.writers[index] if writer < position), default=position)
-        if written + 1 < position and ("save", index) not in plan.actions.get(written + 1, ()):
-            plan.add(written + 1, "save", index)
+        is_early = costs.overlaps or (index in plan.on_disk and trace.storages[index].kind is not Kind.ACTIVATION)
+        if is_early and (place := bisect_left(trace.writers[index], position)):
+            saves[trace.writers[index][place - 1] + 1, index] = position
+    for (start, index), position in saves.items():
+        if start < position:
+            plan.add(start, "save", index)
 
 
 def _stream_companions(plan: Plan, trace: Trace, weights: Collection[int]) -> None:

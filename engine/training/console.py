@@ -7,10 +7,13 @@ import time
 from collections.abc import Mapping
 from typing import Any, TextIO
 
+from torch import nn
+
+from ..models.nf4 import count_weights
 from ..spec.budget import format_bytes
+from ..spec.progress import make_way, quiet_seconds
 
 LINES_PER_RUN = 10
-SECONDS_BETWEEN_LINES = 30.0
 SECONDS_BETWEEN_FRAMES = 0.1
 
 
@@ -36,7 +39,7 @@ class Console:
         waited = time.monotonic() - self._shown_at
         if self._bar is not None:
             return waited >= SECONDS_BETWEEN_FRAMES
-        return self._speaks and (int(done * LINES_PER_RUN) > self._shown_tenth or waited >= SECONDS_BETWEEN_LINES)
+        return self._speaks and (int(done * LINES_PER_RUN) > self._shown_tenth or waited >= quiet_seconds())
 
     def progress(self, label: str, done: float, loss: float, samples_per_second: float, memory: int) -> None:
         self._shown_at, self._shown_tenth = time.monotonic(), int(done * LINES_PER_RUN)
@@ -44,6 +47,7 @@ class Console:
         if self._bar is None:
             self.say(f"{label} | {status}")
             return
+        make_way()
         with contextlib.suppress(OSError):
             self._bar.update(self._bar.task_ids[0], description=label, completed=done, status=status)
             self._bar.start()
@@ -57,6 +61,7 @@ class Console:
 
     def _print(self, text: str, stream: TextIO) -> None:
         if self._speaks:
+            make_way()
             self.close()
             with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to lose the run
                 stream.write(f"{text}\n")  # in one piece, or the other stream's next line could land inside it
@@ -66,6 +71,13 @@ class Console:
 def describe_metrics(metrics: Mapping[str, float | None]) -> str:
     """Those of a validation, by val_NAME."""
     return " | ".join(f"valid {name.removeprefix('val_')} {v:.4f}" for name, v in metrics.items() if v is not None)
+
+
+def describe_weights(model: nn.Module) -> str:
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    total = count_weights(model)
+    share = f", {trained / total:.1%} of its {total:,}" if trained < total else ""
+    return f"The model has {trained:,} trainable weights{share}."
 
 
 def _progress_bar() -> Any:

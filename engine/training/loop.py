@@ -11,11 +11,22 @@ from ..saving.checkpoints import find_checkpoint
 from ..saving.snapshot import check_same_model
 from ..saving.weights import save_weights
 from ..spec.errors import BudgetTooSmall, ConfigError, TightfitError, as_fault
+from ..spec.progress import stage
 from ..spec.result import Result, with_resume_advice
 from .history import History
 from .length import Length
 from .recovery import Recovery
-from .resuming import note_data, note_start, refuse_unused_changes, restore_session, saved_metrics, saved_position
+from .reference import measure_reference
+from .resuming import (
+    note_data,
+    note_start,
+    refuse_unused_changes,
+    restore_session,
+    saved_logger_run,
+    saved_metrics,
+    saved_position,
+)
+from .sample import SampleAnswer
 from .schedules import Schedule
 from .session import Session
 from .speed import Speed
@@ -61,7 +72,7 @@ class Loop:
         session.cleanup.callback(self._history.close)
         self.recovery = Recovery(session)
         self._validator = Validator(session, self._history, self.recovery)
-        self._speed = Speed()
+        self._sample, self._speed = SampleAnswer(session), Speed()
         self._skipped = self._unlabelled = 0
         self._has_named_disk = False
 
@@ -79,7 +90,7 @@ class Loop:
             batches = session.first_batches(session.iterator(Position()))
         note_data(session, batches)
         with self._ranks.together():
-            logger_run = session.tracker.start(checkpoint.run["state"].get("logger_run") if checkpoint else None)
+            logger_run = session.tracker.start(saved_logger_run(session, checkpoint) if checkpoint else None)
         try:
             session.build(batches[0])
             self._length = Length(session)
@@ -89,12 +100,17 @@ class Loop:
                 check_workers(session, refusal.minimum_bytes or 0)  # which may need more still
             raise
         session.write_plan()
+        if session.task.has_reference:
+            done, steps = checkpoint.run["state"]["step"] if checkpoint else 0, self._length.steps
+            measure_reference(session, start, None if steps is None else max(steps - done, 0), checkpoint)
+        self._sample.before_training()
         note_start(session)
         earlier = None if checkpoint is None else saved_metrics(checkpoint)
         if checkpoint is not None:
             with self._ranks.together():
                 check_same_model(checkpoint, session.runner)
-            restore_session(session, checkpoint)
+            with stage("Loading the checkpoint", only_if_slow=True):
+                restore_session(session, checkpoint)
             if self._length.reached(self._state):
                 refuse_unused_changes(session, checkpoint)
             self.recovery.resumed(job.resume)
@@ -125,9 +141,8 @@ class Loop:
                     rate_factor = schedule(int(state.schedule_step), length.schedule_steps)
                 check_workers(session)
                 session.plan(window.read_ahead())
-            with recovery.during_a_step(
-                may_stop_midway=len(window.ready) < window.own or session.controller.plans.traces_larger
-            ):
+            may_stop_midway = len(window.ready) < window.own or session.controller.plans.traces_larger
+            with stage(f"Training step {state.step + 1}", only_if_slow=True), recovery.during_a_step(may_stop_midway):
                 outcome = stepper.run(window, rate_factor)
             session.controller.synchronize()
             self._record(window, outcome, time.perf_counter() - started)
@@ -158,13 +173,13 @@ class Loop:
             )
         if state.bad_losses > 1 or (state.bad_losses and not self._weights_are_finite()):
             self._diverge()
-        self.recovery.save_last()
-        with self.recovery.between_steps(), as_fault():
+        with self.recovery.saving_last(), stage("Saving the weights", only_if_slow=True), as_fault():
             save_weights(session.folder / "weights", session.runner, session.controller, self._ranks, session.info)
         session.write_plan()  # a larger batch may have changed it
         self._validator.run_last()
         self._history.flush()
         check_workers(session)
+        self._sample.show()
 
     def report(self) -> None:
         result, dataset = self._result, self._session.train.dataset
@@ -191,6 +206,7 @@ class Loop:
         if outcome.loss is not None:
             state.loss, state.bad_losses = outcome.loss, 0 if math.isfinite(outcome.loss) else state.bad_losses + 1
         metrics = {**vars(outcome), "step_seconds": seconds}
+        metrics |= metrics.pop("of_task")
         if outcome.gain is None:
             state.schedule_step += 1
         else:

@@ -1,4 +1,4 @@
-"""What the ``metrics`` key asks for, computed by torchmetrics over one pass through the validation set."""
+"""What the ``metrics`` key asks for, over one pass through the validation set: by the task, or by torchmetrics."""
 
 import base64
 import contextlib
@@ -16,6 +16,7 @@ from ..data.checks import require_choice
 from ..distributed.ranks import Ranks
 from ..spec.errors import ConfigError, TightfitError
 from ..spec.metric_names import BUILT_IN
+from ..tasks.task import Task
 from .scoring import Predictions
 
 # Above this, the confusion matrix that torchmetrics builds for each batch takes over 128 MiB.
@@ -52,17 +53,32 @@ _MADE_BY = {
 class Metrics:
     """Make it before the plan, which then counts what importing torchmetrics takes."""
 
-    def __init__(self, wanted: Mapping[str, Callable[[], Any] | None], controller: Controller, ranks: Ranks) -> None:
-        self._wanted, self._controller, self._ranks = wanted, controller, ranks
-        for name in (name for name, make in wanted.items() if make is None):
+    def __init__(
+        self, wanted: Mapping[str, Callable[[], Any] | None], task: Task, controller: Controller, ranks: Ranks
+    ) -> None:
+        named = [name for name, make in wanted.items() if make is None]
+        self.has_rouge = "rouge" in named
+        of_task = [*task.metrics, *["rouge"] * (self.has_rouge and task.generates)]
+        for name in named:
             require_choice("metrics", name, BUILT_IN)
-        self._library = _import_torchmetrics() if wanted else None
+            if name not in (*_MADE_BY, *of_task):
+                needs = "data=chat or model.task=seq2seq_lm" if name == "rouge" else "data=preference"
+                raise ConfigError(f"metrics: {name} does not suit this job. It needs {needs}.")
+        self._wanted = {name: make for name, make in wanted.items() if make or name not in of_task}
+        self._controller, self._ranks = controller, ranks
+        self._library = _import_torchmetrics() if self._wanted or self.has_rouge else None
         self._running: dict[str, Any] = {}
         self._task: dict[str, Any] | None = None  # as torchmetrics' classes take it; known from the first outputs
         # None where a metric does not say.
-        self.lower_is_better = {"val_loss": True, "val_accuracy": False} | {
-            f"val_{name}": self._direction(name) for name in wanted
-        }
+        self.lower_is_better = (
+            {"val_loss": True}
+            | {f"val_{name}": False for name in ("accuracy", *of_task)}
+            | {f"val_{name}": self._direction(name) for name in self._wanted}
+        )
+
+    @property
+    def needs_predictions(self) -> bool:
+        return bool(self._wanted)
 
     def metric_of(self, reported: str) -> str | None:
         """The key of ``lower_is_better`` for a name that may be one of a metric's several, as ``val_NAME_0`` is."""

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..batches.containers import children_of, is_record, tensors_in
 from ..compat.dispatch import without_torch_function
 from ..spec.errors import ConfigError
+from ..tasks.task import Task, field_of
 from .label_tracing import LabelTracer
 from .reduction import Reduction, find_reduction
-from .scoring import Predictions, Score, field_of, predictions_of
+from .scoring import Predictions, Score, predictions_of
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SHAPES_SHOWN = 4
@@ -21,34 +22,40 @@ _SHAPES_SHOWN = 4
 
 class Objective:
     def __init__(
-        self, criterion: Callable[[Any, Any], Tensor], precision: str, device: torch.device, watches: bool = False
+        self,
+        criterion: Callable[[Any, Any], Tensor],
+        precision: str,
+        device: torch.device,
+        watches: bool = False,
+        task: Task | None = None,
     ) -> None:
         """If it ``watches``, the first pass to reach its loss decides ``reduction``."""
         self.criterion, self.precision, self.device = criterion, precision, device
-        self.reduction = Reduction()
-        self.is_watching = watches
+        self.task = task or Task()
+        self.task.start(criterion, device)
+        # A loss over pairs is a mean over samples, whatever it calls for their tokens.
+        self.reduction = Reduction("samples") if self.task.has_reference else Reduction()
+        self.is_watching = watches and not self.task.has_reference
         self.on_predictions: Callable[[Predictions | None], None] | None = None  # for metrics, while scoring
         self._tracer: LabelTracer | None = None
         self._model: Any = None
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.precision not in HALF_TYPES:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, HALF_TYPES[self.precision])
+        return autocast(self.precision, self.device)
 
     def output(self, model: Callable[..., Any], data: Any) -> Any:
         self._model = model
         data = self._conventional(data)
         if isinstance(data, Mapping):
             with self._watching(data):
-                return _call(model, (), data)
+                return _call(model, (), self.task.inputs(data))
         return _call(model, (data[0],), {})
 
     def loss(self, output: Any, data: Any, factor: float = 1.0) -> Tensor:
         """The batch's loss times ``factor``, in float32 or wider."""
         data = self._conventional(data)
         if isinstance(data, Mapping):
-            loss = output if isinstance(output, Tensor) else field_of(output, "loss")
+            loss = self.task.loss(output, data)
         else:
             prediction = self._prediction(output)
             try:
@@ -73,6 +80,7 @@ class Objective:
 
     def score(self, output: Any, data: Any, factor: float) -> Score:
         loss, data = self.loss(output, data).item() * factor, self._conventional(data)
+        ratios = self.task.measure(output, data)
         predictions = predictions_of(output, data, self.reduction)
         if self.on_predictions is not None:
             with torch.autocast(self.device.type, enabled=False):
@@ -81,8 +89,9 @@ class Objective:
         if predictions is None or (
             isinstance(data, Mapping) and predictions.targets.dim() > 1 and self.on_predictions is None
         ):
-            return Score(loss)
-        return Score(loss, *predictions.hits())
+            return Score(loss, ratios)
+        right, labels = predictions.hits()
+        return Score(loss, ratios | ({"accuracy": (right, labels)} if labels else {}))
 
     def _conventional(self, data: Any) -> Any:
         """A mapping or a pair. A dataclass is its fields by name, unless they are two that the model does not take."""
@@ -120,6 +129,10 @@ class Objective:
             f"model returned a {type(output).__name__}, and {type(self.criterion).__name__} takes a tensor. "
             "Return a tensor or an output with `logits`, or give a loss of your own that takes this output."
         )
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else contextlib.nullcontext()
 
 
 def _call(model: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:

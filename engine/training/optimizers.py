@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..spec.adapter_folder import PEFT_PREFIX
 from ..spec.errors import ConfigError
 from ..spec.job import Job
-
-_PEFT_PREFIX = "base_model.model."
+from .muon import Muon
 
 
 def build_optimizer(
@@ -28,9 +28,9 @@ def build_optimizer(
     ]
     if not any(group["params"] for group in groups):  # A stage may be frozen, and an optimizer wants a parameter.
         groups[0]["params"] = [nn.Parameter(torch.zeros(1, device=next(iter(first_names)).device), False)]
-    if not job.param_groups:
-        return job.optimizer(groups[0]["params"])
-    optimizer = job.optimizer(groups)
+    optimizer = job.optimizer(groups if job.param_groups else groups[0]["params"])
+    if isinstance(optimizer, Muon):
+        optimizer.divide(model)
     for group in job.param_groups:
         _check_options(group, optimizer)
     return optimizer
@@ -40,7 +40,7 @@ def _groups(job: Job, model: nn.Module) -> list[tuple[dict[str, Any], list[nn.Pa
     """A tied weight answers to each of its names, and one under an adapter also to its name in the base model."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
-        names.setdefault(weight, []).extend([name, name.removeprefix(_PEFT_PREFIX)])
+        names.setdefault(weight, []).extend([name, name.removeprefix(PEFT_PREFIX)])
     left = dict.fromkeys(weight for weight in names if weight.requires_grad)
     groups = []
     for group in job.param_groups:

@@ -20,6 +20,7 @@ from ..saving.plain_state import has_changed
 from ..saving.staging import DiskFull
 from ..spec.errors import BudgetTooSmall, TightfitError, causes_of
 from ..spec.paths import checkpoint_path
+from ..spec.progress import stage
 from .resuming import describe_lost, save_session
 from .session import Session
 
@@ -48,7 +49,23 @@ class Recovery:
         if is_due and not self._state.bad_losses:
             self._save_or_warn()
 
-    def save_last(self) -> None:
+    @contextlib.contextmanager
+    def saving_last(self) -> Iterator[None]:
+        """Around saving the final weights. A checkpoint comes first, and its failure is raised only after them."""
+        try:
+            self._save_last()
+        except TightfitError as error:
+            if not self._is_shared(error):
+                raise
+            for cause in causes_of(error):
+                traceback.clear_frames(cause.__traceback__)
+            yield
+            error.args = (f"The weights are in {self._session.folder / 'weights'}, with no last checkpoint. {error}",)
+            self._ranks.raise_together(error)
+        with self.between_steps():
+            yield
+
+    def _save_last(self) -> None:
         """So that the run can be extended. Checkpoints by time were insurance, and are not needed beside this one."""
         folder, step = self._session.folder, self._state.step
         is_saved = self.saved_step == step and self._ranks.max([checkpoint_path(folder, step).exists()])[0]
@@ -71,7 +88,8 @@ class Recovery:
         return True
 
     def _save(self, spare_the_disk: bool) -> None:
-        lost = save_session(self._session, spare_the_disk)
+        with stage("Saving a checkpoint", only_if_slow=True):
+            lost = save_session(self._session, spare_the_disk)
         self.saved, self.saved_step = self._session.folder, self._state.step
         if lost and not self._has_named_lost:
             self._has_named_lost = True

@@ -1,5 +1,6 @@
 """Save a session to a checkpoint, and put one back into a session."""
 
+import math
 import zlib
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from ..saving.snapshot import MODEL, origin_of, restore_snapshot, take_snapshot
 from ..saving.tensor_file import is_dense, tensor_checksum
 from ..spec.errors import ConfigError, as_fault
 from .history import FILE
+from .reference import reference_tensors
 from .session import Session
 
 _BATCHING = {"seed", "shuffle", "batch_size", "accumulate x nproc"}  # they choose the first batches
+_LEFT_TO_DATA = ("model.task", "model.context", "data.task", "data.length", "data.pattern", "data.val_fraction")
 _TRAINING_KEYS = ("model.", "adapter.", "optimizer.", "loss.", "seed", "batch_size", "precision", "clip_norm")
 
 
@@ -60,6 +63,7 @@ def save_session(session: Session, spare_the_disk: bool) -> list[str]:
     assert session.state.origin, "note_start comes first"
     with session.ranks.together(), as_fault(), session.controller.managed():
         own, tensors = take_snapshot(session.runner, session.state.origin, session.ranks.rank, session.job.shard)
+        tensors |= reference_tensors(session)
         own["loss"] = save_state(
             _holding_loss(session), session.state.built_loss, f"loss/{session.ranks.rank}", tensors
         )
@@ -107,10 +111,14 @@ def describe_lost(names: list[str]) -> str:
     )
 
 
+def _changed_keys(session: Session, run: dict[str, Any]) -> list[str]:
+    """A key that is now left to the data may mean what it did. If it does not, the samples show that."""
+    settings = {key: now for key, now in _settings(session).items() if now is not None or key not in _LEFT_TO_DATA}
+    return [key for key, now in settings.items() if run["settings"].get(key, now) != now]
+
+
 def _changes(session: Session, run: dict[str, Any]) -> list[str]:
-    before, settings = run["settings"], _settings(session)
-    changed = [key for key, now in settings.items() if before.get(key, now) != now]
-    changes = [f"{key} was {before[key]}" for key in changed]
+    changes = [f"{key} was {run['settings'][key]}" for key in _changed_keys(session, run)]
     digests = session.job.from_environment.items()
     changed_in_environment = [key for key, now in digests if run.get("environment", {}).get(key, now) != now]
     changes += [f"the environment gave {key} another value" for key in changed_in_environment]
@@ -126,8 +134,7 @@ def _has_other_samples(session: Session, run: dict[str, Any]) -> bool:
 
 def refuse_unused_changes(session: Session, checkpoint: Checkpoint) -> None:
     """For a resume with no step left, whose weights would pass for having been trained with the new data or keys."""
-    before = checkpoint.run["settings"]
-    changed = [key for key, now in _settings(session).items() if before.get(key, now) != now]
+    changed = _changed_keys(session, checkpoint.run)
     unused = [f"the new {key} would not be used" for key in changed if key.startswith(_TRAINING_KEYS)]
     if session.ranks.max([_has_other_samples(session, checkpoint.run)])[0]:
         unused = ["the new data would not be trained on"]
@@ -137,6 +144,19 @@ def refuse_unused_changes(session: Session, checkpoint: Checkpoint) -> None:
             "start afresh, or start a new job from its weights: for a Hugging Face model, model.name=RUN/weights."
         )
         session.ranks.raise_together(refusal)
+
+
+def saved_logger_run(session: Session, checkpoint: Checkpoint) -> str | None:
+    """A job that resumes with another model, data or optimizer is another experiment, and gets a run of its own.
+
+    Only keys that both jobs set are compared, since a release may add one, or leave one to its default.
+    """
+    job, before = session.job, checkpoint.run["settings"]
+    keys = job.arguments | {"batch_size": job.batch_size, "seed": job.seed}
+    pairs = [(before[key], now) for key, now in keys.items() if key in before and now is not None]
+    # A rate that an optimizer keeps in a tensor was saved rounded.
+    is_same = all(a == b or (type(a) is type(b) is float and math.isclose(a, b, rel_tol=1e-6)) for a, b in pairs)
+    return checkpoint.run["state"].get("logger_run") if is_same else None
 
 
 def saved_position(checkpoint: Checkpoint, batch_size: int) -> Position:
@@ -152,7 +172,7 @@ def saved_metrics(checkpoint: Checkpoint) -> Path:
 def _settings(session: Session) -> dict[str, Any]:
     """Keys that change the result and are easily left out of the resuming command."""
     job, dataset = session.job, session.train.dataset
-    keys = ("seed", "shuffle", "batch_size", "microbatches", "precision", "clip_norm")
+    keys = ("seed", "shuffle", "batch_size", "microbatches", "precision", "compile", "clip_norm")
     settings = {
         **job.arguments,
         **{key: getattr(job, key) for key in keys},

@@ -63,7 +63,7 @@ class Runner(ModelPart, Protocol):
     def describe(self) -> str:
         """The text that ``launch plan`` prints. Called on every process; the first one's is shown."""
 
-    def write_plan(self, folder: Path | None, *, picture: bool) -> None:
+    def write_plan(self, folder: Path | None) -> None:
         """Write plan.json. Called on every process, with a folder on the first only."""
 
 

@@ -15,18 +15,26 @@ def constant() -> Schedule:
     return lambda step, total: 1.0
 
 
-def cosine(warmup_steps: int = 0, final_factor: float = 0.0) -> Schedule:
-    """Rise linearly over the warm-up, then fall along half a cosine to ``final_factor`` and stay there."""
+def cosine(warmup_steps: float = 0, final_factor: float = 0.0) -> Schedule:
+    return _decaying(lambda done: (1 + math.cos(math.pi * done)) / 2, warmup_steps, final_factor)
+
+
+def linear(warmup_steps: float = 0, final_factor: float = 0.0) -> Schedule:
+    return _decaying(lambda done: 1 - done, warmup_steps, final_factor)
+
+
+def _decaying(left: Callable[[float], float], warmup_steps: float, final_factor: float) -> Schedule:
+    """Rise linearly over the warm-up, a count or a share, then fall to ``final_factor`` and stay there."""
     if warmup_steps < 0:
         raise ConfigError(f"scheduler.warmup_steps={warmup_steps} must be 0 or more.")
     if not 0 <= final_factor <= 1:
         raise ConfigError(f"scheduler.final_factor={final_factor} must be between 0 and 1.")
 
     def factor(step: int, total: int) -> float:
-        if step < warmup_steps:
-            return (step + 1) / warmup_steps
-        done = min(1.0, (step - warmup_steps) / max(1, total - warmup_steps))
-        return final_factor + (1 - final_factor) * (1 + math.cos(math.pi * done)) / 2
+        warmup = math.ceil(round(warmup_steps * total, 6)) if warmup_steps < 1 else warmup_steps
+        if step < warmup:
+            return (step + 1) / warmup
+        return final_factor + (1 - final_factor) * left(min(1.0, (step - warmup) / max(1, total - warmup)))
 
     return factor
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..distributed.ranks import Ranks
+from ..tasks.task import Ratios, logits_of
 from .reduction import Reduction, labels_of
 
 
@@ -16,11 +18,21 @@ class Score:
     """Sums, so that scores add up across batches and processes."""
 
     loss: float = 0.0  # each loss times its factor
-    correct: float = 0
-    labels: float = 0
+    ratios: Ratios = field(default_factory=dict)
 
     def __add__(self, other: "Score") -> "Score":
-        return Score(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        ratios = dict(self.ratios)
+        for name, (numerator, denominator) in other.ratios.items():
+            before = ratios.get(name, (0, 0))
+            ratios[name] = (before[0] + numerator, before[1] + denominator)
+        return Score(self.loss + other.loss, ratios)
+
+    def over(self, ranks: Ranks) -> "Score":
+        """The sum of every process's."""
+        return sum((Score(*own) for own in ranks.gather((self.loss, self.ratios))), Score())
+
+    def values(self) -> dict[str, float]:
+        return {name: top / bottom if bottom else 0.0 for name, (top, bottom) in self.ratios.items()}
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Predictions:
 
 def predictions_of(output: Any, data: Any, reduction: Reduction) -> Predictions | None:
     """None where the output has no scores that plainly belong to the batch's labels."""
-    logits, labels = output if isinstance(output, Tensor) else field_of(output, "logits"), labels_of(data)
+    logits, labels = logits_of(output), labels_of(data)
     if not isinstance(logits, Tensor) or labels is None or not logits.dim() or not labels.dim():
         return None
     if logits.dim() > 1 and not labels.is_floating_point():
@@ -59,10 +71,6 @@ def predictions_of(output: Any, data: Any, reduction: Reduction) -> Predictions 
                     scores, labels = scores[..., :-1, :], labels[..., 1:]
                 return Predictions(scores, labels, labels != reduction.ignore_index)
     return Predictions(logits, labels) if len(logits) == len(labels) and logits.numel() == labels.numel() else None
-
-
-def field_of(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
 @contextlib.contextmanager

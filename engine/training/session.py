@@ -23,9 +23,12 @@ from ..models.assembly import assemble, load_data
 from ..planning.step import StepShape
 from ..runtime.randomness import derive_seed, generators_kept, seed_all
 from ..saving.weights import load_weights
-from ..spec.errors import ConfigError, as_fault
+from ..spec.errors import ConfigError, Unsupported, as_fault
 from ..spec.job import Job
-from .console import Console
+from ..spec.progress import stage
+from ..tasks.catalog import require_own_loss, task_for
+from ..tasks.task import Task
+from .console import Console, describe_weights
 from .loggers.tracker import Tracker
 from .loss_scale import LossScale
 from .metrics import Metrics
@@ -57,25 +60,31 @@ class Session:
         self._planned: set[Dimensions] = set()
         with ranks.together():
             self.tracker = Tracker(job, self.folder if ranks.first else None, console.warn)
-            self.metrics = Metrics(job.metrics, controller, ranks)
             criterion = job.loss()
             if isinstance(criterion, torch.nn.Module):
                 criterion.to(controller.device)  # it may hold class weights
             seed_all(job.seed)  # for a data target that splits at random
-            train, val = split_data(load_data(job), console.warn)
+            with stage("Reading the data"):
+                train, val = split_data(load_data(job), console.warn)
             val = train if val is None and job.command == "eval" else val
             if val is None:
                 _refuse_keys_of_validation(job)
-        self.info = data_info(train)
+            self.info = data_info(train)
+            self.task = task_for(self.info)
+            self.task.generate_by(job.generation)
+            require_own_loss(self.task, criterion)
+            self.metrics = Metrics(job.metrics, self.task, controller, ranks)
+            if self.metrics.has_rouge:
+                _prepare_to_generate(job, self.task)
         if self.info.summary:
             console.say(self.info.summary)
         # Only the first process of a pipeline runs the whole model, while it looks for the cuts.
         watches = ranks.first or job.memory.strategy.name != "gpipe"
-        self.objective = Objective(criterion, job.precision, controller.device, watches)
-        self.objective.on_predictions = self.metrics.update if job.metrics else None
-        self.runner = make_runner(
-            replace(job, model=partial(_make_model, job, self.info)), controller, self.objective, ranks
-        )
+        self.objective = Objective(criterion, job.precision, controller.device, watches, self.task)
+        self.objective.on_predictions = self.metrics.update if self.metrics.needs_predictions else None
+        # A reference is the model as training built it, so saved weights are loaded only once it is measured.
+        model = partial(make_model, replace(job, weights=None) if self.task.has_reference else job, self.info)
+        self.runner = make_runner(replace(job, model=model), controller, self.objective, ranks)
         self.train = Reader(train, job.batch_size, job.seed, job.shuffle)
         self.val = None if val is None else Reader(val, job.batch_size, derive_seed(job.seed, "val"), shuffle=False)
         shed_library_pages()
@@ -108,8 +117,10 @@ class Session:
             or shard.replicas > 1
         )
         copies = 2 if job.adascale is not None and job.accumulate > 1 else 1
-        with self.ranks.together():
+        with self.ranks.together(), stage("Loading the model"):
             self.runner.build(sample, StepShape(job.accumulate * job.microbatches, whole, copies, updates))
+        if self.job.command == "train":
+            self.console.say(describe_weights(self.runner.model))
         if shard.replica:
             seed_all(derive_seed(job.seed, "replica", shard.replica))  # or all would draw the same dropout masks
         if job.adascale is not None:
@@ -133,7 +144,7 @@ class Session:
         unlike = next((batch for batch in validation if growth(batch.dimensions, all_dimensions) > 1), None)
         with self.ranks.together():
             if larger:
-                with as_fault(), generators_kept(self.controller.device):
+                with stage("Planning"), as_fault(), generators_kept(self.controller.device):
                     self.runner.plan(larger, self.state.loss_factor / self.runner.shard.width, unlike)
                 self._planned |= {all_dimensions[place] for place in places}
 
@@ -169,8 +180,8 @@ class Session:
         self.build(batches[0], updates)
         return batches
 
-    def write_plan(self, picture: bool = False) -> None:
-        self.runner.write_plan(self.folder if self.ranks.first else None, picture=picture)
+    def write_plan(self) -> None:
+        self.runner.write_plan(self.folder if self.ranks.first else None)
 
     def signalled(self) -> int:
         """The signal that any process has received, or 0."""
@@ -195,11 +206,17 @@ def for_this_process(job: Job, ranks: Ranks) -> Job:
     return replace(job, memory=replace(job.memory, device=device, local_processes=ranks.local_size))
 
 
-def _make_model(job: Job, info: DataInfo) -> torch.nn.Module:
+def make_model(job: Job, info: DataInfo) -> torch.nn.Module:
     model = assemble(job, info)
     if job.weights is not None:
         load_weights(job.weights, model)
     return model
+
+
+def _prepare_to_generate(job: Job, task: Task) -> None:
+    if job.memory.strategy.name == "gpipe":
+        raise Unsupported("metrics=[rouge] generates text, which a pipeline cannot. Remove it, or use strategy=auto.")
+    _ = task.tokenizer  # loaded now, so that the plan counts its memory
 
 
 def _refuse_keys_of_validation(job: Job) -> None:

@@ -43,7 +43,7 @@ class ShardedRunner(WholeModelRunner):
             job.nproc,
             rounds=1 if holds_passes else job.microbatches,
             holds_passes=holds_passes,
-            for_gpu=self._controller.device.type != "cpu" or job.memory.hardware.tflops is not None,
+            for_gpu=self._controller.device.type != "cpu" or job.memory.hardware.is_other_gpu,
         )
 
     def gradients(self) -> ShardedGradients:

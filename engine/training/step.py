@@ -14,6 +14,7 @@ from torch import Tensor
 from ..batches.batch import Microbatch
 from ..batches.iterator import Window
 from ..spec.errors import as_fault
+from .scoring import Score
 from .session import Session
 from .weighting import StepWeights
 
@@ -26,6 +27,7 @@ class StepOutcome:
     grad_norm: float | None = None  # before clipping; known only where the step needed it
     loss_scale: float | None = None
     skipped: bool | None = None
+    of_task: dict[str, float] = field(default_factory=dict)  # its own metrics, such as DPO's rewards
 
 
 @dataclass
@@ -67,12 +69,16 @@ class Stepper:
         # Read last: on a GPU this waits for the device, which by now has the whole step queued.
         with self._controller.managed():
             own_loss = sum(term.item() * correction for term, correction in passes.terms) / scale
+            ratios = self._session.task.measure_step()
         outcome.loss = self._ranks.sum([own_loss])[0]
+        if ratios:
+            outcome.of_task = Score(ratios=ratios).over(self._ranks).values()
         return outcome
 
     def passes(self, window: Window) -> Passes:
         """Leave the window's gradient in ``.grad``."""
         passes, weights = Passes([0.0] * len(self._groups)), StepWeights(self._session, window)
+        self._session.task.begin_step()
         turns = math.ceil(window.batches / self._runner.shard.replicas)
         for turn in range(turns):
             weighed = weights.take(window if turn < window.own else None)

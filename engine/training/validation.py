@@ -3,14 +3,18 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
+from typing import cast
 
-from ..batches.batch import Dimensions, Microbatch, growth
+from ..batches.batch import Batch, Dimensions, Microbatch, growth
 from ..batches.iterator import BatchIterator, Position
 from ..runtime.randomness import generators_kept
 from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall, ConfigError, as_fault
+from ..spec.progress import stage
 from ..spec.result import Result
+from ..tasks.generation import Generating
+from ..tasks.rouge import rouge
 from .scoring import Score, evaluating
 from .session import Session
 from .weighting import take_weighed
@@ -22,15 +26,16 @@ def validate(session: Session) -> MetricValues | None:
     """The loss, the accuracy and the metrics; or None if a signal cut it short."""
     if session.ranks.max([session.objective.is_watching])[0]:
         _watch_one_pass(session)
-    scored = _score(session, session.job.workers, batches=None)
+    with stage("Validating", only_if_slow=True):
+        scored = _score(session, session.job.workers, batches=None)
     if scored is None:
         return None
     score, weight = scored
-    metrics: MetricValues = {"val_loss": None, "val_accuracy": None, **session.metrics.compute()}
+    # A class of the user's may have the name of one of the task's.
+    own = {f"val_{name}": value for name, value in score.values().items() if not session.job.metrics.get(name)}
+    metrics: MetricValues = {"val_loss": None, "val_accuracy": None, **session.metrics.compute(), **own}
     if weight:
         metrics["val_loss"] = score.loss if session.objective.reduction.over == "sum" else score.loss / weight
-    if score.labels and session.job.metrics.get("accuracy") is None:  # A class of the user's may have that name.
-        metrics["val_accuracy"] = score.correct / score.labels
     return metrics
 
 
@@ -39,7 +44,12 @@ def try_one_batch(session: Session) -> bool:
     scored = _score(session, workers=0, batches=1)
     session.metrics.reset()
     score, weight = scored or (Score(), 0.0)
-    if session.job.keep_best == "val_accuracy" and not session.job.metrics and weight and not score.labels:
+    if (
+        session.job.keep_best == "val_accuracy"
+        and not session.job.metrics
+        and weight
+        and "accuracy" not in score.ratios
+    ):
         session.ranks.raise_together(
             ConfigError(
                 "keep_best=val_accuracy needs a class index for each sample. "
@@ -97,10 +107,23 @@ def _score(session: Session, workers: int, batches: int | None) -> tuple[Score, 
                     score += session.runner.evaluate(
                         [Microbatch(piece, 1 if is_sum else own) for piece, own in weighed]
                     )
+                if weighed and session.metrics.has_rouge:
+                    score += sum(
+                        (_rouge(session, piece, is_trial=batches is not None) for piece, _ in weighed), Score()
+                    )
             del weighed  # or two batches are alive while the next is read
         else:
             return None
-    return Score(*ranks.sum(astuple(score))), session.sum_over_replicas([weight])[0]
+    return score.over(ranks), session.sum_over_replicas([weight])[0]
+
+
+def _rouge(session: Session, batch: Batch, is_trial: bool) -> Score:
+    """A trial only finds out whether the model can generate, since whole texts would hold up the first step."""
+    task = cast(Generating, session.task)
+    exchanges, limits = task.exchanges(batch.data), {"max_new_tokens": 2, "min_new_tokens": 0} if is_trial else {}
+    with session.controller.unplanned(), session.objective.autocast():
+        texts = task.write(session.runner.model, [prompt for prompt, _ in exchanges], **limits)
+    return Score(ratios={"rouge": (rouge(texts, [reference for _, reference in exchanges]) * len(texts), len(texts))})
 
 
 def _watch_one_pass(session: Session) -> None:

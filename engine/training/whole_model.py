@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..batches.batch import Batch, Microbatch
 from ..batches.containers import tensors_in
 from ..batches.iterator import Shard
+from ..compat.compiler import allow_graphs
 from ..control.controller import Controller
 from ..control.dry_run import Work
 from ..distributed.buckets import connect
@@ -19,6 +20,7 @@ from ..distributed.reducing.all_reduce import AllReducer
 from ..distributed.reducing.reducer import BucketReducer
 from ..distributed.replicas import Replicas
 from ..planning.step import StepShape
+from ..profiling.units import find_units
 from ..runtime.randomness import seed_all
 from ..spec.errors import ConfigError
 from ..spec.job import Job
@@ -27,14 +29,29 @@ from .objective import Objective
 from .optimizers import build_optimizer
 from .scoring import Score, evaluating
 
+# Blocks of one class share their code, which has a graph for each width, for validation, and for shapes that vary.
+_GRAPHS_PER_BLOCK = 4
+
 
 def build_model(job: Job, controller: Controller) -> nn.Module:
     """The job's model, from its seed and ready to train."""
     seed_all(job.seed)
-    model = controller.build(job.model)
+    with controller.limits.tiers.sizing_the_model():
+        model = controller.build(job.model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("model has no parameter that requires a gradient, so there is nothing to train.")
+    if job.compile:
+        _compile_blocks(model)
     return model
+
+
+def _compile_blocks(model: nn.Module) -> None:
+    """A lone layer has nothing to fuse, and the logits of an output layer that is left alone can run in tiles."""
+    modules = [module for unit in find_units(model) for module in unit.modules]
+    blocks = [module for module in modules if next(module.children(), None) is not None] or [model]
+    allow_graphs(_GRAPHS_PER_BLOCK * len(blocks))
+    for block in blocks:
+        block.compile()
 
 
 class WholeModelRunner:
@@ -107,9 +124,9 @@ class WholeModelRunner:
     def describe(self) -> str:
         return self._controller.report.describe()
 
-    def write_plan(self, folder: Path | None, *, picture: bool) -> None:
+    def write_plan(self, folder: Path | None) -> None:
         if folder is not None:
-            self._controller.report.write_plan(folder, picture=picture)
+            self._controller.report.write_plan(folder)
 
     def _validate(self, batch: Batch) -> None:
         with evaluating(self.model):

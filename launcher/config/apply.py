@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.engine.spec.checks import like
-from tightfit.engine.spec.words import fold, match, suggest
+from tightfit.engine.spec.words import fold, match, read_scalar, suggest
 
 from . import schema
+from .other_tools import meant_key
 from .settings import GROUPS, Config, Setting, flatten
 
 _SEE_KEYS = " `launch --cfg job` lists the keys."
@@ -60,6 +61,8 @@ def _value(setting: Setting, default: Any) -> Any:
     key, value, text = setting.key, copy.deepcopy(setting.value), setting.text
     if key in _TEXT_KEYS and text and type(value) in (int, float):
         return text  # a folder named 007 is not the number 7
+    if key == "data.augment":  # a flag, or names
+        return read_scalar(value) if isinstance(value, str) else value
     check = schema.CHECKS.get(key) or like(default)
     if check is None or "${" in str(value):
         return value
@@ -79,11 +82,17 @@ def _admit(setting: Setting, known: Config, choices: dict[str, str]) -> None:
         raise setting.error(f"{key} is not a key.{suggest(key, names) or _SEE_KEYS}")
     if group == "adapter" and known.get("adapter._target_") is None and key != "adapter._target_":
         raise NotOfThisOption(f"adapter=none ignores {key}. Remove it, or choose adapter=lora or qlora.")
-    # An empty mapping is an option's way to take any keys.
+    # An empty mapping is an option's way to take any keys. transformers knows those of a model's config.
     is_open = key.count(".") > 1 and not known.get(key.rpartition(".")[0], True)
+    is_open |= key.startswith("model.config.") and "models.hf." in str(known.get("model._target_"))
     if not (is_open or key == f"{group}._target_"):
         own = [name for name in known if name.startswith(f"{group}.") and name != f"{group}._target_"]
         hint = suggest(key, own) or (f" It has {', '.join(own)}." if own else "")
+        is_swapped = f"{group}.{key.rpartition('.')[2][::-1]}" in own  # optimizer.rl is a slip, not axolotl's rl
+        if not is_swapped and (meant := meant_key(key, setting.value)):
+            hint = f" Did you mean {meant}?"
+        elif key == "model.name":
+            hint = " For a Hugging Face model, add model=hf."
         raise NotOfThisOption(
             f"{group}={choices[group]} has no key {key}.{hint} To pass its target a new argument, write +{key}."
         )

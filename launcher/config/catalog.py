@@ -24,12 +24,14 @@ from tightfit.engine.spec.text import read_text
 from tightfit.engine.spec.words import match, show, suggest
 
 from .interpolation import limited
+from .other_tools import meant_option
 from .schema import defaults
 from .settings import GROUPS, Setting
 from .yaml_file import read_yaml
 
 BUILT_IN = Path(str(resources.files("tightfit.conf")))
 ROOT = "config"
+_BARE_ROOT = "tightfit_bare"  # with no option of any group, in the order in which one may choose another's
 _SUFFIXES = (".yaml", ".yml")
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
 # The plugins assume that a job cannot resume, that it returns a loss, and that one crash should end a search.
@@ -49,6 +51,7 @@ class Catalog:
         Plugins.instance().register(_Folders)
         Plugins.instance().register(SavedFiles)
         ConfigStore.instance().store("tightfit_keys", defaults())
+        ConfigStore.instance().store(_BARE_ROOT, {"defaults": [{group: None} for group in reversed(GROUPS)]})
         _change_plugin_defaults()
         with initialize(config_path=None, job_name="launch", version_base="1.3"):
             self.hydra: Any = GlobalHydra.instance().hydra
@@ -78,6 +81,10 @@ class Catalog:
             extra = f" Install it: pip install 'tightfit[{extras[0]}]'." if extras else ""
             if setting.key in GROUPS and setting.key != "strategy":
                 extra = f" For one of your own, add --config-dir DIR, where DIR holds {setting.key}/{name}.yaml."
+            if meant := meant_option(setting.key, name):
+                raise setting.error(f"{setting} is not an option. Write {meant}.")
+            if setting.key == "model":
+                extra = f" For one on the Hugging Face hub, write model=hf model.name={name}.{extra}"
             hint = suggest(name, options) + extra
             raise setting.error(f"{setting} is not an option.{hint} The options are {', '.join(options)}.")
         return found
@@ -89,8 +96,8 @@ class Catalog:
         return {name: found[1].strip() if found else "" for name, found in sorted(comments.items())}
 
     def option(self, group: str, name: str) -> dict[str, Any]:
-        """One option's keys, as its own file gives them."""
-        composed: Any = OmegaConf.to_container(self.compose([], root=f"{group}/{name}"))
+        """One option's keys, as its own file gives them. That may also choose an option of another group."""
+        composed: Any = OmegaConf.to_container(self.compose([f"{group}={quote(name)}"], root=_BARE_ROOT))
         return composed.get(group) or {}
 
     def compose(self, overrides: list[str], root: str | None = ROOT) -> DictConfig:

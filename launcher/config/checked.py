@@ -1,19 +1,22 @@
 """Resolve a composed config's interpolations, and hold every key to the schema."""
 
-from tightfit.engine.spec.checks import metric_limit
+from tightfit.engine.spec.checks import items, listed_metrics, metric_limit
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.words import suggest
 
 from . import schema
 from .hydra_settings import with_pending_folder
 from .interpolation import Unresolved, resolve, templates_of
-from .settings import GROUPS, Config, Setting, flatten
+from .settings import GROUPS, SECTIONS, Config, Setting, flatten
 
 _NO_ADAPTER = {"_target_": None}
 
 
 def resolved(config: Config, hydra_node: Config, applied: list[Setting]) -> tuple[Config, Config]:
     """The config, and those of its keys that read the environment, unresolved."""
+    for key, as_list in (("metrics", listed_metrics), ("param_groups", items)):
+        if isinstance(config.get(key), dict):  # Or what is in it would pass for keys of the job.
+            config = config | {key: as_list(config[key])}
     flat = flatten(config)
     if missing := next((key for key, value in flat.items() if value == "???"), None):
         raise _last(applied, missing).error(f"{missing} has no default. Set {missing}=...")
@@ -33,7 +36,7 @@ def checked(config: Config, applied: list[Setting]) -> Config:
     checks |= {key: metric_limit for key in flat if schema.is_metric_gate(key) and key not in checks}
     for key in flat:
         group = key.partition(".")[0]
-        if key not in (*checks, *GROUPS, "expect", "hardware") and (group == "strategy" or group not in GROUPS):
+        if key not in (*checks, *GROUPS, *SECTIONS) and (group == "strategy" or group not in GROUPS):
             hint = suggest(key, schema.CHECKS)
             raise ConfigError(f"{key}, which a file in the config folder sets, is not a key.{hint}")
     for key, check in checks.items():

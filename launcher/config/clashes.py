@@ -3,14 +3,18 @@
 import os
 from pathlib import Path
 
+from tightfit.engine.spec.adapter_folder import PEFT_NAMES, adapter_settings
+from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.checks import metric_name
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.job import BenchOptions
-from tightfit.engine.spec.keys import keys_of
+from tightfit.engine.spec.job import BenchOptions, Generation
+from tightfit.engine.spec.keys import from_config, keys_of
+from tightfit.engine.spec.options import Hardware
 from tightfit.engine.spec.paths import AUTO, checkpoints_to_resume
 from tightfit.engine.spec.words import suggest
 
 from .compose import Composed
+from .schema import strategy_defaults
 from .settings import Config, is_under, uses_adascale
 
 # The gates that each command has a metric for; val_ stands for every validation metric.
@@ -19,14 +23,27 @@ GATES = {
     "verify": ("peak", "slowdown"),
     "bench": ("peak", "slowdown"),
     "plan": ("peak",),
+    "run": ("peak", "slowdown"),
     "eval": ("peak", "val_"),
+    "predict": ("peak",),
+    "export": ("peak",),
 }
+OF_WEIGHTS = ("eval", "predict", "export")  # the commands that take a run
 # What a training job sets, and a command that only looks at the job does without.
 _OF_EXPERIMENT = {"eval_every": None, "keep_best": None, "patience": None, "logger": "none", "save_every": None}
 _NOT_OF_EVAL = (
     *("steps", "epochs", "invariant_steps", "accumulate", "clip_norm", "param_groups", "optimizer", "scheduler"),
     *("save_every", "eval_every", "keep_best", "patience"),
 )
+_NOT_OF_PREDICT = (
+    *_NOT_OF_EVAL,
+    *("metrics", "loss", "logger", "microbatches", "shuffle", "workers", "nproc", "shard", "stages", "compile"),
+    *("data.val_path", "data.val_fraction", "data.label", "data.labels", "data.decimal", "data.pack", "data.template"),
+    "data.add_tokens",
+)
+_OF_EXPORT = ("budget", "model.dtype", "spill_dir", "spill_cache", "threads", "timeout", "expect.peak")
+_OF_TRAINING_FILES = ("subset", "split", "encoding", "pattern")  # keys of the data
+_PREDICTING_DATA = ("chat.load", "preference.load", "table.load", "text.files", "folder.image_folder")
 VERIFY_STEPS = 3
 
 
@@ -39,8 +56,11 @@ def settle(job: Composed, command: str) -> None:
     config, before = job.config, dict(job.config)
     _fit_to_command(job, command)
     _settle_processes(config)
+    _check_compile(config, command)
     job.templates = {key: written for key, written in job.templates.items() if config.get(key) == before.get(key)}
-    if command != "eval":
+    from_config(Generation, config["generation"]).check()
+    _follow_saved_adapter(job)
+    if command not in OF_WEIGHTS:
         _check_adascale(config, job.choices["optimizer"])
     if config["microbatches"] > config["batch_size"]:
         raise ConfigError(
@@ -62,7 +82,7 @@ def _fit_to_command(job: Composed, command: str) -> None:
     for gate in config["expect"]:
         is_measured = gate.startswith(GATES[command])
         # The gates that a run was trained under do not hold for its scores on other data.
-        if f"expect.{gate}" not in typed and (command == "eval" or not is_measured):
+        if f"expect.{gate}" not in typed and (command in OF_WEIGHTS or not is_measured):
             config["expect"][gate] = None
         elif command != "verify" and not is_measured:
             raise ConfigError(f"launch {command} has no metric for expect.{gate}. Remove it, or run launch train.")
@@ -70,10 +90,14 @@ def _fit_to_command(job: Composed, command: str) -> None:
         if "resume" in typed:
             raise ConfigError(f"launch {command} starts afresh and ignores resume. Remove it, or run launch train.")
         config["resume"] = None
-    if command in ("verify", "eval"):
+    if command in ("verify", *OF_WEIGHTS):
         config.update({key: value for key, value in _OF_EXPERIMENT.items() if key not in typed})
     if command == "eval":
         _fit_to_eval(job, typed)
+    if command == "predict":
+        _fit_to_predict(job, typed)
+    if command == "export":
+        _fit_to_export(job, typed)
     if command == "verify" and not typed & {"steps", "epochs", "invariant_steps"}:
         config.update(steps=min(config["steps"] or VERIFY_STEPS, VERIFY_STEPS), epochs=None, invariant_steps=None)
     elif "epochs" in typed and "steps" not in typed:
@@ -97,6 +121,50 @@ def _fit_to_eval(job: Composed, typed: set[str]) -> None:
             job.templates.get("data", {}).pop("val_path", None)
 
 
+def _fit_to_predict(job: Composed, typed: set[str]) -> None:
+    data = job.config["data"]
+    if ignored := next((key for key in sorted(typed) if is_under(key, _NOT_OF_PREDICT)), None):
+        raise ConfigError(f"launch predict trains and scores nothing, and ignores {ignored}. Remove it.")
+    if data["_target_"] == "tightfit.engine.data.text.pydoc":  # Its model reads any other text too.
+        data.update(_target_="tightfit.engine.data.text.files", path=data.get("path"))
+    if data["_target_"].removeprefix("tightfit.engine.data.") not in _PREDICTING_DATA:
+        raise ConfigError(
+            f"launch predict cannot tell how {data['_target_']} makes a model's input. If data=chat, table, text or "
+            "imagefolder makes it in the same way, add that key. Otherwise load this run's weights in Python."
+        )
+    _without_plan(job.config, typed, "predict")
+    data.update({key: None for key in _OF_TRAINING_FILES if key in data and f"data.{key}" not in typed})
+
+
+def _fit_to_export(job: Composed, typed: set[str]) -> None:
+    typed = typed - {"device"} if job.config["device"] == "cpu" else typed
+    if ignored := next((key for key in sorted(typed) if not is_under(key, _OF_EXPORT)), None):
+        raise ConfigError(f"launch export ignores {ignored}. Remove it. It takes {', '.join(_OF_EXPORT)}.")
+    _without_plan(job.config, typed, "export")
+    job.config.update(device="cpu", host_budget=None)
+
+
+def _without_plan(config: Config, typed: set[str], command: str) -> None:
+    """It runs in one process and with no plan, whatever the run was trained under."""
+    if not any(is_under(key, ["strategy", "slices"]) for key in typed):
+        config.update(strategy=strategy_defaults("auto"), slices=None, stages=None)
+    if parse_budget(config["budget"]).share is not None:
+        if "budget" in typed:
+            raise ConfigError(f"A share is a share of what training takes. Give launch {command} a size, as in 2GiB.")
+        config["budget"] = "auto"
+    if config["strategy"]["name"] == "gpipe" or under_torchrun():
+        raise ConfigError(f"launch {command} runs in one process. Use strategy=auto, without torchrun.")
+    config.update(nproc=1, shard=False, microbatches=1, objective=[])
+
+
+def _follow_saved_adapter(job: Composed) -> None:
+    """An adapter that is trained further keeps each setting that the job does not give."""
+    model, adapter = job.config["model"], job.config["adapter"]
+    if str(adapter["_target_"]).startswith("tightfit.") and model.get("pretrained") and model.get("name"):
+        saved, given = adapter_settings(model["name"]) or {}, {setting.key for setting in job.applied}
+        adapter.update({key: saved[n] for key, n in PEFT_NAMES.items() if n in saved and f"adapter.{key}" not in given})
+
+
 def _check_metrics(config: Config) -> None:
     known = ["val_loss", "val_accuracy", *(f"val_{metric_name(metric)}" for metric in config["metrics"])]
     # A class of torchmetrics may report several metrics, as val_NAME_0 and val_NAME_1.
@@ -109,6 +177,19 @@ def _check_metrics(config: Config) -> None:
                 f"{key} names no metric of this job.{suggest(name, known, 0.8)} It reports "
                 f"{', '.join(dict.fromkeys(known))}; metrics=[{name.removeprefix('val_')}] would add it."
             )
+
+
+def _check_compile(config: Config, command: str) -> None:
+    if config["compile"] and config["strategy"]["name"] == "gpipe":
+        raise ConfigError(
+            "strategy=gpipe finds its cuts by watching each call in the model, which compile=true would hide. "
+            "Set compile=false, or use nproc with another strategy."
+        )
+    if config["compile"] and from_config(Hardware, config["hardware"], is_at_hand=command != "plan").is_other_gpu:
+        raise ConfigError(
+            "compile=true makes kernels for this machine, which say nothing of another's. Plan for another GPU with "
+            "compile=false."
+        )
 
 
 def _settle_processes(config: Config) -> None:

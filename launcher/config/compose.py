@@ -17,7 +17,8 @@ from .apply import NotOfThisOption, apply
 from .catalog import Catalog, quote
 from .checked import checked, resolved
 from .hydra_settings import OPEN_KEYS, Place, record_overrides, unresolved_node
-from .settings import GROUPS, Config, Setting, is_under
+from .other_tools import refuse_their_keys
+from .settings import GROUPS, SECTIONS, Config, Setting, is_under
 
 
 @dataclass
@@ -51,6 +52,7 @@ def compose(catalog: Catalog, from_file: list[Setting], typed: list[Setting], pl
 
 def compose_options(catalog: Catalog, from_file: list[Setting], typed: list[Setting]) -> tuple[Composed, list[Setting]]:
     """Hydra's part of the work, and the settings that go on top of it."""
+    refuse_their_keys([setting for setting in (*from_file, *typed) if not catalog.is_group(setting.group)])
     replaced = _replaced_groups(from_file, typed)
     typed = [part for setting in typed for part in _split_mapping(setting)]
     picks = {s.key: s for s in typed if s.key in replaced}
@@ -85,7 +87,7 @@ def _is_hydras(setting: Setting) -> bool:
 
 def _split_mapping(setting: Setting) -> list[Setting]:
     """``optimizer={lr:0.1}`` sets each key."""
-    if not isinstance(setting.value, dict) or setting.key not in (*GROUPS, "expect", "hardware"):
+    if not isinstance(setting.value, dict) or setting.key not in (*GROUPS, *SECTIONS):
         return [setting]
     prefix = "++" if "_target_" in setting.value else setting.prefix
     return [Setting(f"{setting.key}.{name}", value, prefix) for name, value in setting.value.items()]

@@ -8,7 +8,7 @@ from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import user_path
 from tightfit.engine.spec.words import fold, suggest
 
-from .settings import GROUPS, Setting
+from .settings import GROUPS, SECTIONS, Setting
 from .upgrade import upgraded_config
 from .yaml_file import Document, read_yaml
 
@@ -52,13 +52,14 @@ def _flatten(values: dict[str, Any], parent: str, prefix: str, document: Documen
         head, dot, rest = key.partition(".")
         key = fold(head) + dot + rest
         adds = "++" if name.startswith("+") or f"{key.partition('.')[0]}._target_" in document.lines else prefix
-        if isinstance(value, dict) and (value or key in GROUPS) and key not in ("metrics", "param_groups"):
+        is_one_value = key in ("metrics", "param_groups") or key.startswith("model.config.")
+        if isinstance(value, dict) and (value or key in GROUPS) and not is_one_value:
             yield from _flatten(value, f"{written}.", adds, document)
         elif fold(key) in _PICKED_BY_NAME and "_target_" not in values:
             yield Setting(fold(head), value, origin=document.where(written))
         elif value is None and key in ("model", "data", "strategy"):
             raise ConfigError(f"{document.where(written)}: {key} has no value. Name an option, or remove the line.")
-        elif value is not None or key not in (*GROUPS, "expect", "hardware"):  # a heading with nothing under it
+        elif value is not None or key not in (*GROUPS, *SECTIONS):  # a heading with nothing under it
             yield Setting(key, value, adds, document.where(written), document.texts.get(written, ""))
 
 

@@ -1,12 +1,13 @@
 """Every key of a config, with its default and its check: the engine's keys, and those that only the launcher reads."""
 
+import os
 import re
 from typing import Any
 
 from tightfit.engine.spec import checks
 from tightfit.engine.spec.checks import Check, flag, optional, whole
-from tightfit.engine.spec.job import BenchOptions, Job
-from tightfit.engine.spec.keys import Key, keys_of
+from tightfit.engine.spec.job import BenchOptions, Generation, Job
+from tightfit.engine.spec.keys import Key, from_config, keys_of
 from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 from tightfit.engine.spec.words import match, show
 
@@ -49,6 +50,7 @@ KEYS: dict[str, Key] = {
     **CUT_KEYS,
     **{f"hardware.{name}": key for name, key in keys_of(Hardware).items()},
     **keys_of(Job),
+    **{f"generation.{name}": key for name, key in keys_of(Generation).items()},
     **{f"expect.{name}": Key(None, optional(check)) for name, check in _GATES.items()},
     **STEERING_KEYS,
     **keys_of(BenchOptions),
@@ -60,7 +62,7 @@ CHECKS: dict[str, Check] = {
     **{f"optimizer.{name}": check for name, check in checks.OPTIMIZER_OPTIONS.items()},
     "adapter.r": whole(1),
     "adapter.dropout": checks.below_one,
-    "scheduler.warmup_steps": whole(0),
+    "scheduler.warmup_steps": checks.count_or_share,
     "scheduler.final_factor": checks.not_negative,
     "scheduler.every": whole(1),
     "scheduler.gamma": checks.positive,
@@ -78,6 +80,16 @@ def defaults() -> Config:
 def strategy_defaults(strategy: Any) -> Config:
     own = {name.partition(".")[2]: key.default for name, key in STRATEGY_KEYS.items() if strategy in key.strategies}
     return {"name": strategy} | own
+
+
+def memory_options(config: Config, command: str) -> MemoryOptions:
+    return from_config(
+        MemoryOptions,
+        config,
+        strategy=from_config(Strategy, config["strategy"], slices=config["slices"], stages=config["stages"]),
+        hardware=from_config(Hardware, config["hardware"], is_at_hand=command != "plan"),
+        local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    )
 
 
 def is_metric_gate(key: str) -> bool:

@@ -8,6 +8,7 @@ from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.words import show
 
 GROUPS = ("model", "data", "strategy", "optimizer", "scheduler", "loss", "adapter")
+SECTIONS = ("expect", "hardware", "generation")  # They hold keys, and have no options.
 Config = dict[str, Any]
 
 

@@ -12,9 +12,15 @@ def upgraded_config(config: Config) -> Config:
         config["logger"] = "tensorboard"
     if config["save_every"] is None:
         del config["save_every"]
-    for group, name in (("data", "model_defaults"), ("adapter", "optimizer_defaults")):
-        if isinstance(option := config.get(group), dict) and str(option.get("_target_")).startswith("tightfit."):
-            config[group] = _with_new_keys({name if key == "suits" else key: value for key, value in option.items()})
+    for group, option in config.items():
+        if (
+            group in ("data", "adapter")
+            and isinstance(option, dict)
+            and str(option.get("_target_")).startswith("tightfit.")
+        ):
+            config[group] = _with_new_keys({key: value for key, value in option.items() if key != "suits"})
+            if group == "adapter" and "suits" in option:
+                config[group]["optimizer_defaults"] = option["suits"]
     return config
 
 
@@ -29,6 +35,17 @@ def _with_new_keys(option: Config) -> Config:
         share = None if option.get("val_fraction") == 0.01 else option.get("val_fraction")
         option |= {"text": "text", "pattern": None, "val_fraction": share}
     return option
+
+
+def without_usual_task(flat: Config) -> Config:
+    """That release wrote out the task and the context that now are null, and follow the data. Both are one job."""
+    data = str(flat.get("data._target_"))
+    task = "sequence_classification" if data.endswith(".table.load") else "causal_lm"
+    if flat.get("data.task", False) not in (None, task):
+        return flat
+    context = 512 if data.endswith(".chat.load") else 128
+    usual = {"model.task": task, "data.task": task, "model.context": context, "data.length": context}
+    return {key: value for key, value in flat.items() if key not in usual or value not in (None, usual[key])}
 
 
 def upgraded_arguments(arguments: list[str]) -> list[str]:

@@ -20,12 +20,12 @@ def baseline_path(folder: Path, workload: str) -> Path:
 
 
 def measure_baseline(spec: JobSpec, stop: Stop) -> Result:
-    """A few steps under ``strategy=none``. A sweep's jobs share the result, and only the result is kept."""
+    """A few steps under ``strategy=none``, or all of a script. A sweep's jobs share the result, the only thing kept."""
     path = baseline_path(spec.sweep_folder or spec.folder, spec.workload())
     known = read_result(path) if spec.sweep_folder else None
     if known is not None and known.status in ("ok", "infeasible"):
         return known
-    say("Measuring plain training, to compare with.")
+    say("Measuring plain training, to compare with.", error=bool(spec.script))
     scratch = Path(tempfile.mkdtemp(prefix=".baseline-", dir=path.parent))
     try:
         steps = min(spec.config["steps"] or BASELINE_STEPS, BASELINE_STEPS)

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 from tightfit.engine.saving.replacing import MANIFEST as WRITTEN
+from tightfit.engine.spec.environment import conceal, reveal
 from tightfit.engine.spec.errors import ConfigError
 from tightfit.engine.spec.paths import AUTO, MANIFEST, RUN_FOLDER, SWEEP_FOLDER, checkpoints_of, replace_text
 from tightfit.engine.spec.result import FORMAT, Result
@@ -31,7 +32,7 @@ _LOCK = ".lock"
 # What a run writes whole, and so would overwrite, besides its weights.
 _RUN_FILES = (
     *("result.json", "metrics.jsonl", "best.json", "plan.json", "plan.png", "bench.csv", ".hydra"),
-    "checkpoints/step-*",
+    *("checkpoints/step-*", "predictions.csv", "predictions.partial.csv"),
 )
 _SAVED_MODEL = ("*.safetensors", "*config.json", "*.index.json")  # in a folder of weights with no list of its files
 _ADDED_TO = ("tensorboard", "baseline", LOG)
@@ -124,11 +125,21 @@ def record(spec: JobSpec) -> None:
     overrides = [f"{key}={value}" for key, value in spec.overrides.items()]
     job: dict[str, object] = {"command": spec.command, "identity": spec.identity(), "workload": spec.workload()}
     of_hydra = {key: value for key in ("env_set", "chdir") if (value := spec.hydra.get("job", {}).get(key))}
-    config = spec.config | ({"hydra": {"job": of_hydra}} if of_hydra else {})
+    config = spec.own_config | ({"hydra": {"job": of_hydra}} if of_hydra else {})
     replace_text(hydra / "config.yaml", to_yaml(overlaid(map_text(config, written), spec.templates)))
     replace_text(hydra / "overrides.yaml", to_yaml(overrides))
+    job |= {"cwd": conceal(spec.cwd, by_line=False)}
     job |= {"strategy": spec.strategy, "budget": spec.public_config["budget"], "sharded": spec.is_sharded}
     write_json(hydra / "job.json", job | {"overrides": spec.overrides, "resumes_itself": spec.config["resume"] == AUTO})
+
+
+def recorded_cwd(folder: Path) -> Path:
+    """Where the folder's job was launched, if it says."""
+    return Path(reveal(_read_json(folder / ".hydra" / "job.json").get("cwd", "")))
+
+
+def is_export(folder: Path) -> bool:
+    return _read_json(folder / ".hydra" / "job.json").get("command") == "export"
 
 
 def is_recorded(spec: JobSpec) -> bool:

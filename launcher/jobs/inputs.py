@@ -6,6 +6,7 @@ their targets open while they build. A run's folder has a digest of each in .hyd
 
 import builtins
 import contextlib
+import functools
 import hashlib
 import io
 import json
@@ -38,10 +39,11 @@ class Inputs:
         self._digests: dict[Path, str] = {}
         self._maybe_outputs: set[Path] = set()
 
-    def watching(self, build: Callable[[], Any], option: dict[str, Any]) -> Callable[[], Any]:
-        def watched() -> Any:
+    def watching(self, build: Callable[..., Any], option: dict[str, Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def watched(**offers: Any) -> Any:
             with _noting_reads() as opened:
-                built = build()
+                built = build(**offers)
             self._add(_paths(option.get(key) for key in _PATH_KEYS))
             self._add(_paths(islice((path for path in opened if _is_users(path, self._cwd)), _MOST_FILES)))
             # Any other text may name a file by chance, as "/" does, or name a place to write to.

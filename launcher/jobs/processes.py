@@ -8,13 +8,15 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from tightfit.engine.memory.available import usable_cores
@@ -26,6 +28,7 @@ from ..config.clashes import under_torchrun
 from .spec import JobSpec
 
 WORKER = f"{__package__}.worker"
+TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
 # Reads process groups until the launcher's end of the pipe closes, however that comes about, and then kills them.
 # It ignores the signals that a scheduler sends to every process of a job.
 _WATCHDOG = (
@@ -66,28 +69,35 @@ def with_stages(spec: JobSpec) -> JobSpec:
 @contextlib.contextmanager
 def started(spec: JobSpec, stdout: int, stderr: int) -> Iterator[list[Rank]]:
     ranks: list[Rank] = []
-    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
-    with (
-        _reserved_port() as port,
-        subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, bufsize=0, **quiet) as watchdog,
-    ):
-        assert watchdog.stdin is not None
+    with _reserved_port() as port, watchdog() as watch:
         try:
             for number, variables in enumerate(_rank_environments(spec, port)):
                 rank, spec_pipe = _start(spec, number, variables, stdout, stderr)
                 ranks.append(rank)
-                watchdog.stdin.write(b"%d\n" % rank.process.pid)
+                watch(rank.process.pid)
                 # Sent last: a process whose launcher died before the watchdog knew of it gets no spec, and exits.
                 with contextlib.suppress(BrokenPipeError), open(spec_pipe, "w", encoding="utf-8") as pipe:
                     json.dump(asdict(spec) | {"concealed": environment.noted()}, pipe, default=str)
-            with _suspending_together(ranks):
+            with suspending_together([rank.process.pid for rank in ranks]):
                 yield ranks
         finally:
             for rank in ranks:
                 rank.kill()
                 rank.process.wait()
                 os.close(rank.report_pipe)
-            watchdog.kill()
+
+
+@contextlib.contextmanager
+def watchdog() -> Iterator[Callable[[int], object]]:
+    """Gives a function that takes a process group, which is killed if the launcher dies inside this block."""
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    with subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, bufsize=0, **quiet) as process:
+        pipe = process.stdin
+        assert pipe is not None
+        try:
+            yield lambda group: pipe.write(b"%d\n" % group)
+        finally:
+            process.kill()
 
 
 @contextlib.contextmanager
@@ -132,13 +142,13 @@ def _rank_environments(spec: JobSpec, port: int) -> list[dict[str, str]]:
 
 
 @contextlib.contextmanager
-def _suspending_together(ranks: list[Rank]) -> Iterator[None]:
-    """Ctrl-Z reaches only the launcher, since the ranks are in sessions of their own."""
+def suspending_together(groups: list[int]) -> Iterator[None]:
+    """Ctrl-Z reaches only the launcher, since a job's processes are in sessions of their own."""
 
     def send(number: int) -> None:
-        for rank in ranks:
+        for group in groups:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(rank.process.pid, number)
+                os.killpg(group, number)
 
     def suspend(number: int, frame: object) -> None:
         send(signal.SIGSTOP)
@@ -153,6 +163,19 @@ def _suspending_together(ranks: list[Rank]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTSTP, before)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: a SIGKILL alone does not say who sent it."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def _gpu_count() -> int:

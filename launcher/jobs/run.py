@@ -49,6 +49,8 @@ def _warn_of_changed_inputs(spec: JobSpec, run: Path, consequence: str) -> None:
 
 
 def _run(spec: JobSpec, stop: Stop) -> Result:
+    if spec.assumed:
+        say(f"Assumed for this card, unless you set them: {spec.assumed}", spec.folder)
     if spec.command == "verify":
         say(f"Training under strategy={spec.strategy}, then under strategy=none.", spec.folder)
     result = supervise(spec, stop, quiet=spec.command == "verify")
@@ -78,10 +80,11 @@ def _judge(spec: JobSpec, result: Result, stop: Stop) -> Result:
         if plain.status == "interrupted":
             return replace(result, status=plain.status, exit_code=plain.exit_code, error=plain.error)
         if not spec.is_plain and plain.step_seconds and (factor := slowdown(result, plain)):
-            say(f"slowdown: {factor:.2f}x plain training's median of {plain.step_seconds * 1000:.1f} ms", spec.folder)
+            line = f"slowdown: {factor:.2f}x plain training's median of {plain.step_seconds * 1000:.1f} ms"
+            say(line, spec.folder, error=bool(spec.script))
     checks += check_gates(spec, result, plain)
     for check in checks:
-        say(str(check), spec.folder)
+        say(str(check), spec.folder, error=bool(spec.script))  # A script's standard output is its own.
     failed = [f"{check.name}: {check.detail}" for check in checks if not check.passed]
     if spec.command == "verify":
         say(verdict(spec, checks, result), spec.folder)

@@ -14,7 +14,7 @@ from tightfit.engine.training.signals import ECHO_SECONDS, STOP_SIGNALS
 
 @dataclass
 class Stop:
-    bell: tuple[int, int]  # a pipe that becomes readable on a signal, which ends a wait
+    bell: tuple[int, int]  # a pipe that gets each signal's number, which ends a wait
     signal: int | None = None  # the one to pass on, once asked
     received: list[int] = field(default_factory=list)  # each signal that came, once
     at_once: bool = False  # a second Ctrl-C: do not wait for the checkpoint
@@ -29,7 +29,7 @@ class Stop:
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > ECHO_SECONDS:
             self.at_once = True
         with contextlib.suppress(BlockingIOError):
-            os.write(self.bell[1], b"!")
+            os.write(self.bell[1], bytes([number]))
 
 
 @contextlib.contextmanager

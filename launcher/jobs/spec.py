@@ -13,7 +13,9 @@ from tightfit.engine.spec.options import MemoryOptions
 from tightfit.engine.spec.paths import AUTO, RUN_FOLDER, SWEEP_FOLDER
 
 from ..config.schema import CUT_KEYS, DECLARED, STEERING_KEYS
+from ..config.script_keys import script_config
 from ..config.settings import flatten, map_text, overlaid
+from ..config.upgrade import without_usual_task
 
 MEMORY_KEYS = ("strategy", "shard", "hardware", *CUT_KEYS, *(key for key in keys_of(MemoryOptions) if key != "device"))
 
@@ -26,8 +28,11 @@ class JobSpec:
     overrides: dict[str, str] = field(default_factory=dict)  # the typed keys that apply to this job
     hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own settings, resolved
     has_default_data: bool = False  # for a user's own model, where it may have been forgotten
-    weights: str | None = None  # eval: the folder of weights to score
+    weights: str | None = None  # eval and predict: the folder of weights to use
     templates: dict[str, Any] = field(default_factory=dict)  # the keys that read the environment, unresolved
+    assumed: str = ""  # the keys that were filled in for hardware.gpu
+    script: list[str] = field(default_factory=list)  # run: the script and its arguments
+    prompt: str | None = None
     folder: Path = Path()
     sweep_folder: Path | None = None
     continues: bool = False  # from the checkpoint in its own folder
@@ -38,9 +43,14 @@ class JobSpec:
         return self.config["strategy"]["name"]
 
     @property
+    def own_config(self) -> dict[str, Any]:
+        """The keys that its command takes."""
+        return script_config(self.config) if self.script else self.config
+
+    @property
     def public_config(self) -> dict[str, Any]:
         """The config that may be stored and shown: it has ``${oc.env:...}`` where the job has the variable's value."""
-        return overlaid(self.config, self.templates)
+        return overlaid(self.own_config, self.templates)
 
     @property
     def is_sharded(self) -> bool:
@@ -94,9 +104,9 @@ class JobSpec:
         config = {key: value for key, value in self.config.items() if key not in ignored}
         if config.get("resume") == AUTO:
             del config["resume"]
-        flat = flatten(config)
+        flat = without_usual_task(flatten(config))
         kept = {key: value for key, value in flat.items() if not (isinstance(value, dict) or _is_unset(key, flat))}
-        job = [self.command, kept, *filter(None, [self.weights])]
+        job = [self.command, kept, *filter(None, [self.weights, self.script, self.prompt])]
         return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,24 +1,22 @@
 """Watch a job's processes until they end, and say what the job came to, also when they died without saying."""
 
 import math
-import re
 import select
 import signal
 import sys
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from tightfit.engine.spec.paths import checkpoints_of
 from tightfit.engine.spec.result import Result, with_resume_advice
 
 from .console import Channel, say
 from .folder import count_steps, is_first_rank, save_result
-from .processes import Rank, started, with_stages
+from .processes import TIMEOUT_GRACE, Rank, oom_kills, signal_name, started, with_stages
+from .script import run_script
 from .signals import Stop
 from .spec import JobSpec
 
-TIMEOUT_GRACE = 10.0  # seconds for a job that timed out to save a checkpoint
 PEER_GRACE = 3.0  # seconds for the other ranks to notice that one has failed
 EXIT_GRACE = 30.0  # seconds for a job that is done to exit, which a thread of the user's may prevent
 # Each look takes a core from the job, whose other threads then wait. So looks are rare until the job is ending.
@@ -36,9 +34,11 @@ class _Ending:
 def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
     """Run the spec and leave result.json in its folder. ``quiet`` keeps its progress out of the console."""
     spec = with_stages(spec).bound()
+    if spec.script:
+        return run_script(spec, stop, quiet)
     log = spec.folder if is_first_rank() else None
     out, err = Channel(None if quiet else sys.stdout, log), Channel(sys.stderr, log)
-    oom_kills = _oom_kills()
+    earlier_kills = oom_kills()
     try:
         with started(spec, out.inlet, err.inlet) as ranks:
             ending = _wait(ranks, out, err, spec.config["timeout"], stop)
@@ -59,7 +59,7 @@ def supervise(spec: JobSpec, stop: Stop, *, quiet: bool = False) -> Result:
         message = "Interrupted before a checkpoint of the current step could be saved."
         result = replace(result, status="interrupted", exit_code=128 + stop.signal, error=message)
     elif ending.died is not None:
-        result = _death(result, ending.died, len(ranks), _oom_kills() > oom_kills, err.last_line)
+        result = _death(result, ending.died, len(ranks), oom_kills() > earlier_kills, err.last_line)
     elif reported is None:
         result = next((report for report in ending.reports if report and report.exit_code), result)
     if stop.signal and result is reported and (result.status, result.saved_step) == ("failed", result.steps):
@@ -113,19 +113,9 @@ def _death(result: Result, rank: Rank, count: int, oom_killed: bool, last_line: 
         message = f"{who} was killed by the kernel for want of memory. Set a lower budget, or lower batch_size."
         return replace(result, status="oom", exit_code=1, error=message)
     if code < 0:
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        message = f"{who} was killed by {name}."
+        message = f"{who} was killed by {signal_name(-code)}."
     else:
         message = f"{who} exited with code {code} before the job was done."
     if last_line and count == 1:
         message += f" Its last output was: {last_line[:500]}"
     return replace(result, status="failed", exit_code=1, error=message)
-
-
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for memory: a SIGKILL alone does not say who sent it."""
-    try:
-        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0

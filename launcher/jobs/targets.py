@@ -23,15 +23,25 @@ _SCHEDULER = (
 
 
 def factory(key: str, option: dict[str, Any]) -> Callable[..., Any]:
-    """Nothing is imported until the factory is called, so that the engine decides when memory is spent."""
-    return lambda *args: _call(key, {**option, "_partial_": False} if args else option, args)
+    """Nothing is imported until the factory is called, so that the engine decides when memory is spent.
+
+    What the engine knows of the data and of saved weights goes to a target that has a parameter for it.
+    """
+
+    def build(*args: Any, data_info: Any = None, saved: Any = None) -> Any:
+        saved = saved if option["_target_"].startswith("tightfit.") else None  # A user's may mean something else by it.
+        offers = {name: value for name, value in (("data_info", data_info), ("saved", saved)) if value is not None}
+        return _call(key, {**option, "_partial_": False} if args else option, args, **offers)
+
+    return build
 
 
-def _call(key: str, option: dict[str, Any], leading: tuple[Any, ...] = ()) -> Any:
+def _call(key: str, option: dict[str, Any], leading: tuple[Any, ...] = (), /, **offers: Any) -> Any:
     target = _locate(f"{key}._target_", option["_target_"])
     build = _build if option.get("_recursive_", True) else lambda _, value: value
     args = [*leading, *build(f"{key}._args_", option.get("_args_", []))]
     keywords = {name: build(f"{key}.{name}", value) for name, value in option.items() if name not in _SPECIAL}
+    keywords = {name: value for name, value in offers.items() if name in _parameters(target)} | keywords
     if key == "scheduler" and "optimizer" in _parameters(target) - keywords.keys():
         raise ConfigError(f"scheduler._target_={option['_target_']} takes an optimizer. {_SCHEDULER}")
     if option.get("_partial_"):

@@ -5,6 +5,7 @@ Only this process imports torch. It reports its result on a pipe too, since only
 
 import atexit
 import contextlib
+import gc
 import hashlib
 import json
 import logging
@@ -20,19 +21,21 @@ from tightfit.engine.memory.process import import_torch_lean
 from tightfit.engine.spec import environment
 from tightfit.engine.spec.checks import metric_name
 from tightfit.engine.spec.errors import ConfigError
-from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Job
+from tightfit.engine.spec.job import AdaScaleOptions, BenchOptions, Generation, Job
 from tightfit.engine.spec.keys import from_config
-from tightfit.engine.spec.options import Hardware, MemoryOptions, Strategy
 from tightfit.engine.spec.paths import AUTO
+from tightfit.engine.spec.progress import announce_stages, stage
 from tightfit.engine.spec.result import Result
 
+from ..config.schema import memory_options
 from ..config.settings import flatten, overlaid, uses_adascale
+from ..config.upgrade import without_usual_task
 from .console import LOG
 from .inputs import Inputs
 from .targets import factory
 
 _TRAINED_WITH = ("model", "data", "optimizer", "scheduler", "loss", "adapter", "param_groups")
-_CHANGE_RESULT = (*_TRAINED_WITH, "seed", "shuffle", "microbatches", "precision", "clip_norm")
+_CHANGE_RESULT = (*_TRAINED_WITH, "seed", "shuffle", "microbatches", "precision", "compile", "clip_norm")
 
 
 def build_job(spec: dict[str, Any], inputs: Inputs) -> Job:
@@ -45,7 +48,7 @@ def build_job(spec: dict[str, Any], inputs: Inputs) -> Job:
         optimizer["betas"] = tuple(optimizer["betas"])
     resume = spec["folder"] if spec["continues"] else config["resume"] if config["resume"] != AUTO else None
     public, values = overlaid(config, spec["templates"]), flatten(config)
-    arguments = flatten({key: public[key] for key in _TRAINED_WITH})
+    arguments = without_usual_task(flatten({key: public[key] for key in _TRAINED_WITH}))
     templates = flatten({key: written for key, written in spec["templates"].items() if key in _CHANGE_RESULT})
     return from_config(
         Job,
@@ -63,7 +66,9 @@ def build_job(spec: dict[str, Any], inputs: Inputs) -> Job:
         config=public,
         from_environment={key: _digest(values[key]) for key, text in templates.items() if not isinstance(text, dict)},
         weights=spec["weights"] and Path(spec["weights"]),
-        memory=_memory_options(config),
+        prompt=spec.get("prompt"),
+        generation=from_config(Generation, config["generation"]),
+        memory=memory_options(config, spec["command"]),
         adascale=adascale,
         resume=resume and Path(resume),
         bench=from_config(BenchOptions, config),
@@ -80,16 +85,6 @@ def _metric_factory(metric: str | dict[str, Any]) -> Callable[[], Any] | None:
     if isinstance(metric, str):
         return None
     return factory(f"metrics.{metric['name']}", {key: value for key, value in metric.items() if key != "name"})
-
-
-def _memory_options(config: dict[str, Any]) -> MemoryOptions:
-    return from_config(
-        MemoryOptions,
-        config,
-        strategy=from_config(Strategy, config["strategy"], slices=config["slices"], stages=config["stages"]),
-        hardware=from_config(Hardware, config["hardware"]),
-        local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-    )
 
 
 def _follow_hydra(hydra: dict[str, Any], folder: Path) -> None:
@@ -112,6 +107,21 @@ def _follow_hydra(hydra: dict[str, Any], folder: Path) -> None:
         logging.getLogger(None if name is True else name).setLevel(logging.DEBUG)
 
 
+def _intent(spec: dict[str, Any]) -> str:
+    """Such as ``train: gpt2 with lora, on chats.jsonl``."""
+    if spec["command"] == "export":
+        return f"export: {spec['weights']}"
+    config = overlaid(spec["config"], spec["templates"])
+    adapter = config["adapter"]["_target_"]
+    data = "a prompt" if spec.get("prompt") else config["data"].get("path") or config["data"].get("root")
+    model = config["model"].get("name") if config["model"]["_target_"].endswith(".hf.load") else None
+    return (
+        f"{spec['command']}: {model or spec['name']}"
+        + (f" with {adapter.rpartition('.')[2]}" if adapter else "")
+        + (f", on {data}" if data else "")
+    )
+
+
 def main(spec_descriptor: int, report_descriptor: int) -> int:
     # Until the loop takes over there is nothing to save, and no use for a KeyboardInterrupt traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -119,8 +129,18 @@ def main(spec_descriptor: int, report_descriptor: int) -> int:
     with open(spec_descriptor, encoding="utf-8") as pipe:
         spec = json.load(pipe)
     environment.note(*spec["concealed"])
-    import_torch_lean()
-    from tightfit.engine.commands.run import run_job
+    if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:
+        sys.stdout.write(f"{_intent(spec)}\n")
+        announce_stages()
+    with stage("Importing PyTorch", only_if_slow=True):
+        # What the imports make lives as long as the process. Each full collection would walk it, and a fork copy it.
+        gc.disable()
+        import_torch_lean()
+        from tightfit.engine.commands.run import run_job
+
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
     # Only now, so that a user's `random.py` or `profile.py` cannot shadow what torch imports.
     sys.path.insert(0, os.getcwd())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,18 +16,26 @@ from .rows import read_rows
 SWEEP_FILE = "sweep.json"
 SEARCH_FILE = "optimization_results.yaml"  # Optuna's plugin writes it
 _SWEEP_FILES = (SWEEP_FILE, SEARCH_FILE, "summary.csv", "frontier.png", "report.html")
+# Among a script's arguments: an option's name, an address with a login, or a token of Hugging Face's or OpenAI's kind.
+_SECRET = re.compile(r"(?i)(token|key|secret|passw(or)?d|credentials?|auth)(?![a-z])|://[^/]*@|\b(hf_|sk-)[\w-]{20}")
 
 
-def save_command(folder: Path, cwd: str, argv: list[str]) -> None:
+def save_command(folder: Path, cwd: str, argv: list[str], script: list[str]) -> None:
     refuse_foreign_files(folder)
-    write_json(folder / SWEEP_FILE, {"format": 1, "cwd": cwd, "arguments": argv})
+    kept = None if any(map(_SECRET.search, script)) else script
+    write_json(folder / SWEEP_FILE, {"format": 1, "cwd": cwd, "arguments": argv, "script": kept})
 
 
-def saved_command(folder: Path) -> tuple[str, list[str]]:
-    """The working directory and the arguments that started the sweep."""
+def saved_command(folder: Path) -> tuple[str, list[str], list[str]]:
+    """The working directory, the arguments and the script, if any, that started the sweep."""
     try:
         saved = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
-        return saved["cwd"], upgraded_arguments(saved["arguments"])
+        if saved.get("script", []) is None:
+            raise ConfigError(
+                "The script's arguments were not stored, since one looks like a secret. Repeat the sweep's command "
+                f"with resume={folder}."
+            )
+        return saved["cwd"], upgraded_arguments(saved["arguments"]), saved.get("script", [])
     except (OSError, ValueError, KeyError, TypeError):
         raise ConfigError(
             f"{folder / SWEEP_FILE} cannot be read. Repeat the sweep's command with resume=DIR."

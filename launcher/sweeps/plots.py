@@ -1,4 +1,4 @@
-"""The sweep's two pictures: peak memory against step time, and the loss curves."""
+"""The sweep's pictures: peak memory against step time, the loss curves, and the times that plans predict."""
 
 import io
 import itertools
@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tightfit.engine.spec.budget import MIB, format_bytes
+from tightfit.engine.spec.words import rough_seconds
 
 from ..jobs.console import printable
 from ..jobs.folder import read_metrics
@@ -43,6 +44,24 @@ def frontier_png(rows: list[Row]) -> bytes:
         axes.margins(x=0.08, y=0.15)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return _png(axes, "" if any(row.measured for row in rows) else "No job measured a step.")
+
+
+def plans_png(rows: list[Row]) -> bytes:
+    """A bar for each job: its epoch, which compares batch sizes fairly, or else its step."""
+    keys, planned = varying_keys(rows), [row for row in rows if row.planned]
+    by_epoch = all(row.result.seconds_per_epoch for row in planned)
+    rows = rows[:_LABELLED_POINTS]
+    times = [(row.result.seconds_per_epoch if by_epoch else row.result.predicted_step_seconds) or 0 for row in rows]
+    unit, length = ("hours", 3600) if max(times) > 7200 else ("seconds", 1)
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = _axes(f"Predicted time of {'an epoch' if by_epoch else 'a step'}", unit, "")
+        bars = axes.barh(range(len(rows)), [time / length for time in times])
+        notes = [rough_seconds(time) if time else row.result.status for row, time in zip(rows, times, strict=True)]
+        axes.bar_label(bars, notes, padding=3, fontsize=9)
+        axes.set_yticks(range(len(rows)), [_shortened(f"{row.number}: {row.label(keys)}", 90) for row in rows], size=8)
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        return _png(axes, "")
 
 
 def losses_png(rows: list[Row]) -> bytes:
@@ -102,6 +121,10 @@ def _draw_plain(axes: Axes, rows: list[Row]) -> None:
         axes.axhline(points.pop()[1], color="black", linewidth=0.6, linestyle="--")
 
 
+def _shortened(label: str, most: int = 60) -> str:
+    return printable(label if len(label) <= most else f"{label[: most // 2 - 2]}...{label[2 - most // 2 :]}")
+
+
 def _colours() -> Iterator[str]:
     return itertools.cycle(colormaps["tab10"].colors)  # type: ignore[attr-defined]
 
@@ -122,7 +145,7 @@ def _png(axes: Axes, notice: str) -> bytes:
     if len(handles) > _LEGEND_ENTRIES:  # keep the last, which is plain training
         del handles[_LEGEND_ENTRIES - 1 : -1], labels[_LEGEND_ENTRIES - 1 : -1]
     if handles:
-        labels = [printable(label if len(label) <= 60 else f"{label[:28]}...{label[-28:]}") for label in labels]
+        labels = list(map(_shortened, labels))
         figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     axes.text(0.5, 0.5, notice, transform=axes.transAxes, ha="center")
     image = io.BytesIO()

@@ -12,8 +12,8 @@ from tightfit.engine.spec.paths import replace_bytes
 
 from ..jobs.console import say
 from .folder import refuse_foreign_files
-from .plots import frontier_png, losses_png
-from .rows import Row, override_keys, read_rows, varying_keys
+from .plots import frontier_png, losses_png, plans_png
+from .rows import Row, are_plans, override_keys, read_rows, varying_keys
 from .table import result_cells, short_table, terminal_table, write_summary
 
 _TEMPLATE = Path(__file__).parent.parent / "report.html"
@@ -29,7 +29,7 @@ def report(folder: Path) -> None:
     say(terminal_table(rows))
     try:
         write_summary(rows, folder / "summary.csv")
-        frontier = frontier_png(rows)
+        frontier = plans_png(rows) if are_plans(rows) else frontier_png(rows)
         replace_bytes(folder / "frontier.png", frontier)
         replace_bytes(folder / "report.html", _page(folder, rows, frontier).encode(errors="backslashreplace"))
     except OSError as error:
@@ -57,16 +57,26 @@ def _page(folder: Path, rows: list[Row], frontier: bytes) -> str:
     keys = varying_keys(rows)
     counts = ", ".join(f"{count} {status}" for status, count in Counter(row.result.status for row in rows).items())
     problems = [f"Job {row.number}: {row.result.error}" for row in rows if row.result.error]
+    jobs = _table(*short_table(rows)) + f"<ul>{''.join(f'<li>{html.escape(text)}</li>' for text in problems)}</ul>"
+    if are_plans(rows):
+        sections = {"Plans": jobs, "Predicted time": _image("Predicted time, a bar per job", frontier)}
+    else:
+        sections = {
+            "The fastest job that fits each budget": _fastest_table(rows, keys),
+            "Memory against time": _image("Measured peak memory against step time, a line per strategy", frontier),
+            "Jobs": jobs,
+            "Loss curves": _image("Training loss by step, for each job", losses_png(rows)),
+        }
     return Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         title=html.escape(folder.resolve().name),
         counts=html.escape(f"{len(rows)} {'job' if len(rows) == 1 else 'jobs'}: {counts}"),
         shared=html.escape(rows[0].label([key for key in override_keys(rows) if key not in keys])),
-        fastest=_fastest_table(rows, keys),
-        jobs=_table(*short_table(rows)),
-        problems="<ul>" + "".join(f"<li>{html.escape(problem)}</li>" for problem in problems) + "</ul>",
-        frontier=base64.b64encode(frontier).decode(),
-        losses=base64.b64encode(losses_png(rows)).decode(),
+        sections="\n".join(f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items()),
     )
+
+
+def _image(description: str, png: bytes) -> str:
+    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
 def _fastest_table(rows: list[Row], keys: list[str]) -> str:

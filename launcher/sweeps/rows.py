@@ -35,6 +35,11 @@ class Row:
         return finished and bool(self.result.peak_bytes and self.result.step_seconds)
 
     @property
+    def planned(self) -> bool:
+        """It has predictions, and took no step."""
+        return bool(self.result.predicted_peak_bytes and not self.measured and self.result.status == "ok")
+
+    @property
     def slowdown(self) -> float | None:
         return slowdown(self.result, self.plain) if self.measured else None
 
@@ -50,6 +55,10 @@ def read_rows(folder: Path) -> list[Row]:
         found = plain.get(row.workload) or read_result(baseline_path(folder, row.workload))
         row.plain = found if found and found.step_seconds and found.status != "interrupted" else None
     return rows
+
+
+def are_plans(rows: list[Row]) -> bool:
+    return any(row.planned for row in rows) and not any(row.measured for row in rows)
 
 
 def varying_keys(rows: list[Row]) -> list[str]:

@@ -28,7 +28,7 @@ def run_sweep(request: Request, catalog: Catalog, argv: list[str]) -> int:
     first = request.specs[0]
     with catching_signals() as stop, claimed(request.folder, request.folder_is_named) as folder:
         hooks = Hooks.of_sweep(first, folder)
-        save_command(folder, first.cwd, argv)
+        save_command(folder, first.cwd, argv, first.script)
         sweep, found = Sweep(folder, catalog, hooks, stop), True
         with hooks.around_sweep():
             if request.is_search:
@@ -165,6 +165,6 @@ def _lacking_baselines(specs: list[JobSpec], started: bool) -> Iterator[JobSpec]
         trained = [spec for spec in members if not started or (result_of(spec) or Result()).step_seconds]
         plain = any(spec.is_plain and (started or spec.config["budget"] == "auto") for spec in trained)
         known = is_finished(read_result(baseline_path(first.sweep_folder, workload)))
-        is_timed = first.config["baseline"] and first.command not in ("plan", "eval")
+        is_timed = first.config["baseline"] and first.command != "plan" and first.weights is None
         if is_timed and varied and trained and not plain and not known:
             yield first

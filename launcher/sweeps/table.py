@@ -17,7 +17,8 @@ from rich.text import Text
 
 from tightfit.engine.spec.budget import format_bytes
 from tightfit.engine.spec.paths import replace_bytes
-from tightfit.engine.spec.words import read_scalar
+from tightfit.engine.spec.result import Result
+from tightfit.engine.spec.words import SECONDS_A_DAY, read_scalar, rough_bytes, rough_seconds
 
 from ..jobs.console import printable
 from .rows import Row, override_keys, varying_keys
@@ -52,12 +53,13 @@ def short_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and cells, without the columns that are empty throughout."""
     keys = [key for key in varying_keys(rows) if key != "strategy"]
     shown = [result_cells(row) for row in rows]
+    names = dict.fromkeys(itertools.chain(*sorted(shown, key=len, reverse=True)))
     columns = [
         ("job", [str(row.number) for row in rows]),
         ("strategy", [row.result.strategy or "" for row in rows]),
         *((key, [row.overrides.get(key, "") for row in rows]) for key in keys),
         ("status", [row.result.status for row in rows]),
-        *((name, [each.get(name, "") for each in shown]) for name in dict.fromkeys(itertools.chain(*shown))),
+        *((name, [each.get(name, "") for each in shown]) for name in names),
     ]
     columns = [(name, cells) for name, cells in columns if any(cells)]
     return [name for name, _ in columns], [list(cells) for cells in zip(*(cells for _, cells in columns), strict=True)]
@@ -65,18 +67,39 @@ def short_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
 
 def result_cells(row: Row) -> dict[str, str]:
     result, refused = row.result, row.result.status == "infeasible"
-    planned = result.status == "ok" and not row.measured
+    untimed = result.status == "ok" and not row.measured
     return {
         "peak": _size(result.peak_bytes if row.measured else None),
         "tensors": _size(result.tensor_peak_bytes if row.measured else None),
-        "predicted": _size(result.predicted_peak_bytes if planned else None),
+        **(_predicted_cells(result) if row.planned else {}),
         "step": _seconds(result.step_seconds),
         "slowdown": "" if row.slowdown is None else f"{row.slowdown:.2f}x",
         "final loss": _number(result.loss),
         "val_loss": _number(result.val_loss),
         "accuracy": "" if result.val_accuracy is None else f"{result.val_accuracy:.1%}",
         **{name: _number(value) for name, value in result.metrics.items() if name != "val_accuracy"},
-        "minimum": _size(result.minimum_budget_bytes if refused or planned else None, round_up=True),
+        "minimum": _size(
+            result.minimum_budget_bytes if refused or untimed else None,
+            round_up=True,
+        ),
+    }
+
+
+def _predicted_cells(result: Result) -> dict[str, str]:
+    """Earlier releases predicted only the peak and the step."""
+    written, step = result.predicted_disk_write_bytes, result.predicted_step_seconds
+    sizes = {
+        "RAM": result.predicted_host_bytes,
+        "disk": result.predicted_disk_bytes,
+        "written a day": written / step * SECONDS_A_DAY if written and step else None,
+    }
+    return {
+        "budget size": _size(result.budget_bytes),
+        "predicted peak": _size(result.predicted_peak_bytes),
+        "predicted step": _seconds(step),
+        "against plain": "" if result.predicted_slowdown is None else f"{result.predicted_slowdown:.2f}x",
+        "epoch": "" if result.seconds_per_epoch is None else rough_seconds(result.seconds_per_epoch),
+        **{name: rough_bytes(size) if size else "" for name, size in sizes.items()},
     }
 
 

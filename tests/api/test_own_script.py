@@ -1,8 +1,11 @@
 """`with fit(model, budget=...)` around a script that keeps its own backward and its own optimizers."""
 
 import contextlib
+import copy
 import functools
+import gc
 import re
+import weakref
 
 import own_scripts
 import pytest
@@ -184,7 +187,7 @@ def test_a_refusal_leaves_the_model_as_it_was(first_call):
     torch.manual_seed(0)
     model, seen = net(), []
     optimizer, expected = torch.optim.AdamW(model.parameters()), {k: v.clone() for k, v in model.state_dict().items()}
-    with pytest.raises(BudgetTooSmall, match=r'budget="\d+MiB", or use smaller') as refusal, fit(model, budget="2MiB"):
+    with pytest.raises(BudgetTooSmall, match=r'budget="\d+MiB"\.$') as refusal, fit(model, budget="2MiB"):
         with torch.set_grad_enabled(first_call == "training"):
             seen.append(model(torch.randn(8192, 64)).sum().item())
         train(model, optimizer, 1)
@@ -204,20 +207,83 @@ def test_a_closures_pass_is_refused_before_the_update():
     assert torch.equal(model[0][0].weight, expected)
 
 
-def test_ddp_is_refused_with_what_to_use(tmp_path):
+@pytest.mark.parametrize("script", [own_scripts.gan, own_scripts.validated_and_averaged])
+def test_with_no_model_given_each_is_found(script, late_device, followed):
+    assert_keeps_its_result(lambda block: script(lambda model: block(None)), budget="50%")
+    assert any(followed)
+
+
+def test_a_trainers_own_copy_is_planned_and_one_that_is_dropped_is_freed(late_device):
+    with fit(given := net(), budget="70%") as block:
+        model = copy.deepcopy(given)
+        train(model, torch.optim.AdamW(model.parameters()), 6)
+        assert block.describe().endswith("4 of 6 steps followed a plan")
+        weight, model = weakref.ref(model[0][0].weight), None
+        gc.collect()
+        train(given, torch.optim.AdamW(given.parameters()), 1)
+        gc.collect()
+        assert weight() is None
+
+
+def test_a_block_with_no_model_waits_for_one_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ConfigError, match='device="cpu"'), fit() as block:
+        model = net()
+        model(torch.randn(2, 64))
+        assert "No model" in block.describe()
+        train(model, torch.optim.SGD(model.parameters()), 1)
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_a_share_never_ends_a_run_that_has_begun(is_fitted, caplog):
+    """The later pass is larger, and one of its operators needs most of it."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(12)))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def loss(x):
+        return model(x).repeat(1, 1 if len(x) < 1024 else 64).cumsum(0).sum()
+
+    with fit(model, optimizer if is_fitted else None, "40%") as block:
+        for rows in [512] * 4 + [2048] * 3:
+            if is_fitted:
+                block.step(loss, torch.randn(rows, 64))
+            else:
+                loss(torch.randn(rows, 64)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert "of 7 steps" in block.describe()
+    assert "the least that it can run in" in caplog.text
+
+
+@pytest.mark.parametrize("script", [own_scripts.gan, own_scripts.accumulated])
+def test_a_share_is_refused_in_percent_and_the_one_that_is_named_holds(script, caplog):
+    with pytest.raises(BudgetTooSmall) as refusal:
+        script(functools.partial(fit, budget="1%"))
+    assert "iB" not in str(refusal.value) and "smaller" not in str(refusal.value)
+    assert_keeps_its_result(script, budget=re.search(r'Rerun with budget="(\d+%)"', str(refusal.value))[1])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("kind", "has_closure"), [(torch.optim.AdamW, False), (torch.optim.SGD, True)])
+def test_a_share_is_refused_before_any_weight_changes(kind, has_closure, caplog):
     model = net()
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(model)
-        for given, use in [
-            (wrapped, lambda: None),
-            (model, lambda: wrapped(torch.randn(8, 64))),
-            (model, lambda: nn.parallel.DistributedDataParallel(model)),
-        ]:
-            with pytest.raises(Unsupported, match="launch command with nproc=N"), fit(given):
-                use()
-    finally:
-        torch.distributed.destroy_process_group()
+    optimizer, before = kind(model.parameters()), [weight.detach().clone() for weight in model.parameters()]
+
+    def closure():
+        optimizer.zero_grad()
+        model(torch.ones(256, own_scripts.WIDTH)).sum().backward()
+
+    def script(budget):
+        with fit(model, budget=budget) as block:
+            for _ in range(4):
+                optimizer.step(closure if has_closure else closure())
+            return block.describe()
+
+    with pytest.raises(BudgetTooSmall) as refusal:
+        script("1%")
+    assert all(map(torch.equal, model.parameters(), before)) and not optimizer.state
+    assert "2 of 4 steps" in script(re.search(r'Rerun with budget="(\d+%)"', str(refusal.value))[1])
+    assert not caplog.text
 
 
 def test_a_second_block_is_refused_and_the_first_goes_on():
@@ -232,6 +298,7 @@ def test_a_second_block_is_refused_and_the_first_goes_on():
     ("call", "words"),
     [
         (lambda model: fit(model, "8GiB"), "budget='8GiB'"),
+        (lambda model: fit("8GiB"), "budget='8GiB'"),
         (lambda model: fit(model, accumulate=2), "accumulate changes how a step is taken"),
         (lambda model: fit(model, clip_norm=1.0), "clip_norm changes"),
         (lambda model: fit(model, step_on_host=True), "step_on_host changes"),

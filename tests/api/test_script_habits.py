@@ -23,6 +23,8 @@ from tightfit.engine import Unsupported, fit
 from tightfit.engine.compat.memory import CAN_SWAP
 from tightfit.engine.compat.tensors import storage_of
 from tightfit.engine.control import controller
+from tightfit.engine.runtime.operators import describe
+from tightfit.engine.runtime.workspace import workspace_bound
 
 needs_swap = pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch cannot repoint a storage")
 
@@ -272,3 +274,69 @@ def test_a_loss_function_may_copy_the_model():
         loss(plain).backward()
         torch.optim.SGD(plain.parameters(), 0.1).step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_matrix_counts_at_what_it_takes(late_device, layout):
+    """As a dense one it would take 37 GiB. It is made in the first pass, and kept."""
+
+    def script(block):
+        model, x, cache = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.randn(100_000, 2), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with block(model):
+            for _ in range(4):
+                hidden = model(x)
+                if not cache:
+                    edges = torch.stack([torch.arange(len(x)), torch.randperm(len(x))])
+                    matrix = torch.sparse_coo_tensor(edges, torch.rand(len(x)), check_invariants=True)
+                    cache.append(matrix.to_sparse(layout=layout) * 2)
+                torch.sparse.mm(cache[0], hidden).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_keeps_its_result(script, budget="95%")
+
+
+def test_an_expanded_index_needs_no_room():
+    messages, index = torch.empty(10**6, 64, device="meta"), torch.empty(10**6, 1, dtype=torch.int64, device="meta")
+    scatter = describe(torch.ops.aten.scatter_add_.default)
+    assert workspace_bound(scatter, (messages[:1000], 0, index.expand(-1, 64), messages), 0) < messages.nbytes / 4
+
+
+def test_a_tensor_that_is_shared_with_other_processes_stays_shared(late_device):
+    with fit(budget="50%"):
+        data = torch.ones(WIDTH, WIDTH)
+        model, optimizer = small()
+        train(model, optimizer, 3)
+        data.share_memory_()
+        train(model, optimizer, 3)
+        assert data.is_shared() and data.all()
+
+
+def test_a_block_that_a_notebook_enters_by_hand_stays_open():
+    with contextlib.ExitStack() as block:
+        fitted = block.enter_context(fit(budget="60%"))
+        model, optimizer = small()
+        with pytest.raises(RuntimeError):  # A cell fails.
+            model(torch.randn(2, 3))
+        train(model, optimizer, 4)
+        assert fitted.describe().endswith("2 of 4 steps followed a plan")
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_the_first_step_of_sgd_keeps_to_a_share(foreach):
+    """Whole, its weight decay would hold a weight three times."""
+
+    def script(block):
+        model = nn.Sequential(nn.Linear(1536, 1536), nn.Linear(1536, 1536))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.05, nesterov=True, foreach=foreach)
+        with block(model) as fitted:
+            for _ in range(3):
+                model(torch.randn(2, 1536)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            assert not fitted or fitted._tally.result().tensor_peak_bytes < 2.5 * model[0].weight.nbytes
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_keeps_its_result(script, budget="40%")

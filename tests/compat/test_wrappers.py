@@ -15,7 +15,7 @@ class Names(DispatchMode):
         self.seen, self.storing = set(), set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        (self.storing if wrappers.is_storing_gradient() else self.seen).add(func.overloadpacket.__name__)
+        (self.storing if wrappers.storing_leaf() is not None else self.seen).add(func.overloadpacket.__name__)
         return func(*args, **(kwargs or {}))
 
 

@@ -1,11 +1,13 @@
 """When a job's row-wise chains run in tiles, and what a share and a refusal then mean."""
 
+import re
 from contextlib import closing, nullcontext
 from functools import partial
 
 import pytest
 import torch
 from harness import assert_identical, train_fitted, train_plain
+from row_chains import MLPS, noting_sweeps, rule_for
 from torch import nn
 from torch.nn import functional as F
 
@@ -15,6 +17,7 @@ from tightfit.engine.control.controller import Controller
 from tightfit.engine.control.dry_run import Work
 from tightfit.engine.planning.baseline import ordinary_peak
 from tightfit.engine.planning.step import StepShape
+from tightfit.engine.runtime.executor import Executor
 from tightfit.engine.runtime.tiling import rule
 from tightfit.engine.spec.budget import parse_budget
 from tightfit.engine.spec.errors import BudgetTooSmall
@@ -143,18 +146,115 @@ def test_validation_runs_in_tiles_with_no_plan():
         assert loss == model(**batch).item()
 
 
-def refusal(**strategy):
+class Wide(nn.Module):
+    """Its MLPs' inner tensors are its largest."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(MLPS[name](4, CLASSES) for name in ("gated", "adapted"))
+
+    def forward(self, features):
+        for block in self.blocks:
+            features = features + block(features)
+        return features.square().mean()
+
+
+class Volume(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(1, 64, 3, padding=1), nn.ReLU(), nn.ConvTranspose2d(64, 2, 2, 2))
+
+    def forward(self, features):
+        return super().forward(features.view(1, 1, -1, 32)).square().mean()
+
+
+def features():
+    return [{"features": torch.randn(rows, 4, generator=torch.manual_seed(rows))} for rows in (1024, 1024, 800)]
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_an_mlp_takes_one_sweep_in_forward_and_one_for_all_its_gradients(dry_run):
+    with noting_sweeps() as sweeps:
+        ours = train_fitted(Wide, features(), "auto", "8%", split_products=True, dry_run=dry_run)
+    torch.testing.assert_close(ours.state, train_plain(Wide, features()).state)
+    assert len(sweeps) == 3 * 2 * 2  # steps, blocks and directions
+    assert ours.tensor_peak < 1024 * CLASSES * 4
+    assert ours.controller.plans.kinds[None].misses == 0  # The shorter batch has followed the plan too.
+
+
+def test_a_weight_s_own_hook_sees_an_ordinary_gradient():
+    seen = []
+
+    def build():
+        model = Wide()
+        model.blocks[0].up.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(type(weight.grad)))
+        return model
+
+    ours = train_fitted(build, features(), "auto", "8%", split_products=True)
+    torch.testing.assert_close(ours.state, train_plain(Wide, features()).state)
+    assert seen == [torch.Tensor] * 3
+
+
+def test_convolutions_run_in_tiles_where_the_budget_needs_it():
+    ours = train_fitted(Volume, features(), "auto", "40%", split_products=True)
+    torch.testing.assert_close(ours.state, train_plain(Volume, features()).state)
+    assert "convolutions run in tiles" in ours.controller.report.describe()
+
+
+@pytest.mark.parametrize("build", [Wide, Volume])
+def test_layers_run_whole_where_they_fit(build):
+    ours = train_fitted(build, features(), "auto", split_products=True)
+    assert_identical(ours, train_plain(build, features()))
+
+
+def test_a_sweep_s_result_is_recomputed_to_the_same_bits():
+    layer, inputs = MLPS["gated"](4, CLASSES), features()[0]["features"]
+    with closing(Controller(MemoryOptions())) as controller, noting_sweeps() as sweeps, torch.no_grad():
+        runtime = controller.runtime
+        runtime.interceptor.tiler.follow(rule_for(CLASSES))
+        recording = Executor(runtime.storages, runtime.kernels)
+        recording.advance = lambda name, reads: True
+        with runtime.on(), runtime.interceptor.using(recording):
+            result = layer(inputs).filled()
+            expected = result.clone()
+            with runtime.interceptor.paused():
+                runtime.ledger.drop(runtime.storages.value_of(result))
+            assert torch.equal(result, expected)
+    assert len(sweeps) == 2
+
+
+def refusal(build, batch, **strategy):
     with closing(Controller(MemoryOptions(Strategy(**strategy), parse_budget("1%")))) as controller:
-        model = controller.build(Language)
+        model = controller.build(build)
         controller.attach(model, torch.optim.SGD(model.parameters()), StepShape())
         with pytest.raises(BudgetTooSmall) as raised:
-            controller.plan(Work([lambda: model(**batches()[0])]))
+            controller.plan(Work([lambda: model(**batch)]))
         assert controller.runtime.interceptor.tiler.rule is None
     return str(raised.value)
 
 
-def test_a_refusal_names_split_products_only_where_they_are_off_and_would_help(monkeypatch):
-    assert "split_products" not in refusal()  # These logits are nothing beside Python and PyTorch.
-    monkeypatch.setattr("tightfit.engine.control.dry_run._WORTH_NAMING", 2)
-    assert "With strategy.split_products=true" in refusal()
-    assert "split_products" not in refusal(split_products=True)
+@pytest.mark.parametrize(("build", "data"), [(Language, batches), (Wide, features), (Volume, features)])
+def test_a_refusal_names_the_share_that_split_products_would_need(build, data):
+    advice = re.search(r"With strategy.split_products=true .* about (\d+%)", refusal(build, data()[0]))
+    split = refusal(build, data()[0], split_products=True)
+    assert f"as a share, {advice[1]}" in split
+    assert "split_products" not in split
+
+
+@pytest.mark.parametrize("is_own_loop", [False, True])
+@pytest.mark.parametrize(("build", "data"), [(Language, batches), (Wide, features), (Volume, features)])
+def test_a_refusal_in_python_says_what_split_products_would_save(build, data, is_own_loop):
+    model, batch = build(), data()[0]
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def train():
+        with fit(model, None if is_own_loop else optimizer, "3%") as fitted:
+            for _ in range(4):
+                if is_own_loop:
+                    model(**batch).backward()
+                    optimizer.step()
+                else:
+                    fitted.step(lambda: model(**batch))
+
+    with pytest.raises(BudgetTooSmall, match=r"split_products=True .* saves up to [1-9]") as raised:
+        train()
+    assert str(raised.value).count("split_products") == 1

@@ -285,7 +285,7 @@ def test_packing_keeps_every_conversation_whole_with_its_own_positions(tmp_path,
         for part in row["input_ids"].tensor_split((row["position_ids"] == 0).nonzero().flatten()[1:])
     ]
     assert sorted(found) == sorted(texts(loose))
-    assert len(packed) <= 1.2 * loose.lengths().sum() / 200 and packed.lengths().max() <= 200
+    assert len(packed) <= 1.2 * loose.info.lengths.sum() / 200 and packed.info.lengths.max() <= 200
 
 
 @pytest.mark.parametrize(("fraction", "held"), [(None, 2), (0, 0), (0.001, 1), (0.25, 10), (0.999, 39)])

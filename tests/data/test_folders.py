@@ -96,3 +96,19 @@ def test_the_validation_folder_goes_by_its_usual_names(tmp_path, name):
         "train": 2,
         "val": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("augment", "is_flipped"),
+    [(None, True), (["flip"], True), ("crop", False), (["crop", "color", "rotate"], False), ("none", False)],
+)
+def test_augmentation_is_chosen_and_leaves_validation_alone(tmp_path, augment, is_flipped):
+    for split in ("train", "val"):
+        (tmp_path / split / "a").mkdir(parents=True)
+        Image.fromarray(GREY).save(tmp_path / split / "a/ramp.png")
+    data = folder.image_folder(str(tmp_path), 16, augment=augment)
+    for split, expected in (("train", is_flipped), ("val", False)):
+        rows = [data[split][0][0][0, 8] for _ in range(30)]
+        assert any(row[5] > row[10] for row in rows) == expected
+    with pytest.raises(ConfigError, match="Did you mean flip"):
+        folder.image_folder(str(tmp_path), 16, augment=["flips"])

@@ -7,7 +7,7 @@ import transformers
 from toy_chats import write_lines
 
 from tightfit.engine.data import table
-from tightfit.engine.data.info import DataInfo, providing
+from tightfit.engine.data.info import Saved
 from tightfit.engine.spec.errors import ConfigError
 
 
@@ -56,8 +56,8 @@ def test_listed_classes_give_the_order_and_join_spellings(load):
 def test_a_trained_classifier_keeps_its_order(load, tmp_path):
     transformers.BertConfig(id2label={0: "YES", 1: "NO"}).save_pretrained(tmp_path / "model")
     assert load(["no", "yes"])["train"].info.labels == ("yes", "no")
-    with providing(DataInfo(labels=("a", "b", "c"))):
-        assert numbers(load(["c", "c"])["train"]) == [2, 2]
+    (tmp_path / "labels.json").write_text('["a", "b", "c"]')
+    assert numbers(load(["c", "c"], saved=Saved(tmp_path))["train"]) == [2, 2]
 
 
 def test_the_class_names_of_a_datasets_file_are_used(load, tmp_path):

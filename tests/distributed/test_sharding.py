@@ -31,6 +31,8 @@ from toy_jobs import (
 )
 
 from tightfit.engine.spec.job import AdaScaleOptions
+from tightfit.engine.training.adamw_8bit import AdamW8bit
+from tightfit.engine.training.muon import Muon
 
 DECAYING = partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1)  # tells no gradient from a zero one
 GROUPS = ({"match": "*.bias", "weight_decay": 0},)
@@ -40,6 +42,8 @@ EXACT = {
     "awkward": {"model": Awkward, "optimizer": DECAYING, "steps": 6, "param_groups": GROUPS},
     "shared-gradients": {"model": SharesGradients, "steps": 5},
     "muon": {"model": matrices, "optimizer": partial(torch.optim.Muon, lr=0.01)},
+    "our-muon": {"model": wide, "optimizer": partial(Muon, lr=0.01)},
+    "adamw-8bit": {"model": wide, "optimizer": partial(AdamW8bit, lr=0.01)},
     "lazy-rmsprop": {"model": lazy, "optimizer": partial(torch.optim.RMSprop, lr=1e-4)},
 }
 # The 6 batches leave a short window in which a process has none, and the last batch has fewer micro-batches.

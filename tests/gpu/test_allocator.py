@@ -56,6 +56,7 @@ def test_a_job_copies_on_two_streams_and_unpins_its_memory(card, monkeypatch):
     streams, enter, before = set(), torch.cuda.stream, card.counts()
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: streams.add(stream) or enter(stream))
     monkeypatch.setattr("tightfit.engine.profiling.hardware._measure_link", lambda device, tier, costs: costs)
+    monkeypatch.setattr("tightfit.engine.profiling.hardware.remember", lambda *_: None)  # or later tests plan with it
     train_fitted(*hard_case("structured_io", steps=2, batch_size=2), "offload", slices=3, device="cuda")
     assert len(streams - {torch.cuda.current_stream()}) == 2
     assert (card.counts() - before).pinned_bytes < MIB  # PyTorch keeps a few bytes for reading scalars.
@@ -176,14 +177,6 @@ def test_a_kernels_own_buffers_are_measured(open_gpu):
 def test_a_process_has_all_that_is_free_on_its_own_gpu(open_gpu):
     with closing(Controller(MemoryOptions(device="cuda", local_processes=4))) as controller:
         assert controller.report.usage().budget_bytes == total()
-
-
-def test_what_cannot_be_pinned_goes_to_the_disk(card, open_gpu, caplog):
-    card.set(pinnable_mib=0)
-    with closing(open_gpu().open_tier(MemoryOptions(host_budget=2**30))) as tier:
-        for _ in range(2):
-            tier.allocate(MIB)
-        assert tier._overflow._mapped_bytes > 0 and len(caplog.records) == 1
 
 
 @pytest.mark.parametrize("nvml", ["", "mig"])

@@ -112,7 +112,7 @@ def test_the_disk_takes_what_passes_the_host_budget(host_budget, monkeypatch):
     assert_agrees(run, train_plain(mlp, data, optimizer=adamw, device="cuda"))
     tier = run.controller.runtime.storages.tier
     assert pinned[-1] <= host_budget and (pinned[-1] > 0) == (host_budget > 0)
-    assert (tier._overflow._mapped_bytes > 0) == (host_budget < 2**30)
+    assert (tier.disk.peak_bytes > 0) == (host_budget < 2**30)
 
 
 @pytest.mark.parametrize("host_budget", [0, 2**30])

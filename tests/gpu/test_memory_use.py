@@ -40,7 +40,9 @@ def open_storages():
 def disk_slots(monkeypatch):
     """The sizes of what was sent to the disk."""
     sizes, allocate = [], DiskTier.allocate
-    monkeypatch.setattr(DiskTier, "allocate", lambda tier, nbytes: sizes.append(nbytes) or allocate(tier, nbytes))
+    monkeypatch.setattr(
+        DiskTier, "allocate", lambda tier, nbytes, **how: sizes.append(nbytes) or allocate(tier, nbytes, **how)
+    )
     return sizes
 
 
@@ -193,7 +195,7 @@ def test_what_went_to_the_disk_comes_back_when_the_ram_has_room(open_storages, d
     storages.collect()
     for _ in range(4):
         storages.end_pass()
-    assert sum(value.payload.slot.allocates_at_fetch for _, value in tensors.values()) == 2
+    assert sum(not value.payload.slot.is_on_disk for _, value in tensors.values()) == 2
     assert_numbered(storages, tensors)
 
 

@@ -1,10 +1,10 @@
-"""On CUDA too, a loss in tiles has the bits of the whole one."""
+"""On CUDA too, a loss in tiles has the bits of the whole one, and a layer in tiles agrees with it to rounding."""
 
 import pytest
 import standin
 import torch
 from harness import assert_identical, train_fitted
-from row_chains import LOSSES, assert_same_bits, run
+from row_chains import CHANNEL_LOSSES, LOSSES, MLPS, assert_same_bits, assert_same_to_rounding, rule_for, run, run_layer
 from torch import nn
 from torch.nn import functional as F
 
@@ -39,6 +39,27 @@ def test_with_split_products_the_logits_never_exist(autocast):
     for got, expected in zip(ours.tensors, whole.tensors, strict=True):
         assert (got - expected).norm() <= (1e-2 if autocast else 1e-5) * expected.norm()
     assert ours.copies < 0.9
+
+
+@pytest.mark.parametrize("name", CHANNEL_LOSSES)
+def test_a_loss_over_channels_gives_the_gradient_s_bits(name):
+    """The loss itself is added up by atomics, in no fixed order."""
+    logits, labels = torch.randn(3, 70, 31, 37, device="cuda"), torch.randint(70, (3, 31, 37), device="cuda")
+    rules, loss = (rule_for(channels=[70], products=False), None), lambda z: CHANNEL_LOSSES[name](z, labels)
+    ours, whole = (run_layer(nn.Tanh(), logits, rule, loss) for rule in rules)
+    assert_same_to_rounding(ours.tensors, whole.tensors)
+    assert torch.equal(ours.tensors[1], whole.tensors[1]) or name == "weighted"  # which divides by such a sum
+    assert ours.sweeps
+
+
+@pytest.mark.parametrize("name", ["adapted", "normed", "convolutions"])
+def test_a_layer_s_inner_tensors_never_exist(name):
+    convolutions = nn.Sequential(nn.Conv1d(4, 200, 3), nn.ReLU(), nn.ConvTranspose1d(200, 4, 3))
+    layer = (MLPS[name](4, 200) if name in MLPS else convolutions).cuda()
+    inputs = torch.randn((2, 1001, 4) if name in MLPS else (2, 4, 1001), device="cuda")
+    ours, whole = (run_layer(layer, inputs, rule) for rule in (rule_for(200, (200, 4, 3), tiles=32), None))
+    assert_same_to_rounding(ours.tensors, whole.tensors, 1e-2)  # cuDNN computes in TF32.
+    assert ours.peak < 0.3 * whole.peak
 
 
 class Head(nn.Linear):

@@ -53,7 +53,7 @@ def last_step(card, make_optimizer):
             model(inputs).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-        return card.counts() - before, int(re.search(r"each step uploads (\d+)MiB", fitted.describe())[1]) * MIB
+        return card.counts() - before, float(re.search(r"each step uploads (\S+)MiB", fitted.describe())[1]) * MIB
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -17,7 +17,7 @@ GPU, MIB = torch.device("cuda", 0), 2**20
 
 
 def open_tier(streams=None, host_budget=MIB):
-    return closing(staged.StagedTier(GPU, streams or _CudaStreams(GPU), host_budget, DiskTier(GPU, None, mapped=False)))
+    return closing(staged.StagedTier(GPU, streams or _CudaStreams(GPU), host_budget, DiskTier(GPU, None)))
 
 
 class Forgetful(_CudaStreams):
@@ -129,9 +129,9 @@ def test_the_end_of_an_earlier_pool_is_used_before_the_disk(monkeypatch):
     with open_tier(host_budget=8 * MIB) as tier:
         for size in (3, 3, 1, 1):
             tier.allocate(size * MIB)
-        assert tier._overflow._mapped_bytes == 0
+        assert tier.disk.used_bytes == 0
         tier.allocate(MIB)
-        assert tier._overflow._mapped_bytes > 0
+        assert tier.disk.used_bytes > 0
 
 
 def test_a_closed_tier_lets_its_pools_go_at_once():

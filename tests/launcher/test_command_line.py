@@ -55,6 +55,8 @@ from tightfit.launcher.config.settings import GROUPS, flatten
         ("tensorboard=true", "logger=tensorboard"),
         ("--resolve", "Remove it"),
         ("strategy=gpipe shard=true", "Set shard=false"),
+        ("strategy=gpipe compile=true", "Set compile=false"),
+        ("plan hardware.gpu=t4 compile=true", "with compile=false"),
         ("adapter.r=4", "adapter=lora"),
         ("resume=nowhere", "not a folder"),
         ("--config-dir nowhere", "not a folder"),

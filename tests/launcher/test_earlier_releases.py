@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tightfit.launcher.config.upgrade import upgraded_config
+from tightfit.launcher.jobs.spec import JobSpec
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -64,5 +65,15 @@ def test_its_fine_tuning_options_become_todays(configs, data, gained, earlier):
     for group in ("data", "adapter"):
         keys = (key for key in today[group] if key not in gained)
         stored[group] = {"suits" if key.endswith("_defaults") else key: today[group][key] for key in keys}
-    stored["data"] |= earlier
+    stored["data"] |= earlier | ({} if data == "text" else {"suits": {}})
     assert all(upgraded_config(stored)[group] == today[group] for group in ("data", "adapter"))
+
+
+def test_a_job_whose_task_and_context_it_wrote_out_is_still_the_same_job(configs):
+    [today] = configs("model=hf", "model.name=any", "data=chat")
+    [then], [other] = (
+        configs("model=hf", "model.name=any", "data=chat", "model.task=causal_lm", f"model.context={context}")
+        for context in (512, 256)
+    )
+    ours, stored, shorter = (JobSpec("train", "hf", config).identity() for config in (today, then, other))
+    assert ours == stored != shorter

@@ -63,6 +63,16 @@ def test_a_bench_sweep_measures_its_baseline_once(stubbed):
     assert strategies_started() == ["dtr", "none", "dtr"]
 
 
+def test_a_sweep_of_plans_compares_what_each_card_takes(stubbed):
+    ran = stubbed("plan", *SWEEP, "hardware.gpu=rtx3060,rtx4090")
+    assert column("hardware.gpu") == ["rtx3060", "rtx4090"]
+    assert column("predicted_disk_write_bytes") == [str(512 * 2**20), "0"]
+    page = Path("sweep/report.html").read_text()
+    for cell in ("rtx3060", "4.00 s", "10.0 h", "2.5 h", "2.0GiB", "10.5TiB"):
+        assert cell in ran.output and f"<td>{cell}</td>" in page
+    assert "no job ran" not in page
+
+
 def test_text_from_users_stays_text(stubbed):
     ran = stubbed(*SWEEP, r"+model.note='<script>$\x$[/b]','=1+1','-3'")
     assert ran.code == 0 and "[/b]" in ran.output

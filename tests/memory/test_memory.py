@@ -1,69 +1,14 @@
-"""The slow tier and the meters."""
-
-import os
-import resource
-import signal
-from contextlib import closing
+"""The spill folder, the meters, and sizes as users type them."""
 
 import pytest
-import torch
 
-from tightfit.engine.compat.memory import CAN_SWAP
-from tightfit.engine.memory import process, spill_file
+from tightfit.engine.memory import process, spill_dir
 from tightfit.engine.memory.available import available_ram
-from tightfit.engine.memory.disk import DiskTier
-from tightfit.engine.memory.spill_file import choose_spill_dir, filesystem_type
+from tightfit.engine.memory.spill_dir import choose_spill_dir, filesystem_type
 from tightfit.engine.spec.budget import Budget, format_bytes, parse_budget
-from tightfit.engine.spec.errors import ConfigError, TightfitError
+from tightfit.engine.spec.errors import ConfigError
 
-CPU, MIB = torch.device("cpu"), 2**20
-
-
-def spill(tier, tensor):
-    storage = tensor.untyped_storage()
-    slot = tier.allocate(storage.nbytes())
-    slot.write(storage)
-    slot.vacate(storage)
-    return slot
-
-
-@pytest.mark.parametrize("mapped", [True, False])
-@pytest.mark.parametrize("cached", [True, False])
-def test_a_spilled_tensor_leaves_memory_and_comes_back_with_what_a_window_wrote(mapped, cached):
-    with closing(DiskTier(CPU, None, cached, mapped)) as tier:
-        tensor = torch.arange(8 * MIB, dtype=torch.int32)
-        process.trim_heap()
-        before = process.resident_bytes()
-        slot = spill(tier, tensor)
-        process.trim_heap()
-        assert process.resident_bytes() < before - 24 * MIB
-        with slot.window(8, 16, write=True) as piece:
-            piece.view(torch.int32).neg_()
-        slot.fetch(tensor.untyped_storage())
-        slot.wait(tensor.untyped_storage())
-        assert tensor[:5].tolist() == [0, 1, -2, -3, 4] and tensor[-1] == 8 * MIB - 1
-
-
-def test_the_spill_file_has_no_name_and_stops_growing():
-    folder = choose_spill_dir(None) / "private"
-    with closing(DiskTier(CPU, str(folder))) as tier:
-        sizes = []
-        for step in range(200):
-            spill(tier, torch.ones(300_000 + 1000 * (step % 50))).release()
-            sizes.append(tier._mapped_bytes)
-        assert list(folder.iterdir()) == []
-        assert sizes[-1] == sizes[50]
-
-
-def test_a_full_disk_is_named():
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, limits[1]))
-    try:
-        with closing(DiskTier(CPU, None)) as tier, pytest.raises(TightfitError, match=r"is full.*spill_dir"):
-            spill(tier, torch.ones(8 * MIB))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+MIB = 2**20
 
 
 def test_a_spill_dir_in_ram_is_refused(tmp_path):
@@ -73,13 +18,13 @@ def test_a_spill_dir_in_ram_is_refused(tmp_path):
     assert filesystem_type(tmp_path / "/my ramble", mounts) == "ext4"
     if filesystem_type(tmp_path / "/dev/shm") == "tmpfs":
         with pytest.raises(ConfigError, match="in RAM"):
-            DiskTier(CPU, "/dev/shm/spill")
+            choose_spill_dir("/dev/shm/spill")
 
 
 def test_a_spill_dir_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="spill_dir"):
-        DiskTier(CPU, str(tmp_path / "file"))
+        choose_spill_dir(str(tmp_path / "file"))
 
 
 def machine(root, files):
@@ -158,16 +103,6 @@ def test_a_mapping_with_pages_in_swap_is_not_clean(tmp_path):
 
 def test_the_default_spill_dir_is_not_on_the_network(monkeypatch, tmp_path):
     home = choose_spill_dir(None)
-    monkeypatch.setattr(spill_file, "filesystem_type", lambda folder: "nfs4" if folder == home else "ext4")
+    monkeypatch.setattr(spill_dir, "filesystem_type", lambda folder: "nfs4" if folder == home else "ext4")
     assert choose_spill_dir(None) != home
     assert choose_spill_dir(str(home)) == home
-
-
-@pytest.mark.skipif(not CAN_SWAP, reason="this PyTorch copies slots, and maps none")
-def test_pages_that_the_disk_cannot_supply_raise_before_they_are_touched():
-    with closing(DiskTier(CPU, None)) as tier:
-        tensor = torch.ones(MIB)
-        slot = spill(tier, tensor)
-        os.ftruncate(tier._file.descriptor, 0)
-        with pytest.raises(TightfitError, match="full or does not answer"):
-            slot.wait(tensor.untyped_storage())

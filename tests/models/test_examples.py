@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from toy_chats import saved_model
+from toy_chats import T5, saved_model
 from toy_jobs import metric, run
 
 from tightfit.launcher.jobs.inputs import Inputs
@@ -38,6 +38,18 @@ def test_the_chat_example_lowers_its_loss(example, tmp_path):
     folder = example("chat_lora", saved_model(tmp_path / "base"), "batch_size=38", "model.context=96")
     assert metric(folder, "loss")[2] < metric(folder, "loss")[0] and metric(folder, "lr")[0] == 5e-4
     assert peft.AutoPeftModelForCausalLM.from_pretrained(folder / "weights").peft_config["default"].r == 8
+
+
+def test_the_dpo_example_prefers_its_chosen_answers(example, tmp_path):
+    folder = example("dpo", saved_model(tmp_path / "base"), "batch_size=24", "epochs=2", "model.context=96")
+    assert metric(folder, "reward_margin")[0] == 0 < metric(folder, "reward_margin")[1]
+
+
+def test_the_summaries_example_keeps_the_best_rouge(example, tmp_path):
+    base = saved_model(tmp_path / "base", "t5", transformers.AutoModelForSeq2SeqLM, **T5)
+    folder = example("summaries", base, "steps=1", "batch_size=6", "model.context=32", "generation.max_new_tokens=2")
+    assert json.loads((folder / "best.json").read_text())["figure"] == "val_rouge"
+    assert peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder / "best").config.is_encoder_decoder
 
 
 def test_the_text_example_keeps_a_best_classifier_that_names_its_labels(example, tmp_path):

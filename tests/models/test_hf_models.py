@@ -135,6 +135,8 @@ def test_a_model_that_needs_its_own_code_is_told_why_it_is_refused(tmp_path):
 
 
 def test_a_gated_model_is_met_with_advice_to_log_in(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
     def gate(*_, **__):
         raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
 

@@ -1,4 +1,4 @@
-"""The simulator's four clocks, on steps short enough to time by hand."""
+"""The simulator's five clocks, on steps short enough to time by hand."""
 
 from dataclasses import replace
 
@@ -46,6 +46,18 @@ def test_the_host_runs_ahead_of_a_gpu_and_takes_turns_with_a_cpu(overlaps, host,
     for operator in trace.operators:
         operator.host_seconds = host
     assert simulate(trace, Plan("none"), replace(GPU, overlaps=overlaps)).seconds == seconds
+
+
+@pytest.mark.parametrize("overlaps", [True, False], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("how", [{"on_disk": {0}}, {"host_bytes": SIZE - 1}], ids=["planned", "overflowing"])
+def test_a_copy_on_the_disk_takes_the_disks_time_beside_the_kernels(overlaps, how):
+    link = {"upload": 1e12, "download": 1e12, "overlaps": overlaps}
+    costs = replace(GPU, **link, disk=SIZE / 3, host_bytes=how.get("host_bytes", SIZE))
+    plan = replace(plan_of(save=1, spill=3, fetch=5), on_disk=how.get("on_disk", set()))
+    outcome = simulate(idle_tensor(), plan, costs)
+    assert outcome.seconds == pytest.approx(10, abs=0.01)  # Two kernels hide two of each copy's three seconds.
+    assert (outcome.host_bytes, outcome.disk_bytes) == (0, SIZE)
+    assert (outcome.disk_read_bytes, outcome.disk_write_bytes) == (SIZE, SIZE)
 
 
 def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_bytes():

@@ -1,6 +1,7 @@
 """Small layers to compose models from. Each maps (rows, length, width) to the same, and has one awkward habit."""
 
 import torch
+from row_chains import MLPS
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
@@ -115,11 +116,21 @@ LAYERS = {
 }
 
 
+# With tensors so much larger than the others' that a budget needs them in tiles.
+LARGE_LAYERS = {
+    **{f"{name} mlp": lambda width, mlp=mlp: Residual(mlp(width, 16 * width)) for name, mlp in MLPS.items()},
+    "convolutions": lambda width: AlongLength(
+        nn.Conv1d(width, 16 * width, 3, padding=1), nn.GELU(), nn.ConvTranspose1d(16 * width, width, 3, padding=1)
+    ),
+}
+del LARGE_LAYERS["deep mlp"]  # Its weight is larger than its activations.
+
+
 class Tagger(nn.Module):
     def __init__(self, names, width, is_tied):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
-        self.layers = nn.Sequential(*(LAYERS[name](width) for name in names))
+        self.layers = nn.Sequential(*((LAYERS | LARGE_LAYERS)[name](width) for name in names))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY)
         if is_tied:
             self.head.weight = self.embedding.weight

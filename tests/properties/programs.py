@@ -56,6 +56,7 @@ class Program:
     clip_norm: float | None = None
     autocast: bool = False
     validates_every: int | None = None
+    has_classes_second: bool = False
 
     def build(self):
         torch.manual_seed(0)
@@ -78,6 +79,8 @@ class Program:
     def loss(self, model, batch):
         tokens, labels = CONTAINERS[self.container][1](batch)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            if self.has_classes_second:
+                return F.cross_entropy(model(tokens).transpose(1, 2), labels)
             return F.cross_entropy(model(tokens).flatten(0, 1), labels.flatten())
 
 

@@ -10,6 +10,7 @@ Hypothesis shrinks a failure and prints it. Paste its arguments into a call of `
 
 import itertools
 import os
+import random
 import re
 from dataclasses import replace
 from unittest import mock
@@ -18,8 +19,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from properties.layers import LAYERS
+from properties.layers import LARGE_LAYERS, LAYERS
 from properties.programs import CONTAINERS, OPTIMIZERS, Program, around_the_script, by_fitted_step, plainly, train
+from row_chains import noting_sweeps
 
 from tightfit.engine import BudgetTooSmall, Unsupported
 from tightfit.engine.runtime.tiling import rule
@@ -122,3 +124,43 @@ def test_a_random_program_trains_as_it_does_in_a_plain_loop(form, strategy, roun
         check(program, form, strategy, share, options)
 
     holds()
+
+
+# A rounding error could tip these to another branch, or they have no gradient but rounding errors.
+_SENSITIVE = {"routed", "branch on a value", "batch norm"}
+
+
+def large_program(large, draw):
+    """Some random layers around a large one, on batches of two sizes."""
+    layers = [*draw.sample(sorted(LAYERS.keys() - _SENSITIVE), 2), *large]
+    draw.shuffle(layers)
+    sizes = (draw.randint(7, 8), draw.randint(60, 64)), (draw.randint(5, 6), draw.randint(40, 64))
+    return Program(
+        tuple(layers),
+        (sizes[0], sizes[0], sizes[1], sizes[0], sizes[1]),
+        width=16,
+        optimizer=draw.choice(["sgd", "nesterov"]),
+        container=draw.choice(list(CONTAINERS)),
+        accumulate=draw.choice([1, 1, 2]),
+        clip_norm=draw.choice([None, None, 0.5]),
+        validates_every=draw.choice([None, 3]),
+        has_classes_second=not large or draw.random() < 0.5,
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("large", [*LARGE_LAYERS, None])
+def test_a_random_program_with_a_large_layer_runs_it_in_tiles(large, form):
+    """With no large layer, it is the loss over the second dimension that runs in tiles, and to the same bits."""
+    draw, tolerance = random.Random(f"{SEED} {form} {large}"), 1e-4 if large else 0
+    for _ in range(int(EXAMPLES or 1)):
+        program = large_program([large] * bool(large), draw)
+        with mock.patch.multiple(rule, SMALLEST=2**16, _SMALLEST_TILE=2**16), noting_sweeps() as sweeps:
+            ours = train_within(program, FORMS[form], 15, split_products=bool(large))
+        plain = train(program, plainly, has_fast_path=form == "script")
+        torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance, msg=f"{program}: {{}}".format)
+        reached = {name for sweep in sweeps for name in sweep}
+        if large == "convolutions":
+            assert {"convolution", "convolution_backward"} <= reached, program
+        else:
+            assert ({"mm"} if large else {"nll_loss2d_forward", "nll_loss2d_backward"}) <= reached, program

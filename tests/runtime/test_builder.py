@@ -7,7 +7,7 @@ from torch import nn
 from toy_jobs import memory
 
 from tightfit.engine.control.controller import Controller
-from tightfit.engine.runtime.builder import READ_BETWEEN_SHEDS
+from tightfit.engine.memory.host_tensors import READ_BETWEEN_SHEDS
 
 
 def resident_bytes_of(file):

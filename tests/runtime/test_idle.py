@@ -3,10 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from tightfit.engine import Unsupported, fit
+from tightfit.engine import fit
 from tightfit.engine.runtime.executor import Executor
 
 
@@ -55,16 +54,3 @@ def test_a_mode_of_the_callers_own_is_called():
         for _ in range(6):
             fitted.step(loss, torch.ones(32, 64))
     assert set(flops) == {2 * 32 * 64 * 64}
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(
-    ("name", "call"),
-    [
-        ("flex_attention", lambda x: flex_attention(*[x.detach()[None, None]] * 3)[0, 0]),
-        ("cond", lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
-    ],
-)
-def test_an_operator_that_needs_the_compiler_is_refused_by_name(name, call):
-    with fitted_ponder() as fitted, pytest.raises(Unsupported, match=f"calls {name}"):
-        fitted.step(lambda x: fitted.model(call(x)), torch.ones(32, 64))

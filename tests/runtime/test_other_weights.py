@@ -95,9 +95,8 @@ def test_torchaos_tensor_subclasses_train_exactly(kind, options):
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         return [torch.optim.AdamW(weights) if kind == "frozen int8" else AdamW8bit(weights)]
 
-    with torch.compiler.set_stance("force_eager"):
-        expected = train(build, optimizers)
-    assert train(build, optimizers, **options) == expected
+    with torch.compiler.set_stance("force_eager"):  # The 8-bit optimizer would take a minute to compile.
+        assert train(build, optimizers, **options) == train(build, optimizers)
 
 
 def test_the_same_bits_whether_updates_are_batched_or_in_pieces():

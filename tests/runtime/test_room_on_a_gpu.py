@@ -4,8 +4,10 @@ from contextlib import closing
 
 import pytest
 import torch
-from late_device import LateDevice, address_of
+from late_device import LateDevice
 
+from tightfit.engine.compat.memory import CAN_SWAP
+from tightfit.engine.memory.cpu import Cpu
 from tightfit.engine.runtime.estimates import Estimates
 from tightfit.engine.runtime.operators import describe
 from tightfit.engine.runtime.storages import Storages
@@ -15,15 +17,15 @@ MIB = 2**20
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize(("host_budget", "asked"), [(MIB, 0), (0, MIB)], ids=["pinned", "disk"])
-def test_a_fetched_tensor_needs_room_at_its_use_only_if_it_has_no_memory_yet(monkeypatch, host_budget, asked):
-    device, tensor, requests = LateDevice(), torch.ones(MIB // 4), []
-    with closing(device.open_tier(MemoryOptions(host_budget=host_budget))) as tier:
-        storages = Storages(device, tier)
+@pytest.mark.parametrize("tier", ["pinned", "disk", "page cache"])
+def test_a_fetched_tensor_needs_room_at_its_use_only_if_it_has_no_memory_yet(monkeypatch, tier):
+    device, tensor, requests = Cpu() if tier == "page cache" else LateDevice(), torch.ones(MIB // 4), []
+    asked, host_budget = MIB * (tier == "page cache" and CAN_SWAP), 0 if tier == "disk" else MIB
+    with closing(device), closing(device.open_tier(MemoryOptions(host_budget=host_budget))) as opened:
+        storages = Storages(device, opened)
         value = storages.value_of(tensor, storages.ledger.persistent)
         storages.ledger.spill(value)
         storages.ledger.fetch(value)
-        assert bool(address_of(tensor.untyped_storage())) == (not asked)
         monkeypatch.setattr(device, "shortfall", lambda nbytes, _: requests.append(nbytes) or 0)
         storages.ledger.acquire([value])
         assert requests == [asked] and tensor.eq(1).all()

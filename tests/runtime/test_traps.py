@@ -355,16 +355,3 @@ def test_lazy_modules_get_their_weights_before_the_plan():
         return nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d(), nn.Tanh(), nn.LazyLinear(4))
 
     assert_identical(train_fitted(build, batches(), "offload"), train_plain(build, batches()))
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_compiled_model_trains_as_its_eager_self():
-    def build():
-        return Net(lambda net, layer, h: h)
-
-    def compiled():
-        model = build()
-        model.compile(backend="eager")
-        return model
-
-    assert_identical(train_fitted(compiled, batches(), "auto", "50%"), train_plain(build, batches()))

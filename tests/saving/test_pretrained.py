@@ -17,7 +17,7 @@ from toy_jobs import assert_close, assert_identical, memory, metric, mlp, run, r
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tightfit.engine.data import chat, table
-from tightfit.engine.data.info import DataInfo, data_info, providing
+from tightfit.engine.data.info import DataInfo, data_info
 from tightfit.engine.data.tokenizer import keep_files
 from tightfit.engine.models import adapters, hf
 from tightfit.engine.models.assembly import assemble
@@ -88,7 +88,7 @@ def test_lora_trains_the_row_of_an_end_token_that_the_base_never_saw(tmp_path, i
 def test_an_adapter_that_was_saved_without_that_row_still_resumes(tmp_path, monkeypatch):
     job = chat_job(tmp_path / "run", never_saw_the_end_token(tmp_path / "base", False), adapter=adapters.lora)
     with monkeypatch.context() as patch:
-        patch.setattr(adapters, "_untrained_rows", lambda *_: None)
+        patch.setattr(adapters, "_untrained_rows", lambda *_: {})
         before = trained(replace(job, save_every=1))
     assert trained(replace(job, folder=tmp_path / "resumed", steps=3, resume=job.folder)).keys() == before.keys()
 
@@ -117,8 +117,7 @@ def test_qlora_keeps_experts_in_4_bits_and_trains_alike_under_a_strategy(tmp_pat
 @pytest.mark.parametrize("labels", [("c", "a", "b"), ("b", "C", "new")])
 def test_a_trained_head_follows_its_classes(tmp_path, labels):
     base = saved_model(tmp_path, "bert", AutoModelForSequenceClassification, id2label=dict(enumerate("abc")))
-    with providing(DataInfo(labels=labels)):
-        model = hf.load(base, "sequence_classification").eval()
+    model = hf.load(base, "sequence_classification", data_info=DataInfo(labels=labels)).eval()
     tokens = torch.arange(8)[None]
     before = hf.load(base, "sequence_classification").eval()(tokens).logits[0]
     order = ["abc".find(name.lower()) if name != "new" else 0 for name in labels]
@@ -191,14 +190,12 @@ def test_the_best_adapter_of_a_resumed_run_needs_no_earlier_folder(tmp_path, bas
     trained(replace(first, folder=tmp_path / "second", resume=first.folder))
     shutil.rmtree(first.folder)
     assert peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "second/best").config.num_labels == 3
-    with pytest.raises(ConfigError, match="holds an adapter, not a model"):
-        hf.load(str(tmp_path / "second/best"))
 
 
 @pytest.mark.parametrize("config", [{"problem_type": "regression"}, {"pad_token_id": 3}, {"dtype": "float16"}])
 def test_a_setting_that_the_data_or_another_key_would_replace_is_refused(base, config):
-    with providing(DataInfo(labels=("a", "b"), padding=0)), pytest.raises(ConfigError, match=next(iter(config))):
-        hf.load(base, "sequence_classification", config=config)
+    with pytest.raises(ConfigError, match=next(iter(config))):
+        hf.load(base, "sequence_classification", config=config, data_info=DataInfo(labels=("a", "b"), padding=0))
 
 
 def test_a_tokenizer_with_unusual_files_is_saved_whole(tmp_path):

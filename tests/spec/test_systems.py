@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tightfit import engine
-from tightfit.engine.spec.budget import parse_budget
-from tightfit.engine.spec.errors import Unsupported
+from tightfit.engine.spec.budget import parse_budget, parse_size
+from tightfit.engine.spec.errors import ConfigError, Unsupported
 from tightfit.engine.spec.options import Hardware, MemoryOptions
 
 
@@ -30,3 +30,9 @@ def test_macos_refuses_a_size_but_takes_a_share_and_plans_for_a_gpu(monkeypatch)
         MemoryOptions(budget=parse_budget("1GiB"))
     assert MemoryOptions(budget=parse_budget("50%")).budget.share == 0.5
     assert MemoryOptions(budget=parse_budget("8GiB"), hardware=Hardware(tflops=160)).budget.size == 8 * 2**30
+
+
+@pytest.mark.parametrize("given", ["0", "0GiB", "50%", "auto", "16"])
+def test_a_bad_size_is_not_told_to_be_a_share(given):
+    with pytest.raises(ConfigError, match=f"host_budget={given} must be a size above zero with a unit"):
+        parse_size(given, "host_budget")

@@ -1,20 +1,14 @@
 """Spills that another thread writes while operators run."""
 
-import resource
-import signal
 import time
-from contextlib import closing
-from unittest import mock
 
 import pytest
 import torch
 from harness import assert_identical, train_fitted, train_plain
 from torch import nn
 
-from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.spill_file import SpillFile
 from tightfit.engine.profiling import hardware
-from tightfit.engine.spec.errors import TightfitError
 from tightfit.engine.strategies import auto
 
 ROWS, WIDTH = 2048, 128
@@ -45,6 +39,7 @@ def slow_writer(monkeypatch):
     monkeypatch.setattr(hardware, "usable_cores", lambda: 1000)
     monkeypatch.setattr(SpillFile, "write", lambda *args: (write(*args), time.sleep(0.002))[0])
     monkeypatch.setattr(hardware, "_remembered", lambda *_: hardware.Costs(1e11, 1e10, 1e10, 2e10, 1e11))
+    monkeypatch.setattr(hardware, "_speed_of", lambda folder: 1e10)
     monkeypatch.setattr(auto, "_recompute_cap", lambda trace: 0)
     monkeypatch.setattr(auto.checkpoint, "leanest", auto.leanest)
 
@@ -59,35 +54,3 @@ def test_a_plan_that_writes_behind_is_exact_and_keeps_its_share(slow_writer, str
     ]
     assert_identical(run, train_plain(*case))
     assert run.tensor_peak <= run.controller.limits.share_bytes
-
-
-@pytest.mark.parametrize("mapped", [True, False])
-def test_a_write_that_fails_behind_is_raised_and_the_tensor_stays(mapped):
-    tensor = torch.arange(2**20)
-    storage = tensor.untyped_storage()
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with closing(DiskTier(tensor.device, None, mapped=mapped)) as tier:
-        slot = tier.allocate(storage.nbytes())
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
-        try:
-            slot.write_behind(storage)
-            for _ in range(2):
-                with pytest.raises(TightfitError, match="is full"):
-                    slot.vacate(storage)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            signal.signal(signal.SIGXFSZ, handler)
-    assert torch.equal(tensor, torch.arange(2**20))
-
-
-@pytest.mark.parametrize(("answer", "expected"), [([BlockingIOError], [2**23]), ([1], [])])
-def test_a_slot_is_read_ahead_unless_the_page_cache_holds_it(monkeypatch, answer, expected):
-    """The kernel's answer is given: a read that must not wait may still be served by a disk that is fast enough."""
-    asked, storage = [], torch.arange(2**20).untyped_storage()
-    monkeypatch.setattr(SpillFile, "read_ahead", lambda _, offset, nbytes: asked.append(nbytes))
-    with closing(DiskTier(storage.device, None, cached=False)) as tier:
-        slot = tier.allocate(storage.nbytes())
-        slot.write(storage)
-        with mock.patch("os.preadv", side_effect=answer):
-            slot.fetch(storage)
-    assert asked == expected

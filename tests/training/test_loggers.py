@@ -84,9 +84,9 @@ def points(client, found, name):
 
 def test_mlflow_goes_on_in_the_same_run_unless_the_experiment_changes(tmp_path, mlflow_runs):
     client, runs = mlflow_runs
-    trained(logged(tmp_path / "first", logger="mlflow"))
+    trained(logged(tmp_path / "first", logger="mlflow", arguments={"adapter.suits.lr": 0.1}))  # as 0.1.0 named it
     keys = {"logger": "mlflow", "steps": 6, "resume": tmp_path / "first"}
-    trained(logged(tmp_path / "second", config=CONFIG | {"note": "longer"}, **keys))
+    trained(logged(tmp_path / "second", config=CONFIG | {"note": "longer"}, arguments={"data.label": "label"}, **keys))
     trained(logged(tmp_path / "fork", arguments={"optimizer.lr": 0.2}, **keys))
     same, fork = runs()
     assert (same.info.status, same.info.run_name, fork.info.run_name) == ("FINISHED", "first", "fork")

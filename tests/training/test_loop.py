@@ -197,6 +197,18 @@ def test_a_larger_batch_is_traced(tmp_path, monkeypatch, strategy, keys, longest
     assert profiled == longest
 
 
+def test_a_share_outlasts_a_much_longer_batch(tmp_path):
+    def data():
+        return [(torch.full((256 if number < 5 else 4096, 16), number / 8), torch.tensor(0)) for number in range(8)]
+
+    def model():
+        layers = (nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(12))
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d((1, 3)), nn.Flatten())
+
+    job = partial(toy, model=model, data=data, batch_size=1, steps=8, shuffle=False)
+    assert_identical(trained(job(tmp_path / "ours", memory=memory("auto", "60%"))), trained(job(tmp_path / "plain")))
+
+
 @pytest.mark.parametrize(("method", "allowed"), [("plan", 1), ("check", 3)])
 def test_a_late_refusal_saves_a_checkpoint_and_names_the_new_minimum(tmp_path, monkeypatch, method, allowed):
     job = partial(noisy, model=pooled, data=Growing, shuffle=False, memory=memory("offload"))
@@ -374,5 +386,7 @@ def test_a_run_says_once_what_a_step_writes_to_the_disk(tmp_path, capsys, strate
         return nn.Sequential(mlp(), nn.LazyLinear(1024), nn.Linear(1024, 1024), nn.Linear(1024, 8))
 
     trained(toy(tmp_path, model=wide, memory=memory(strategy), steps=4))
-    written = re.findall(r"A step writes ([\d.]+)MiB to the spill file", capsys.readouterr().out)
+    written = re.findall(
+        r"A step writes ([\d.]+)MiB to the spill file.* up to [\d.,]+[GT]iB a day", capsys.readouterr().out
+    )
     assert len(written) == notices and all(float(mib) >= 4 for mib in written)

@@ -40,7 +40,7 @@ def test_metrics_are_those_of_the_whole_validation_set(tmp_path, strategy):
     assert metric(tmp_path, "val_recall") == [None] * 3 + [result["val_recall"]]
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", metrics._MADE_BY)
 def test_each_name_is_a_metric_with_the_direction_that_torchmetrics_gives_it(name):
     known = metrics._MADE_BY[name]
     kind = getattr(torchmetrics.text if name == "perplexity" else torchmetrics, known.class_name)

@@ -86,3 +86,14 @@ def test_weights_that_cannot_be_saved_leave_a_checkpoint(tmp_path):
     result = run(toy(tmp_path / "failed", model=model))
     assert result.exit_code == 1 and "Step 4 is saved" in result.error
     assert_identical(trained(toy(tmp_path / "resumed", resume=tmp_path / "failed")), trained(toy(tmp_path / "whole")))
+
+
+def test_the_weights_are_written_though_the_last_checkpoint_is_refused(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise BudgetTooSmall("budget is too small.", 2**30)
+
+    whole = trained(toy(tmp_path / "whole"))
+    monkeypatch.setattr("tightfit.engine.training.recovery.save_session", refuse)
+    result = run(toy(tmp_path / "run"))
+    assert (result.exit_code, result.minimum_budget_bytes) == (3, 2**30) and "run/weights" in result.error
+    assert_identical(weights(tmp_path / "run"), whole)

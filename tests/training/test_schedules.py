@@ -29,3 +29,9 @@ def test_the_loss_scale_stays_in_its_range(value, overflowed):
     for _ in range(1000):
         scale.update(overflowed)
     assert scale.value == value
+
+
+@pytest.mark.parametrize("warmup", [3, 0.1, 0.09])
+def test_linear_warms_up_over_a_count_or_a_share(warmup):
+    factor = schedules.linear(warmup)
+    assert [factor(step, 30) for step in (0, 2, 3, 12, 30)] == pytest.approx([1 / 3, 1, 1, 2 / 3, 0])

@@ -9,7 +9,10 @@ from ...spec.budget import format_bytes
 from ...spec.job import Job
 from ..layout import Layout
 
-_SIZES = ("budget_bytes", "predicted_peak_bytes", "minimum_budget_bytes")
+_SIZES = (
+    *("budget_bytes", "predicted_peak_bytes", "minimum_budget_bytes"),
+    *("predicted_host_bytes", "predicted_disk_bytes", "predicted_disk_write_bytes"),
+)
 
 
 def idle_share(stages: int, microbatches: int) -> float:

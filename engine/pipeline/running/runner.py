@@ -120,7 +120,7 @@ class PipelineRunner:
     def describe(self) -> str:
         return describe_plan(self._job.name, self._gather_plan())
 
-    def write_plan(self, folder: Path | None, *, picture: bool) -> None:
+    def write_plan(self, folder: Path | None) -> None:
         plan = self._gather_plan()
         if folder is not None:
             (folder / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")

@@ -6,19 +6,16 @@ is not empty at the end of a step carries over.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..profile import Floats, Integers
 from .layout import Layout
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 
 class Backlog:
     def __init__(self, layout: Layout, seconds: Floats, waits: Floats) -> None:
         """Each operator takes its ``seconds``, after kernels have stood still for its ``waits``."""
-        self._count, self._costs = layout.count, layout.costs
-        up, down, ends = layout.costs.upload, layout.costs.download, np.cumsum(seconds + waits)
+        self._count, self.costs = layout.count, layout.costs.slowed_by_disk(layout.stored.max())
+        up, down, ends = self.costs.upload, self.costs.download, np.cumsum(seconds + waits)
         starts = ends - seconds
         # How far the uploads that are due by each operator are ahead of the clock; at most, from there on.
         due = np.cumsum(layout.uploads)
@@ -47,16 +44,16 @@ class Backlog:
         earlier = self._slack[starts % self._count] - self._download_lap * (starts < 0)
         return np.maximum(self._slack[position] - earlier, 0)
 
-    def wait_after(self, position: int, nbytes: float) -> float:
-        """How long kernels must wait after an operator, for so many bytes of uploads to start only then."""
-        kept = _whole(self._begun[position : position + 1] - nbytes, self._totals[0], upwards=False)[0]
-        return float(self._uploaded[position] - kept + 2) / self._costs.upload
+    def wait_after(self, positions: Integers, nbytes: Floats) -> Floats:
+        """How long kernels must wait after each operator, for so many bytes of uploads to start only then."""
+        kept = _whole(self._begun[positions] - nbytes, self._totals[0], upwards=False)
+        return (self._uploaded[positions] - kept + 2) / self.costs.upload
 
-    def wait_before(self, position: int, nbytes: float) -> float:
-        """How long kernels must wait before an operator, for so many more bytes to have left."""
-        done = self._downloaded[position : position + 1]
+    def wait_before(self, positions: Integers, nbytes: Floats) -> Floats:
+        """How long kernels must wait before each operator, for so many more bytes to have left."""
+        done = self._downloaded[positions]
         wanted = _whole(_whole(done, self._totals[1], upwards=False) + nbytes, self._totals[1], upwards=True)
-        return float(wanted[0] - done[0] + 2) / self._costs.download
+        return (wanted - done + 2) / self.costs.download
 
 
 def _whole(nbytes: Floats, totals: Integers, upwards: bool) -> Floats:

@@ -1,13 +1,15 @@
 """What it takes to make a storage again: the operators to run, what they read, and the memory that they take."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...residency.trace import SMALLEST_MOVED, Kind, Trace
 from ..costs import Costs
 
 # Of operators in a row whose results are all dead.
-_DEEPEST = 8
+_DEEPEST = 12
+# So many operators may lie between a unit's input and what backward keeps anyway, as the end of a norm does.
+_NEAR = 2
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,35 @@ class Replays:
         packing = self._trace.operators[position].packing
         return packing if packing and self.packs_masks else (0, 0.0)
 
-    def transient_bytes(self, positions: Iterable[int], restored: Collection[int], workspace: bool) -> int:
-        """The most that replays take at once, beside the ``restored`` storages that they are run for."""
-        operators, storages, order = self._trace.operators, self._trace.storages, sorted(positions)
-        last_read = {index: position for position in order for index in self._needs(position)}
-        alive: dict[int, int] = {}
-        most = 0
-        for position in order:
-            operator = operators[position]
-            outputs = [index for index in (*operator.makes, *operator.writes) if index not in operator.side_effects]
-            alive.update((index, storages[index].nbytes) for index in outputs if index not in restored)
-            copied = sum(storages[i].nbytes for i in outputs if i in restored) if self._costs.copies_replays else 0
-            most = max(most, sum(alive.values()) + (max(operator.workspace, copied) if workspace else 0))
-            alive = {index: nbytes for index, nbytes in alive.items() if last_read.get(index, -1) > position}
+    def chains(self, reads: Sequence[int], dropped: dict[int, Replay]) -> Iterator[list[int]]:
+        """The operators that bring dropped storages back, in the ledger's order: a chain for each one that is read."""
+        missing = dict(dropped)
+        for target in (*reads, *dropped):
+            positions, todo = set[int](), [target]
+            while todo:
+                if replay := missing.pop(todo.pop(), None):
+                    positions |= replay.positions
+                    todo += replay.inputs
+            if positions:
+                yield sorted(positions)
+
+    def transient_bytes(self, chains: Sequence[list[int]], restored: Collection[int], workspace: bool) -> int:
+        """The most that replays take at once, beyond the memory of the ``restored`` storages that they are run for."""
+        operators, storages = self._trace.operators, self._trace.storages
+        missing, most = {index: storages[index].nbytes for index in restored}, 0
+        for chain in chains:
+            last_read = {index: position for position in chain for index in self._needs(position)}
+            alive: dict[int, int] = {}
+            for position in chain:
+                operator = operators[position]
+                outputs = [index for index in (*operator.makes, *operator.writes) if index not in operator.side_effects]
+                alive.update((index, storages[index].nbytes) for index in outputs if index not in restored)
+                copied = sum(storages[i].nbytes for i in outputs if i in restored) * self._costs.copies_replays
+                for index in outputs:
+                    missing.pop(index, None)
+                taken = sum(alive.values()) + max(operator.workspace, copied) * workspace
+                most = max(most, taken - sum(missing.values()))
+                alive = {index: nbytes for index, nbytes in alive.items() if last_read.get(index, -1) > position}
         return most
 
     def _needs(self, position: int) -> tuple[int, ...]:
@@ -78,7 +96,7 @@ class Replays:
                     inputs.add(needed)
                 elif is_unchanged and trace.storages[needed].nbytes < SMALLEST_MOVED:
                     continue  # The recipe keeps it, for next to nothing.
-                elif is_unchanged and self._crosses_units(needed):
+                elif is_unchanged and self._is_checkpoint(needed, at):
                     inputs.add(needed)
                     held.add(needed)
                 elif not self._collect(needed, position, at, depth + 1, positions, inputs, held):
@@ -88,7 +106,27 @@ class Replays:
     def _is_live(self, index: int, at: int) -> bool:
         return self._trace.deaths.get(index, at) >= at
 
+    def _is_checkpoint(self, index: int, at: int) -> bool:
+        """Whether a recipe keeps this dead storage. A replay through it would go on through every earlier unit."""
+        if self._trace.recipe(index, 2**62) is None:
+            return True
+        return self._crosses_units(index) and not self._is_near_live(index, at, _NEAR)
+
     def _crosses_units(self, index: int) -> bool:
-        """Such a storage is a checkpoint: a replay that went through it would go on through every earlier unit."""
         operators, touches = self._trace.operators, self._trace.touches[index]
-        return operators[touches[0]].unit != operators[touches[-1]].unit or self._trace.recipe(index, 2**62) is None
+        return operators[touches[0]].unit != operators[touches[-1]].unit
+
+    def _is_near_live(self, index: int, at: int, depth: int) -> bool:
+        """Whether so many operators make it of live activations alone."""
+        if not depth or (recipe := self._trace.recipe(index, 2**62)) is None:
+            return False
+        return all(
+            self._trace.storages[needed].kind is Kind.ACTIVATION
+            and (
+                self._is_live(needed, at)
+                or (not self._crosses_units(needed) and self._is_near_live(needed, at, depth - 1))
+            )
+            for position in recipe
+            for needed in self._needs(position)
+            if needed != index
+        )

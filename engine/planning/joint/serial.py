@@ -7,7 +7,7 @@ from ...residency.trace import Kind, Trace
 from ..costs import Costs
 from .layout import Gap, Layout, Way
 
-# The page cache may not hold what was spilled, so reloads start early enough for a disk of this speed.
+# Other programs may have taken the page cache, so reloads start early enough for a disk of this speed.
 _SLOWEST_UPLOAD = 1e9
 # How long OpenMP's threads spin, when they have no work, before they give up their cores.
 _SPIN_SECONDS = 0.008
@@ -41,6 +41,9 @@ def schedule(layout: Layout, level: int, plan: Plan) -> None:
             if (start := earliest + (int(full[-1]) + 1 if len(full) else 0)) < back:
                 free[start:back] -= gap.nbytes
                 plan.add(start, "fetch", gap.storage)
+    for position, indices in layout.staged.items():
+        for index in indices:
+            plan.add(position, "replay", index)
 
 
 def _write_behind(layout: Layout, free: np.ndarray, plan: Plan) -> dict[Gap, int]:

@@ -1,26 +1,30 @@
 """The tensor that a model gets in place of a result that is not computed yet."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ...compat.dispatch import without_modes
 from ...compat.memory import bar_access
-from ...compat.tensors import storage_of
+from ...compat.ownership import count_views
+from ...compat.tensors import exchange, storage_of
 from ...compat.wrappers import Wrapper
 from ...spec.errors import Unsupported
 from ...spec.spelling import strategies
 from ..operators import OperatorInfo, describe
 from ..replay import View
-from .chains import Node
+from .chains import Input, Node
+
+_NUMBERS = count()
 
 
 def _unseen_read() -> str:
     return (
         "A result that is computed in tiles, such as the logits, was read in a way that PyTorch's dispatcher does not "
-        "see: by an extension, or after an assignment to another tensor's .data. "
+        "see: by C++ code that was not given it, or after an assignment to another tensor's .data. "
         f"Use {strategies('region', 'none')}."
     )
 
@@ -33,12 +37,33 @@ class Owner(Protocol):
         """Compute them whole."""
 
 
+class Source:
+    """A real storage that graphs read, held through a tensor that nothing else has. It is not written while they do."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        tensor = tensor.detach()  # An absent storage may have no size until an operator touches it.
+        self.elements = tensor.as_strided((storage_of(tensor).nbytes() // tensor.element_size(),), (1,), 0)
+        self.input = Input(tensor.dtype)
+
+    @property
+    def storage(self) -> UntypedStorage:
+        return storage_of(self.elements)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether anything but the graphs can read or write it."""
+        return count_views(self.storage) > 1
+
+    def move_to_copy(self) -> None:
+        self.elements = self.elements.clone()
+
+
 class Contents:
     """What a deferred tensor and its views share, as others share a storage: a graph, until the bytes are needed."""
 
-    def __init__(self, owner: Owner, node: Node, device: torch.device) -> None:
-        self.owner, self.device = owner, device
-        self.nbytes = node.nbytes
+    def __init__(self, owner: Owner, node: Node, sources: set[Source], device: torch.device) -> None:
+        self.owner, self.sources, self.device = owner, sources, device
+        self.nbytes, self.number = node.like.nbytes, next(_NUMBERS)
         self.node: Node | None = node
         self.elements: Tensor | None = None
 
@@ -99,6 +124,10 @@ class Deferred(Wrapper):
     def __cuda_array_interface__(self) -> Any:
         return self.plain().__cuda_array_interface__
 
+    def __coerce_same_metadata_as_tangent__(self, *_: Any) -> Tensor:
+        """A compiled backward takes only plain gradients."""
+        return as_plain(self)
+
     def __repr__(self) -> str:  # type: ignore[override, unused-ignore]
         return repr(self.plain())
 
@@ -111,6 +140,26 @@ class Deferred(Wrapper):
         _on_bytes,
         ("tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "__dlpack__", "__reduce_ex__"),
     )
+
+
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Deferred) -> Tensor:
+        return tensor.filled().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
+        return gradient
+
+
+def as_plain(tensor: Deferred) -> Tensor:
+    """The same view of real memory, through which gradients reach it."""
+    return _Filled.apply(tensor)
+
+
+def become_plain(tensor: Deferred) -> None:
+    """For code that asks for its arguments' types, as Dynamo does, and whose arguments cannot be replaced."""
+    exchange(tensor, as_plain(tensor))
 
 
 def deferred_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Deferred]:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import without_modes
-from ...compat.row_operators import CAST
+from ...compat.row_operators import CAST, UNEVEN_SOFTMAX
 from ..operators import OperatorInfo, map_tensors
-
-aten = torch.ops.aten
+from .chains import Grid
 
 # Each rounds once or not at all, so every correct kernel gives the same bits.
 _ROUNDED_ONCE = {
@@ -20,13 +19,17 @@ _ROUNDED_ONCE = {
 }
 # A CPU runs the end of each thread's share through scalar code, which for some of these rounds in its own way.
 _TRIED = {
-    *("tanh", "tanh_backward", "exp", "log", "log1p", "sqrt", "pow", "sigmoid", "sigmoid_backward"),
+    *("tanh", "tanh_backward", "exp", "log", "log1p", "sqrt", "rsqrt", "pow", "sigmoid", "sigmoid_backward"),
     *("silu", "silu_backward", "gelu", "gelu_backward", "softplus", "softplus_backward"),
+    *("leaky_relu", "leaky_relu_backward", "elu", "elu_backward", "mish", "mish_backward"),
+    *("hardswish", "hardswish_backward", "hardsigmoid", "hardsigmoid_backward"),
 }
 ELEMENTWISE = _ROUNDED_ONCE | _TRIED
 _SAMPLES = 2**15
 # Past this, a GPU shares a row's sum among blocks, whose number depends on how many rows there are.
 _WIDEST_GPU_SUM = 255 * 512
+# No CPU kernel takes more elements in one vector step. With over 64 positions, a GPU gives each one a single thread.
+_LANES, _GPU_POSITIONS = 64, 128
 
 
 def is_elementwise_exact(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -37,7 +40,9 @@ def is_elementwise_exact(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict
     if info.base in _ROUNDED_ONCE:
         return True
     kinds = map_tensors(args, lambda tensor: _Kind(tensor.dtype, tensor.device, tensor.dim() > 0))
-    return _is_same_anywhere(info.func, kinds, tuple(kwargs.items()))
+    # A kernel for 16 bits computes in float32, and its last rounding hides most differences from a probe, but not all.
+    widened = map_tensors(kinds, lambda kind: _Kind(torch.promote_types(kind[0], torch.float32), *kind[1:]), _Kind)
+    return all(_is_same_anywhere(info.func, each, tuple(kwargs.items())) for each in (kinds, widened))
 
 
 def is_sum_exact(operand: Tensor) -> bool:
@@ -45,17 +50,32 @@ def is_sum_exact(operand: Tensor) -> bool:
     return operand.is_contiguous() and (operand.is_cpu or operand.shape[-1] <= _WIDEST_GPU_SUM)
 
 
+def channel_step(device: torch.device) -> int:
+    """A softmax over channels is cut at multiples of so many positions.
+
+    A CPU runs scalar code, which rounds in its own way, on the positions that are left at the end of a sample.
+    """
+    return _LANES * torch.get_num_threads() if device.type == "cpu" else _GPU_POSITIONS
+
+
+def is_channel_softmax_exact(info: OperatorInfo, grid: Grid, device: torch.device) -> bool:
+    """One kernel also runs scalar code on what is left of each thread's share, so nothing may be left."""
+    is_shared_out = device.type == "cpu" and info.base == UNEVEN_SOFTMAX and torch.get_num_threads() > 1
+    return not (is_shared_out and grid.sample % grid.step)
+
+
 @cache
-def weighs_before_adding(dtype: torch.dtype, device: torch.device) -> bool:
+def weighs_before_adding(nll_loss: Any, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether ``nll_loss`` rounds each weighted term, where a fused multiply-add would round only the sum."""
     if device.type != "cpu":
         return False
     with without_modes():
         generator = torch.Generator().manual_seed(0)
-        labels = torch.arange(3)
+        places = (1, 1) if "2d" in str(nll_loss) else ()
+        labels = torch.arange(3).view(3, *places)
         for scores, weight in torch.randn(64, 2, 3, generator=generator).to(dtype):
-            weighted = aten.nll_loss_forward(scores.diag(), labels, weight, 2, -100)[0]
-            if weighted != aten.nll_loss_forward((scores * weight).diag(), labels, None, 2, -100)[0]:
+            weighted = nll_loss(scores.diag().view(3, 3, *places), labels, weight, 2, -100)[0]
+            if weighted != nll_loss((scores * weight).diag().view(3, 3, *places), labels, None, 2, -100)[0]:
                 return False
     return True
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...compat.dispatch import without_modes
 from ...compat.row_operators import OWNING_VIEW
 from ...compat.tensors import storage_of
-from ...compat.wrappers import as_kernel, is_storing_gradient
+from ...compat.wrappers import as_kernel
 from ...spec.errors import Unsupported
 from ...spec.spelling import strategies
 from ..operators import OperatorInfo, is_plain, map_tensors, tensors_in
@@ -33,8 +33,6 @@ def is_view(info: OperatorInfo) -> bool:
 def view(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """More deferred tensors on the same contents, or NotImplemented for a view that needs the bytes."""
     viewed, *options = args
-    if is_storing_gradient():
-        return NotImplemented
     before = viewed.meta()
     with without_modes():
         result = info.func(before, *options, **kwargs)

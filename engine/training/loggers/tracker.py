@@ -6,7 +6,6 @@ Training never waits for a server, and holds no backlog in memory: what could no
 import json
 import math
 import threading
-import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -45,17 +44,12 @@ class Tracker:
         self._has_warned = False
 
     def start(self, saved: str | None = None) -> str | None:
-        """Returns what a checkpoint keeps, and a resumed job gives as ``saved`` to go on in the same run.
-
-        A job that resumes with another model, data or optimizer is another experiment, and gets a run of its own.
-        """
+        """Returns what a checkpoint keeps, and a resumed job gives as ``saved`` to go on in the same run."""
         if self._logger is None or self._folder is None:
             return None
-        job = self._job
-        settings = json.dumps([job.arguments, job.batch_size, job.seed], sort_keys=True, default=str)
-        experiment = f"{self._name}:{zlib.crc32(settings.encode())}:"
-        run = saved.removeprefix(experiment) if saved and saved.startswith(experiment) else None
-        begin = partial(self._logger.start, _run_name(self._folder), job.config, run)
+        name, _, run = saved.split(":", 2) if saved else (None, None, None)  # The middle part is not read.
+        run = run if name == self._name else None
+        begin = partial(self._logger.start, _run_name(self._folder), self._job.config, run)
         try:
             run = begin()
         except Exception as error:
@@ -64,7 +58,7 @@ class Tracker:
             # It has worked for this run before, so the fault may pass, and a requeued job must not die of it.
             self._begin, self._failure = begin, _one_line(error)
         self._thread.start()
-        return experiment + run
+        return f"{self._name}::{run}"
 
     def follow(self, history: Path | None) -> None:
         self._history = history

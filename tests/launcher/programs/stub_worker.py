@@ -56,6 +56,11 @@ if act == "unsupported":
     finish(status="unsupported", exit_code=3, error="cannot be exact")
 if share < 0.2:
     finish(status="infeasible", exit_code=3, error="too small", minimum_budget_bytes=520 * MIB)
+if order["command"] == "plan":
+    step = 4.0 if config["hardware"]["gpu"] == "rtx3060" else 1.0
+    sizes = {"peak": 900, "host": 2048, "disk": 1024 * (step > 1), "disk_write": 512 * (step > 1)}
+    sizes = {f"predicted_{name}_bytes": size * MIB for name, size in sizes.items()}
+    finish(status="ok", exit_code=0, predicted_step_seconds=step, seconds_per_epoch=9000 * step, **sizes)
 print("stub trained")
 (folder / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n{"step": 2, "loss": 1.5}\n')
 seconds = 0.1 if strategy == "none" else 0.1 + (1.1 - share) * (0.1 if strategy == "dtr" else 0.2)

@@ -19,7 +19,7 @@ def chosen_at_random(problem, seed):
     for _ in range(30):
         gap = source.choice([gap for gap in layout.changed if gap.is_current and not gap.way])
         way = Way.REPLAY if layout.replay_of(gap) and source.random() < 0.7 else Way.TRANSFER
-        layout.choose(gap, layout.ways.get(gap.storage, way))
+        layout.choose(gap, way)
     return layout, untouched
 
 
