@@ -104,7 +104,9 @@ class _FileSlot(Slot):
 
     def write_behind(self, storage: UntypedStorage) -> None:
         if not self.addressable:
-            self._unfinished.append(self._start(range(self.nbytes), as_bytes(storage), is_write=True))
+            if (source := as_bytes(storage)).is_cpu:
+                self._place = self._place.shifted_to(address_of(storage))
+            self._unfinished.append(self._start(range(self.nbytes), source, is_write=True))
 
     def write_zeros(self) -> None:
         self._unfinished.append(self._start(range(self.nbytes), untouched_memory(self.nbytes), is_write=True))
@@ -153,7 +155,7 @@ class _CachedSlot(_FileSlot):
     def write(self, storage: UntypedStorage) -> None:
         if not self.addressable:
             self.finish_copies()
-            self._place.file.write(memory_at(address_of(storage), self.nbytes), self._place.offset)
+            self._place.file.write([memory_at(address_of(storage), self.nbytes)], self._place.offset)
             self._count(self.nbytes, is_write=True)
 
     def fetch(self, storage: UntypedStorage) -> None:
@@ -206,7 +208,7 @@ class _CopiedSlot(_FileSlot):
             return self._place.advise(POPULATE_READ)
         if self._tier.maps:
             self.shed()
-            self._arriving = storage = _aligned_storage(self.nbytes)
+            self._arriving = storage = _aligned_storage(self.nbytes, self._place.offset)
             self.addressable = False
         else:
             reallocate(storage, self.nbytes)
@@ -236,7 +238,7 @@ class _CopiedSlot(_FileSlot):
         """On a GPU the next piece arrives and the last one leaves while this one is computed on."""
         device, longest = self._tier.device, max(map(len, ranges))
         if on_host or device.type == "cpu":
-            ring = [as_bytes(_aligned_storage(longest))]
+            ring = [as_bytes(_aligned_storage(longest, self._place.offset + ranges[0].start))]
         else:
             ring = [torch.empty(longest, dtype=torch.uint8, device=device) for _ in ranges[:WINDOW_PIECES]]
         pieces = [ring[turn % len(ring)][: len(span)] for turn, span in enumerate(ranges)]
@@ -264,8 +266,8 @@ class _CopiedSlot(_FileSlot):
                 transfer.finish()
 
 
-def _aligned_storage(nbytes: int) -> UntypedStorage:
-    """Memory that the disk can fill with no copy. PyTorch cannot resize it."""
+def _aligned_storage(nbytes: int, offset: int) -> UntypedStorage:
+    """Memory that the disk can fill from an offset with no copy. PyTorch cannot resize it."""
     whole = UntypedStorage(nbytes + BLOCK, device="cpu")
-    start = -address_of(whole) % BLOCK
+    start = (offset - address_of(whole)) % BLOCK
     return whole[start : start + nbytes]

@@ -11,8 +11,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from weakref import WeakSet
 
@@ -30,6 +31,8 @@ POPULATE_READ, POPULATE_WRITE = 22, 23  # advice that Python's mmap has no name 
 _HUGE_PAGE = 2 * MIB
 # The kernel maps this much around a page that is touched, so smaller places would bring their neighbours back.
 _FAULT_AROUND = 64 * 2**10
+# Below this, copying a tensor to aligned memory costs less than its request does.
+_WORTH_SHIFTING = MIB // 2
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -48,24 +51,29 @@ class _Segment:
 
 @dataclass(frozen=True)
 class Place:
-    """A range of a spill file, which can also be reached through a mapping. It starts on a block of its own."""
+    """A range of a spill file, which can also be reached through a mapping. It shares no block with another."""
 
     file: "SpillFile"
     segment: _Segment
     start: int  # in the segment
     nbytes: int
+    slack: int = 0  # what it has beyond those bytes, so that they can begin anywhere in its first block
 
     @property
     def offset(self) -> int:
         return self.segment.offset + self.start
 
+    def shifted_to(self, address: int) -> "Place":
+        """With its bytes as far into their blocks as those of some memory, which direct I/O can then take as it is."""
+        return replace(self, start=self.start - self.start % BLOCK + address % BLOCK) if self.slack else self
+
     def mapped(self, start: int, stop: int) -> Tensor:
         return torch.frombuffer(self.segment.mapping, dtype=torch.uint8, offset=self.start + start, count=stop - start)
 
     def advise(self, advice: int, start: int = 0, stop: int | None = None) -> None:
-        start -= start % mmap.PAGESIZE
+        first = (self.start + start) // mmap.PAGESIZE * mmap.PAGESIZE
         try:
-            self.segment.mapping.madvise(advice, self.start + start, (stop or self.nbytes) - start)
+            self.segment.mapping.madvise(advice, first, self.start + (stop or self.nbytes) - first)
         except OSError as error:
             # Linux cannot populate before 5.14, and the pages then come one fault at a time.
             if error.errno == errno.EFAULT:  # Touching such pages would end the process with SIGBUS.
@@ -87,7 +95,8 @@ class SpillFile:
         self.length = 0
         self._segments: list[_Segment] = []
         self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
-        self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+        unit = _HUGE_PAGE if is_cached else _FAULT_AROUND  # Only the page cache has huge pages.
+        self._large = PoolAllocator(unit, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
         _OPEN.add(self)
         if not is_cached:
             try:
@@ -97,25 +106,26 @@ class SpillFile:
                 _warn_of_no_direct_io(folder)
 
     def take(self, nbytes: int) -> Place:
-        segment, start = self._allocator(nbytes).take(nbytes)
-        if segment.reserved.get(start, 0) < nbytes:
+        slack = BLOCK if self.is_direct and nbytes >= _WORTH_SHIFTING else 0
+        segment, start = self._allocator(nbytes).take(length := nbytes + slack)
+        if segment.reserved.get(start, 0) < length:
             try:
-                self._reserve(segment.offset + start, nbytes)
+                self._reserve(segment.offset + start, length)
             except OSError as error:
-                self._allocator(nbytes).give_back(segment, start, nbytes)
+                self._allocator(nbytes).give_back(segment, start, length)
                 raise self.explain(error) from None
-            segment.reserved[start] = nbytes
-        return Place(self, segment, start, nbytes)
+            segment.reserved[start] = length
+        return Place(self, segment, start, nbytes, slack)
 
     def give_back(self, place: Place) -> None:
-        self._allocator(place.nbytes).give_back(place.segment, place.start, place.nbytes)
+        self._allocator(place.nbytes).give_back(place.segment, place.shifted_to(0).start, place.nbytes + place.slack)
 
-    def write(self, data: memoryview, offset: int) -> None:
+    def write(self, parts: Sequence[memoryview], offset: int) -> None:
         assert not self.is_inherited, "a fork leaves its parent's file alone"
-        self._move(os.pwritev, data, offset)
+        self._move(os.pwritev, parts, offset)
 
-    def read(self, into: memoryview, offset: int) -> None:
-        self._move(os.preadv, into, offset)
+    def read(self, parts: Sequence[memoryview], offset: int) -> None:
+        self._move(os.preadv, parts, offset)
 
     def read_ahead(self, offset: int, nbytes: int) -> None:
         """Into the page cache."""
@@ -195,11 +205,11 @@ class SpillFile:
         if has_failed and (number := ctypes.get_errno()) in _NO_SPACE:
             raise OSError(number, os.strerror(number))
 
-    def _move(self, call: Callable[[int, Sequence[memoryview], int], int], memory: memoryview, offset: int) -> None:
-        was_direct, done = self.is_direct, 0
+    def _move(self, call: Callable[..., int], parts: Sequence[memoryview], offset: int) -> None:
+        was_direct, done, nbytes = self.is_direct, 0, sum(map(len, parts))
         try:
-            while done < len(memory):
-                if not (count := call(self.descriptor, [memory[done:]], offset + done)):
+            while done < nbytes:
+                if not (count := call(self.descriptor, _after(parts, done), offset + done)):
                     raise OSError(errno.EIO, "the spill file was cut short")
                 done += count
         except OSError as error:
@@ -209,9 +219,9 @@ class SpillFile:
             fcntl.fcntl(self.descriptor, fcntl.F_SETFL, 0)
             self.is_direct = False
             _warn_of_no_direct_io(self.folder)
-            self._move(call, memory, offset)
+            self._move(call, parts, offset)
         if not (self.is_cached or was_direct):
-            self.uncache(offset, len(memory), is_written=call is os.pwritev)
+            self.uncache(offset, nbytes, is_written=call is os.pwritev)
 
 
 class Void(SpillFile):
@@ -251,6 +261,11 @@ def disk_space(folder: Path, sharers: int = 1) -> int:
         resource.getrlimit(resource.RLIMIT_FSIZE)[0],
     )
     return space if largest_file == resource.RLIM_INFINITY else min(space, largest_file)
+
+
+def _after(parts: Sequence[memoryview], nbytes: int) -> list[memoryview]:
+    starts = accumulate(map(len, parts), initial=0)
+    return [rest for part, start in zip(parts, starts, strict=False) if (rest := part[max(nbytes - start, 0) :])]
 
 
 @cache

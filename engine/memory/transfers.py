@@ -1,7 +1,8 @@
 """Move tensors to and from spill files on other threads, in large requests of which several are in flight.
 
-Direct I/O needs aligned host memory. A request that has it goes straight to the file. Any other goes through a staging
-buffer, and for a tensor on a GPU the request's thread also queues the copy between that buffer and the device.
+Direct I/O takes whole blocks of aligned host memory. Those of a request go straight to the file, and the rest of it
+goes through a staging buffer. For a tensor on a GPU that is all of it, and the request's thread also queues the copy
+between that buffer and the device.
 
 Invariants: requests that touch the same block run in the order of their transfers, unless both only read. A transfer
 keeps its tensor alive while a request may use it. Once a request has failed, no later one succeeds.
@@ -25,6 +26,8 @@ from .tier import memory_at, untouched_memory
 
 # Threads for each direction, and the bytes of a request. On the CPU the buffers count against the budget.
 _THREADS, _REQUEST = 2, 4 * MIB
+# A request that is not staged fills no buffer, and each one that is spared is a thread less to wake beside the kernels.
+_DIRECT_REQUEST = 16 * MIB
 _THREADS_ON_GPU, _MOST_STAGING, _LEAST_STAGING = 4, 64 * MIB, 2 * MIB
 
 
@@ -63,7 +66,8 @@ class Transfer:
 
     def finish(self) -> None:
         """Order the compute that follows after its use of the tensor, or raise what it has failed with."""
-        wait([request.handed_over for request in self._requests])
+        for request in self._requests:
+            request.handed_over.exception()  # It waits: no request may still use the tensor when an error is raised.
         for request in self._requests:
             if (event := request.handed_over.result()) is not None and self._streams:
                 self._streams.wait("compute", event)
@@ -101,7 +105,9 @@ class Transfers:
         self._claims.append(claim)
         ready = self._streams.mark("compute") if self._streams and not tensor.is_cpu else None
         address, requests = tensor.data_ptr(), []
-        inner = range(span.start - span.start % BLOCK + self._request_bytes, span.stop, self._request_bytes)
+        lead = (offset + span.start) % BLOCK
+        size = _DIRECT_REQUEST if tensor.is_cpu and address % BLOCK == lead else self._request_bytes
+        inner = range(span.start - lead + size, span.stop, size)
         for first, stop in pairwise([span.start, *inner, span.stop]):
             start = first - span.start
             requests.append(
@@ -165,26 +171,34 @@ class Transfers:
     def _move(self, request: _Request) -> None:
         file, span, nbytes = request.place.file, request.span, len(request.span)
         move, offset = file.write if request.is_write else file.read, request.place.offset + span.start
-        if request.ready is None and not (file.is_direct and (request.address | offset | nbytes) % BLOCK):
-            return move(memory_at(request.address, nbytes), offset)
+        if len(direct := _direct_part(request, offset)) == nbytes:
+            return move([memory_at(request.address, nbytes)], offset)
         assert self._buffers
-        buffer, lead = self._buffers.pop(), offset % BLOCK
+        buffer, lead, tail = self._buffers.pop(), offset % BLOCK, (offset + nbytes) % BLOCK
         try:
-            blocks = memory_at(buffer.address, -(-(lead + nbytes) // BLOCK) * BLOCK)
-            shares_blocks = lead or (span.stop % BLOCK and span.stop < request.place.nbytes)
-            if shares_blocks or not request.is_write:
-                file.read(blocks, offset - lead)
-            self._copy(request, buffer, lead)
+            blocks, cut = memory_at(buffer.address, lead + nbytes - len(direct) + -tail % BLOCK), lead + direct.start
+            body = memory_at(request.address + direct.start, len(direct))
+            parts = [blocks[:cut], body, blocks[cut:]] if direct else [blocks]
+            if request.is_write:  # Its first and last block may hold other bytes of the place, which must stay.
+                if lead and span.start:
+                    file.read([blocks[:BLOCK]], offset - lead)
+                if tail and span.stop < request.place.nbytes:
+                    file.read([blocks[-BLOCK:]], offset + nbytes - tail)
+            else:
+                file.read(parts, offset - lead)
+            self._copy(request, buffer, lead, direct)
             if request.is_write:
-                file.write(blocks, offset - lead)
+                file.write(parts, offset - lead)
         finally:
             self._buffers.append(buffer)
 
-    def _copy(self, request: _Request, buffer: _Buffer, lead: int) -> None:
+    def _copy(self, request: _Request, buffer: _Buffer, lead: int, direct: range) -> None:
         """Between the tensor and the buffer. On the host it is not PyTorch's copy, which would start more threads."""
-        staged, nbytes = buffer.address + lead, len(request.span)
+        nbytes = len(request.span)
         if request.ready is None:
-            ctypes.memmove(*((staged, request.address) if request.is_write else (request.address, staged)), nbytes)
+            for staged, start, stop in ((lead, 0, direct.start), (lead + direct.start, direct.stop, nbytes)):
+                ends = buffer.address + staged, request.address + start
+                ctypes.memmove(*(ends if request.is_write else reversed(ends)), stop - start)
         else:
             assert self._streams and request.tensor is not None
             event = self._queue_copy(self._streams, request, request.tensor, buffer.tensor[lead : lead + nbytes])
@@ -202,6 +216,15 @@ class Transfers:
         streams.wait("upload", request.ready)
         streams.copy("upload", device, host)
         return streams.mark("upload")
+
+
+def _direct_part(request: _Request, offset: int) -> range:
+    """Of the request's bytes, those that need no staging."""
+    nbytes, first = len(request.span), -offset % BLOCK
+    if request.ready is None and not request.place.file.is_direct:
+        return range(nbytes)
+    is_aligned = request.ready is None and not (request.address + first) % BLOCK and first < nbytes
+    return range(first, nbytes - (nbytes - first) % BLOCK) if is_aligned else range(0)
 
 
 def _before_fork() -> None:

@@ -1,5 +1,6 @@
 """Slots in the spill files, in the page cache and past it."""
 
+import ctypes
 import errno
 import fcntl
 import math
@@ -80,7 +81,9 @@ def test_any_order_of_copies_of_any_size_keeps_the_bytes(tier):
     rng, generator, held = random.Random(0), torch.Generator().manual_seed(0), {}
     for _ in range(60):
         if (key := rng.randrange(4)) not in held:
-            tensor = torch.randint(200, [rng.choice([4097, 8192, 70_001, 4 * MIB + 5])], generator=generator).byte()
+            tensor = torch.randint(
+                200, [rng.choice([4097, 8192, 70_001, MIB, 4 * MIB + 5])], generator=generator
+            ).byte()
             held[key] = tensor, tensor.clone(), spill(tier, tensor)
         tensor, expected, slot = held[key]
         action = rng.choice(["windows", "change", "release"])
@@ -101,13 +104,18 @@ def test_any_order_of_copies_of_any_size_keeps_the_bytes(tier):
             held.pop(key)[2].release()
 
 
+@needs_mapping
 def test_the_host_goes_on_while_several_aligned_direct_requests_are_in_flight(monkeypatch):
-    tensor, together, go, requests = torch.ones(2 * MIB), threading.Barrier(3, timeout=20), threading.Event(), []
+    tensor, together, go, requests = torch.ones(8 * MIB - 1024), threading.Barrier(3, timeout=20), threading.Event(), []
 
     def held_up(call):
         def request(descriptor, buffers, offset):
             requests.append(
-                (len(buffers[0]), offset % 4096, bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+                (
+                    round(sum(map(len, buffers)) / MIB),
+                    offset % 4096,
+                    bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT),
+                )
             )
             together.wait()
             go.wait(20)
@@ -116,7 +124,7 @@ def test_the_host_goes_on_while_several_aligned_direct_requests_are_in_flight(mo
         return request
 
     with open_tier() as tier:
-        storage, slot = tensor.untyped_storage(), tier.allocate(8 * MIB)
+        storage, slot = tensor.untyped_storage(), tier.allocate(tensor.nbytes)
         if not tier._files[False].is_direct:
             pytest.skip("this file system has no direct I/O")
         monkeypatch.setattr(os, "pwritev", held_up(os.pwritev))
@@ -127,7 +135,34 @@ def test_the_host_goes_on_while_several_aligned_direct_requests_are_in_flight(mo
             together.wait()
             go.set()
             finish(storage)
-    assert requests == [(4 * MIB, 0, True)] * 4 and tensor.eq(1).all()
+    assert requests == [(16, 0, True)] * 4 and tensor.eq(1).all()
+
+
+@needs_mapping
+@pytest.mark.parametrize("lead", [0, 64, 4032])
+@pytest.mark.parametrize("nbytes", [MIB, MIB + 64, 16 * MIB + 100])
+def test_only_a_tensor_s_two_ends_are_copied_on_their_way(monkeypatch, lead, nbytes):
+    whole, copied, memmove = (
+        torch.randint(256, [nbytes + 8192], dtype=torch.uint8).untyped_storage(),
+        [],
+        ctypes.memmove,
+    )
+    start = (lead - whole.data_ptr()) % 4096
+    expected = (tensor := torch.empty(0, dtype=torch.uint8).set_(whole[start : start + nbytes])).clone()
+    monkeypatch.setattr(ctypes, "memmove", lambda *args: (copied.append(args[2]), memmove(*args)))
+    with open_tier() as tier:
+        slot = spill(tier, tensor)
+        assert torch.equal(tensor, expected)  # through the mapping
+        assert torch.equal(load(slot, tensor), expected) and sum(copied) < 4 * 4096
+
+
+def test_a_request_that_is_served_in_part_goes_on_where_it_stopped(monkeypatch):
+    for name in ("pwritev", "preadv"):
+        call = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda file, parts, at, call=call: call(file, [parts[0][: MIB // 4]], at))
+    with open_tier() as tier:
+        tensor = torch.arange(100_001)
+        assert torch.equal(load(spill(tier, tensor), tensor), torch.arange(100_001))
 
 
 @pytest.mark.parametrize("refuses", ["the flag", "requests"])
