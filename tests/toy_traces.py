@@ -50,7 +50,9 @@ def stack(layers=8, width=64 * MIB, weight=32 * MIB, product=2e-3, trained=True,
                 Operator(GRADIENT_READY, (gradient,), frees=(gradient,), unit=unit, backward=True, parameter=unit)
             )
     operators[-1].frees += (flowing,)
-    parameters = [Parameter(unit, storages[unit].nbytes, 2) for unit in range(layers) if trained]
+    parameters = [
+        Parameter(unit, storages[unit].nbytes, (storages[unit].nbytes,) * 2) for unit in range(layers) if trained
+    ]
     return Trace(storages, operators, [f"layer {unit}" for unit in range(layers)], parameters)
 
 

@@ -103,7 +103,7 @@ class Recording:
         self._parameters = []
         for number, index in enumerate(kind.trained):
             weight = tensors.parameters[index]
-            value, states = runtime.storages.value_of(weight), drive.gradients.state_count(weight) if drive else 0
+            value, states = runtime.storages.value_of(weight), drive.gradients.state_sizes(weight) if drive else ()
             self._parameters.append(Parameter(places[value], weight.nbytes, states))
             if not drive and (gradient := tensors.gradient(index)) is not None and gradient not in self._storages:
                 storage = replace(self._storages[value], nbytes=gradient.nbytes, kind=Kind.GRADIENT, owner=number)

@@ -225,7 +225,7 @@ class Plans:
         """The optimizer's step is not traced: it is planned as one update for each parameter, in its order."""
         trace = kind.traces[0]
         parameters = [
-            replace(parameter, states=self._state_count(index, parameter.nbytes))
+            replace(parameter, states=(parameter.nbytes,) * self._state_count(index, parameter.nbytes))
             for index, parameter in zip(kind.trained, trace.parameters, strict=True)
         ]
         whole = trace.whole and replace(trace.whole, parameters=parameters)
@@ -278,7 +278,7 @@ class Plans:
     def _script_peak(self, kind: PassKind) -> int:
         trace = self._script_problem(kind).plain.one_pass
         stepped = gradient_ready_positions(trace)
-        others = (p.nbytes * p.states for number, p in enumerate(trace.parameters) if number not in stepped)
+        others = (sum(p.states) for number, p in enumerate(trace.parameters) if number not in stepped)
         return ordinary_peak([trace], StepShape()) + sum(others)
 
     def _script_kinds(self) -> list[PassKind]:

@@ -25,6 +25,8 @@ from .decision import Decision
 _OF_DEFAULT = 0.95
 # A spill file keeps the places of slots that were given back, and some of them fit no later one.
 _FRAGMENTS, _FIRST_SEGMENTS = 1.25, 128 * MIB
+# A plan is made from timings, so that of the next run may store more.
+_REPLANNED = 1.25
 
 
 class Tiers:
@@ -40,9 +42,7 @@ class Tiers:
         if self._is_ram_unknown:
             return problem.costs
         options, trace = self._options, problem.one_pass
-        tensors = int(live_bytes(trace, False).max(initial=0)) + sum(
-            p.nbytes * (p.states + 1) for p in trace.parameters
-        )
+        tensors = int(live_bytes(trace, False).max(initial=0)) + sum(p.nbytes + sum(p.states) for p in trace.parameters)
         if problem.costs.overlaps:
             share = _OF_DEFAULT if options.host_budget is None else 1
             host_bytes = share * (self._host_budget - staging_bytes(self._host_budget))
@@ -58,7 +58,7 @@ class Tiers:
         nbytes = outcome.disk_bytes + (0 if decision.problem.costs.overlaps else outcome.host_bytes)
         if nbytes > self._checked_bytes:
             if _with_margin(nbytes) > self._space():
-                raise self._refusal("the plan", nbytes)
+                raise self._refusal("the plan", int(_REPLANNED * nbytes))
             self._checked_bytes = nbytes
 
     def discard_overflow(self) -> Void:

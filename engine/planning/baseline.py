@@ -34,4 +34,4 @@ def _peak(trace: Trace, shape: StepShape, stepped: set[int]) -> int:
         elif storage.kind is Kind.GRADIENT and trace.number % shape.passes == 0:
             memory[: ready_at[storage.owner][0] + 1] -= storage.nbytes
     idle = [trace.parameters[index] for index in stepped - ready_at.keys() if shape.updates]
-    return int(memory.max()) + sum(parameter.nbytes * parameter.states for parameter in idle)
+    return int(memory.max()) + sum(sum(parameter.states) for parameter in idle)

@@ -38,7 +38,7 @@ def as_sharded(trace: Trace, homes: Mapping[int, int | None], bucket_bytes: int,
         [replace(operator) for operator in trace.operators],
     )
     parameters = [
-        parameter if homes.get(index, index) == index else replace(parameter, nbytes=0, states=0)
+        parameter if homes.get(index, index) == index else replace(parameter, nbytes=0, states=())
         for index, parameter in enumerate(trace.parameters)
     ]
     for index, positions in gradient_ready_positions(trace).items():

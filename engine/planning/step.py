@@ -49,9 +49,9 @@ def with_updates(
         positions = ready_at.get(index, [])
         if not (positions or idle_too):
             continue
-        states = _add(step, index, Kind.STATE, parameter.states if shape.updates else 0)
+        states = _add(step, index, Kind.STATE, parameter.states if shape.updates else ())
         is_summed = shape.reduces or shape.passes > 1 or len(positions) != 1
-        sums = _add(step, index, Kind.GRADIENT, shape.gradient_copies if is_summed else 0)
+        sums = _add(step, index, Kind.GRADIENT, [parameter.nbytes] * shape.gradient_copies if is_summed else ())
         for ready in (operators[position] for position in positions if sums):
             ready.streams = ready.writes = sums[:1]
             ready.seconds += costs.kernel_seconds(0, 3 * parameter.nbytes)
@@ -67,7 +67,7 @@ def with_updates(
         if shape.updates:
             update.streams += (parameter.storage, *states)
             update.writes += (parameter.storage, *states)
-            update.seconds += costs.kernel_seconds(0, parameter.nbytes * (3 + 2 * len(states)))
+            update.seconds += costs.kernel_seconds(0, 3 * parameter.nbytes + 2 * sum(parameter.states))
             update.workspace = 2 * min(parameter.nbytes, piece_bytes(parameter.nbytes, costs.overlaps))
             if parameter is largest:  # All of its operands, since a plan may have sent any of them away.
                 update.workspace = max(update.workspace, shape.update_bytes)
@@ -86,11 +86,10 @@ def gradient_ready_positions(trace: Trace) -> dict[int, list[int]]:
     return found
 
 
-def _add(step: Trace, index: int, kind: Kind, count: int) -> tuple[int, ...]:
-    parameter = step.parameters[index]
-    weight = step.storages[parameter.storage]
-    step.storages += [Storage(parameter.nbytes, kind, weight.name, weight.units, index) for _ in range(count)]
-    return tuple(range(len(step.storages) - count, len(step.storages)))
+def _add(step: Trace, index: int, kind: Kind, sizes: Sequence[int]) -> tuple[int, ...]:
+    weight, first = step.storages[step.parameters[index].storage], len(step.storages)
+    step.storages += [Storage(nbytes, kind, weight.name, weight.units, index) for nbytes in sizes]
+    return tuple(range(first, len(step.storages)))
 
 
 def _keep_gradient(step: Trace, trace: Trace, ready_at: int) -> tuple[int, ...]:

@@ -91,7 +91,7 @@ class Operator:
 class Parameter:
     storage: int
     nbytes: int
-    states: int  # tensors of its size that the optimizer keeps
+    states: tuple[int, ...]  # the bytes of each tensor that the optimizer keeps for it
 
 
 @dataclass

@@ -78,10 +78,14 @@ class Gradients:
             return True
         return self._outline() != self._first_outline
 
-    def state_count(self, weight: Tensor) -> int:
+    def state_sizes(self, weight: Tensor) -> tuple[int, ...]:
+        """The bytes of each tensor that the optimizer will keep for it. Tightfit's own optimizers say so themselves."""
         if weight not in self._groups:
-            return 0
-        return len(state_names(self._optimizer, self._optimizer.param_groups[self._groups[weight]]))
+            return ()
+        group = self._optimizer.param_groups[self._groups[weight]]
+        if own_sizes := getattr(self._optimizer, "state_sizes", None):
+            return own_sizes(group, weight)
+        return (weight.nbytes,) * len(state_names(self._optimizer, group))
 
     def states(self, weight: Tensor) -> list[Tensor]:
         return [item for item in self._optimizer.state.get(weight, {}).values() if _is_like(item, weight)]

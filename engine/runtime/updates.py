@@ -48,8 +48,6 @@ def _is_hooked(optimizer: Optimizer) -> bool:
 
 def state_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     """The tensors of a parameter's size that the optimizer keeps. An unknown one is taken to be like Adam."""
-    if planned_state := getattr(optimizer, "planned_state", None):
-        return planned_state(group)
     if isinstance(optimizer, SGD):
         return ("momentum_buffer",) if group["momentum"] else ()
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group.get("amsgrad") else ("exp_avg", "exp_avg_sq")

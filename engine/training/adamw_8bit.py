@@ -32,15 +32,16 @@ class AdamW8bit(Optimizer):
     ) -> None:
         super().__init__(params, adamw_options(lr, betas, eps, weight_decay))
 
-    def planned_state(self, group: Group) -> tuple[str, ...]:
-        """Both moments together take less than a weight does."""
-        return ("moments",)
+    def state_sizes(self, group: Group, weight: Tensor) -> tuple[int, ...]:
+        """A plan moves the codes and scales of both moments as one."""
+        count = weight.numel()
+        return (len(_MOMENTS) * (count + 4 * count // _BLOCK),) if _is_packed(weight) else adamw_sizes(weight)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         codes: dict[str, _Code] = {}
         for group, weight, gradient in with_gradients(self):
-            if weight.numel() < _FEWEST_PACKED or weight.numel() % _BLOCK or not weight.is_contiguous():
+            if not _is_packed(weight):
                 adamw_step(weight, gradient, self.state[weight], group)
                 continue
             codes = codes or {name: _Code(is_signed, weight.device) for name, is_signed in _MOMENTS.items()}
@@ -62,12 +63,20 @@ def with_gradients(optimizer: Optimizer) -> Iterator[tuple[Group, Tensor, Tensor
         yield from ((group, weight, weight.grad.to_dense()) for weight in group["params"] if weight.grad is not None)
 
 
+def adamw_sizes(weight: Tensor) -> tuple[int, ...]:
+    return (4 * weight.numel(),) * len(_MOMENTS)
+
+
 def adamw_step(weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
     """With its moments in float32."""
     if not state:
         state.update({name: torch.zeros_like(weight, dtype=torch.float32) for name in _MOMENTS}, step=0)
     state["step"] += 1
     _update(weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], group)
+
+
+def _is_packed(weight: Tensor) -> bool:
+    return weight.numel() >= _FEWEST_PACKED and not weight.numel() % _BLOCK and weight.is_contiguous()
 
 
 def _packed_step(

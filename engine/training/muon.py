@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..data.checks import require_fractions
-from .adamw_8bit import Group, adamw_options, adamw_step, with_gradients
+from .adamw_8bit import Group, adamw_options, adamw_sizes, adamw_step, with_gradients
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 _ADAMW_RMS = 0.2
@@ -42,14 +42,14 @@ class Muon(Optimizer):
             self.param_groups.append(group | {"params": [w for w in weights if w not in hidden], "use_muon": False})
             group.update(params=[weight for weight in weights if weight in hidden], use_muon=True)
 
-    def planned_state(self, group: Group) -> tuple[str, ...]:
-        return ("momentum_buffer",) if group["use_muon"] else ("exp_avg", "exp_avg_sq")
+    def state_sizes(self, group: Group, weight: Tensor) -> tuple[int, ...]:
+        return adamw_sizes(weight) if _is_adamws(group, weight) else (weight.nbytes,)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group, weight, gradient in with_gradients(self):
             state = self.state[weight]
-            if weight.dim() < 2 or group["use_muon"] is False:
+            if _is_adamws(group, weight):
                 adamw_step(weight, gradient, state, group)
                 continue
             if not state:
@@ -58,6 +58,10 @@ class Muon(Optimizer):
             update = _orthogonalized(gradient.lerp(momentum, group["momentum"]).flatten(1))  # Nesterov's
             rate = group["lr"] * _ADAMW_RMS * max(update.shape) ** 0.5
             weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update.reshape(weight.shape), alpha=-rate)
+
+
+def _is_adamws(group: Group, weight: Tensor) -> bool:
+    return weight.dim() < 2 or group["use_muon"] is False
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:

@@ -48,6 +48,16 @@ def test_a_setting_that_adamw_refuses_is_refused(kind, option):
         kind([nn.Parameter(torch.zeros(1))], **option)
 
 
+@pytest.mark.parametrize("kind", [AdamW8bit, Muon])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(64, 128), (7, 9), (50,)])
+def test_a_plan_is_told_the_size_that_the_state_will_have(kind, dtype, shape):
+    optimizer = kind([weight := nn.Parameter(torch.ones(shape, dtype=dtype))])
+    planned, weight.grad = optimizer.state_sizes(optimizer.param_groups[0], weight), torch.ones_like(weight)
+    optimizer.step()
+    assert sum(planned) == sum(value.nbytes for value in optimizer.state[weight].values() if torch.is_tensor(value))
+
+
 def test_a_row_that_stops_getting_gradients_takes_no_large_step():
     optimizer = AdamW8bit([weight := nn.Parameter(torch.zeros(4096))], lr=1, weight_decay=0)
     for small in (1e-5, 0, 0, 0):
