@@ -6,8 +6,8 @@ process's memory, and their contents stay in the file.
 
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from threading import Event, Thread
 
 from torch import UntypedStorage
@@ -53,6 +53,18 @@ class HostTensors:
             target.copy_(source)
             self.shed(copy)
         return copy
+
+    @contextmanager
+    def copying_in_turn(self) -> Iterator[Callable[[UntypedStorage], UntypedStorage]]:
+        """Gives a ``copy_of`` for a caller that reads each copy through before it asks for the next."""
+        with ExitStack() as reading:
+
+            def copy_of(storage: UntypedStorage) -> UntypedStorage:
+                reading.close()
+                reading.enter_context(self.shedding([copy := self.copy_of(storage)]))
+                return copy
+
+            yield copy_of
 
     def shed(self, storage: UntypedStorage) -> bool:
         """Says whether the storage is in the file. With ``spill_cache=false`` its pages leave the page cache too."""

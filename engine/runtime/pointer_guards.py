@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..compat.patching import replaced
 from ..compat.redirects import redirected
 from ..compat.serialization import SAVERS, STORAGE_SHARERS, STORAGE_WRITER
 from ..compat.tensors import address_of, storage_of
+from ..memory.host_tensors import HostTensors
 from ..memory.tier import as_bytes
 from ..residency.graph import Value
 from ..spec.errors import Unsupported
@@ -31,6 +32,7 @@ from .operators import is_plain
 _ADDRESSES = ("data_ptr", "const_data_ptr") if hasattr(Tensor, "const_data_ptr") else ("data_ptr",)
 _TO_NUMBER = ("__bool__", "__index__", "__int__", "__float__", "__complex__")
 _share = Interceptor.share
+_OpenHost = Callable[[], AbstractContextManager[HostTensors | None]]
 
 
 def end_loans(interceptor: Interceptor) -> None:
@@ -52,7 +54,7 @@ def _in_turn(interceptor: Interceptor, value: Value) -> None:
 
 
 @contextmanager
-def guarded(interceptor: Interceptor) -> Iterator[None]:
+def guarded(interceptor: Interceptor, open_host: _OpenHost) -> Iterator[None]:
     methods = {name: _wrap(getattr(Tensor, name), _read, interceptor) for name in ("tolist", "__repr__")}
     methods |= {name: _launching(getattr(Tensor, name), interceptor, gives_address=True) for name in _ADDRESSES}
     methods |= {name: _as_element(getattr(Tensor, name), interceptor) for name in _TO_NUMBER}
@@ -60,7 +62,7 @@ def guarded(interceptor: Interceptor) -> Iterator[None]:
     methods["__dlpack__"] = _wrap(Tensor.__dlpack__, _share, interceptor)
     methods["numpy"] = _numpy(interceptor)
     methods["__cuda_array_interface__"] = _cuda_array_interface(interceptor)
-    savers = {name: _saver(getattr(torch.serialization, name), interceptor) for name in SAVERS}
+    savers = {name: _saver(getattr(torch.serialization, name), interceptor, open_host) for name in SAVERS}
     of_storages = {name: _wrap(getattr(UntypedStorage, name), _share, interceptor) for name in STORAGE_SHARERS}
     of_storages["clone"] = _clone(interceptor)
     with (
@@ -158,7 +160,7 @@ def _cuda_array_interface(interceptor: Interceptor) -> property:
     return property(get)
 
 
-def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[..., None]:
+def _saver(save: Callable[..., None], interceptor: Interceptor, open_host: _OpenHost) -> Callable[..., None]:
     """``torch.save`` gathers every storage before it writes any. It asks each one's size just before each use."""
 
     def wrapper(*args: Any, **kwargs: Any) -> None:
@@ -168,10 +170,18 @@ def _saver(save: Callable[..., None], interceptor: Interceptor) -> Callable[...,
         uses = {name: _wrap(getattr(UntypedStorage, name), _in_turn, interceptor) for name in names}
         uses["data_ptr"] = _identity_or_address
         gathering = {"untyped_storage": _wrap(storage_of, _in_turn, interceptor)}
-        with replaced(UntypedStorage, uses), replaced(Tensor, gathering):
-            return save(*args, **kwargs)
+        with ExitStack() as stack:
+            if host := stack.enter_context(open_host()):
+                uses["cpu"] = _to_host(stack.enter_context(host.copying_in_turn()), interceptor)
+            with replaced(UntypedStorage, uses), replaced(Tensor, gathering):
+                return save(*args, **kwargs)
 
     return wrapper
+
+
+def _to_host(copy_of: Callable[[UntypedStorage], UntypedStorage], interceptor: Interceptor) -> Any:
+    own_cpu = UntypedStorage.cpu
+    return lambda storage: (copy_of if interceptor.is_watching and storage.is_cuda else own_cpu)(storage)
 
 
 def _identity_or_address(storage: UntypedStorage) -> int:

@@ -206,7 +206,7 @@ class Runtime:
         self.has_resumed_watching |= self.is_bypassed
         if not self._is_guarded:
             self._is_guarded = True
-            self._patches.enter_context(guarded(self.interceptor))
+            self._patches.enter_context(guarded(self.interceptor, self.host_tensors))
 
     def _is_here(self) -> bool:
         return self._thread == _this_thread()

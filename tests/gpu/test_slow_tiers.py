@@ -210,6 +210,16 @@ def test_save_pretrained_keeps_no_copy_of_the_model_in_ram(tmp_path):
     torch.testing.assert_close(saved, model.cpu().state_dict(), rtol=0, atol=0)
 
 
+def test_torch_save_keeps_no_tensor_in_ram_that_host_budget_has_no_room_for(tmp_path):
+    model = nn.Embedding(32 * 1024, 1024).cuda()
+    with fit(model, budget="50%", host_budget=16 * MIB):
+        torch.save(model.weight[:1].clone(), tmp_path / "first")  # It imports and loads code.
+        before = reset_peak()
+        torch.save(model.state_dict(), tmp_path / "weights")
+        assert process.peak_resident_bytes() - before < 64 * MIB  # The weight takes 128 MiB.
+    assert torch.equal(torch.load(tmp_path / "weights")["weight"], model.weight)
+
+
 @pytest.mark.long
 def test_lightning_does_not_make_its_checkpoint_in_ram(monkeypatch, tmp_path):
     writers, model = pytest.importorskip("lightning.fabric.plugins.io.torch_io"), nn.Linear(4, 4).cuda()
