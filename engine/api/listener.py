@@ -4,9 +4,8 @@ A pass begins at a call of one of the model's modules with gradients on, and end
 the model is whole: for the end of a module's call or of backward, or the start or the end of an optimizer's step.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..batches.containers import children_of, tensors_in
+from ..batches.containers import tensors_in
 from ..compat.dispatch import is_inside_backward, never_compiled
 from ..compat.modes import without_transforms
 from ..compat.tensors import inner_tensors, storage_of
@@ -31,6 +30,7 @@ from ..spec.errors import BudgetTooSmall, ConfigError, Unsupported
 from ..spec.spelling import setting
 from .events import OTHER_THREAD, Events
 from .files import files_within_budget
+from .finding import modules_near, tensors_among
 from .leaving import prepare_to_leave, warn_if_passed
 from .parallel import check_can_be_watched, check_not_in_ddp, exchanges_gradients
 
@@ -132,7 +132,7 @@ class ScriptListener:
         """No module's call is heard inside, so each module that the function can reach is taken to be called."""
         if not self._depth and self._events.listener is self:
             inputs = tuple(item for item in args if not isinstance(item, nn.Module))
-            for module in _modules_near([function, *args, *kwargs.values()]):
+            for module in modules_near([function, *args, *kwargs.values()]):
                 self._before_call(module, inputs, kwargs)
 
     def backward(self, run: Callable[[], Any], ends_pass: bool) -> Any:
@@ -253,7 +253,7 @@ class ScriptListener:
         if not (is_training and is_ours) or is_inside_backward() or torch.jit.is_tracing():
             self._watch()
             return
-        inputs = list(_tensors_among([*args, *kwargs.values()]))
+        inputs = list(tensors_among([*args, *kwargs.values()]))
         if self._waits_for_tensors and (args or kwargs) and not inputs and next(module.children(), None) is not None:
             return  # The size of a batch of texts or graphs shows at an inner module, and the pass begins there.
         self._overrun_if_passed()
@@ -360,33 +360,3 @@ class ScriptListener:
         refusal = self._overrun.refuse(before_backward, after_backward, self._controller.script.strategy_minimum)
         self._on_outcome(refusal)
         raise refusal from None
-
-
-def _modules_near(items: list[Any], reach: int = 3) -> list[nn.Module]:
-    """Among some objects, their attributes, and the variables that those which are functions name."""
-    found = [item for item in items if isinstance(item, nn.Module)]
-    if found or not reach:
-        return found
-    inner: list[Any] = []
-    for item in items:
-        if inspect.isfunction(item) or inspect.ismethod(item):
-            with suppress(ValueError):  # A variable may have no value yet.
-                named = inspect.getclosurevars(item)
-                inner += [getattr(item, "__self__", None), *named.nonlocals.values(), *named.globals.values()]
-        elif not (inspect.ismodule(item) or inspect.isclass(item)):
-            inner += getattr(item, "__dict__", {}).values()
-    return _modules_near(inner, reach - 1)
-
-
-def _tensors_among(inputs: list[Any]) -> Iterator[Tensor]:
-    """A module takes any argument: a tree whose nodes know their parents, or a config with values left to fill."""
-    seen: dict[int, Any] = {}
-    while inputs:
-        item = inputs.pop()
-        if isinstance(item, Tensor):
-            yield item
-        elif id(item) not in seen:
-            with suppress(Exception):
-                if children := children_of(item):
-                    seen[id(item)] = item
-                    inputs += children.values()

@@ -5,6 +5,7 @@ The model is built as for training, so the weights that the budget has no room f
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -90,16 +91,15 @@ def _config_in(folder: Path) -> dict[str, Any]:
 
 def _save(folder: Path, model: nn.Module, controller: Controller, info: DataInfo) -> None:
     limits = controller.limits
-    try:
+    with suppress(BudgetTooSmall):
         limits.go_without_plan()  # It refuses a model that did not fit while it was built, and so has no values.
         with as_fault():
             save_weights(folder, _Whole(model, Shard(1)), controller, Ranks(), info)
-        if limits.is_passed():
-            raise limits.refusal("", 0)
-    except BudgetTooSmall:
-        # A weight and its update, or the new weight, are there at once.
-        largest = max(weight.nbytes for weight in model.parameters())
-        raise limits.refusal(" to export", 2 * largest + FIRST_CALLS, of_batch=False) from None
+        if not limits.is_passed():
+            return
+    # A weight and its update, or the new weight, are there at once.
+    largest = max(weight.nbytes for weight in model.parameters())
+    raise limits.refusal(" to export", 2 * largest + FIRST_CALLS, of_batch=False)
 
 
 def _copy(source: Path, target: Path) -> None:

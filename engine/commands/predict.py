@@ -19,7 +19,6 @@ from ..data.unlabelled import Row, Unlabelled
 from ..models.assembly import load_data
 from ..runtime.randomness import seed_all
 from ..saving.staging import writing
-from ..spec.budget import format_bytes
 from ..spec.errors import BudgetTooSmall, ConfigError, as_fault
 from ..spec.job import Job
 from ..spec.progress import stage
@@ -101,13 +100,7 @@ class _Predictor:
         limits, task = self._controller.limits, self._task
         task.generation = replace(task.generation, max_new_tokens=2, min_new_tokens=None)
         needed = limits.largest_operator(partial(self._run, self._largest))
-        minimum = max(refusal.minimum_bytes or 0, limits.process.budget_for(needed))
-        fewer = ", or lower batch_size" * (len(self._largest) > 1)
-        return BudgetTooSmall(
-            f"budget={self._job.memory.budget} is too small to predict. "
-            f"Rerun with budget={format_bytes(minimum, round_up=True)}{fewer}.",
-            minimum,
-        )
+        return limits.refusal(" to predict", needed, refusal.minimum_bytes or 0, of_batch=len(self._largest) > 1)
 
     def _batches(self) -> Iterator[list[Row]]:
         rows = self._data.rows()
@@ -116,7 +109,7 @@ class _Predictor:
     def _predict(self, rows: Sequence[Row]) -> list[tuple[Any, ...]]:
         found = iter(self._run(rows))
         if self._controller.limits.is_passed():
-            raise self._controller.limits.refusal("", 0)
+            raise self._controller.limits.refusal(" to predict", 0)
         return [() if row.input is None else next(found) for row in rows]
 
     def _run(self, rows: Sequence[Row]) -> list[tuple[Any, ...]]:

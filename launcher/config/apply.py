@@ -88,8 +88,7 @@ def _admit(setting: Setting, known: Config, choices: dict[str, str]) -> None:
     if not (is_open or key == f"{group}._target_"):
         own = [name for name in known if name.startswith(f"{group}.") and name != f"{group}._target_"]
         hint = suggest(key, own) or (f" It has {', '.join(own)}." if own else "")
-        is_swapped = f"{group}.{key.rpartition('.')[2][::-1]}" in own  # optimizer.rl is a slip, not axolotl's rl
-        if not is_swapped and (meant := meant_key(key, setting.value)):
+        if meant := meant_key(key, setting.value):
             hint = f" Did you mean {meant}?"
         elif key == "model.name":
             hint = " For a Hugging Face model, add model=hf."

@@ -62,6 +62,7 @@ _OURS = {
     "device=cpu": "use_cpu no_cuda",
 }
 _KEYS = {theirs: ours for ours, keys in _OURS.items() for theirs in keys.split()}
+_SHORTEST_IN_A_GROUP = 3  # A shorter name there is more likely a slip, as optimizer.rl is.
 _OPTIONS = {
     "optimizer": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit"), "adamw")
     | dict.fromkeys(("adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"), "adamw_8bit"),
@@ -71,7 +72,8 @@ _OPTIONS = {
 
 def meant_key(key: str, value: object = None) -> str | None:
     """What to write for a key of theirs, which may have been put in one of our groups."""
-    ours = _KEYS.get(fold(key.rpartition(".")[2]))
+    name = fold(key.rpartition(".")[2])
+    ours = None if "." in key and len(name) < _SHORTEST_IN_A_GROUP else _KEYS.get(name)
     shown = "VALUE" if value is None else show(value)
     return ours and ours.format(_OPTIONS.get(ours.partition("=")[0], {}).get(shown, shown))
 
