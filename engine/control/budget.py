@@ -12,7 +12,6 @@ _SPARE = 16 * MIB
 _NOISE, _NOISE_SHARE = 8 * MIB, 0.015
 # Freed memory kept for reuse where the budget allows, as a share of the tensors that come and go.
 _REUSE, _REUSE_SHARE = 32 * MIB, 0.4
-_BESIDE_MAPPED = 48 * MIB
 # How far a process may pass its expected peak before it pays for giving freed memory back.
 _LEEWAY = 0.08
 # A GPU moves tensors to join the free memory between them, so it needs no more than this for reuse, and no leeway.
@@ -38,12 +37,9 @@ class ProcessBudget:
         """The room less a share for freed memory that is kept for reuse, which saves each step many page faults."""
         return self.room - int(max(min(share * self.room, (self.room - least) / 2), 0))
 
-    def expected_peak(self, tensor_peak: int, staying: int, mapped: int) -> int:
-        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed.
-
-        Activations that come back ``mapped`` from the spill file cannot use the freed memory, which waits beside them.
-        """
-        reuse = _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)) + min(mapped, _BESIDE_MAPPED)
+    def expected_peak(self, tensor_peak: int, staying: int, stranded: int) -> int:
+        """The process's peak for a plan, under which ``staying`` bytes of tensors are never freed."""
+        reuse = _REUSE + int(_REUSE_SHARE * (tensor_peak - staying)) + stranded
         reuse = min(reuse, _MOST_GPU_REUSE) if self.is_gpu_share else reuse
         return min(self.floor + tensor_peak + reuse, self.ceiling)
 

@@ -20,6 +20,7 @@ from .refusal import no_plan_fits, share_too_small
 # Bytes set aside for tensors that are in no trace, such as earlier losses.
 STRAYS = 32 * 1024
 _GPU_SLACK = 768 * MIB
+_STRANDED_BY_CACHE, _STRANDED_BY_DISK = 48 * MIB, 96 * MIB
 _FAST_TIER = 3e9  # bytes per second
 
 
@@ -73,14 +74,16 @@ class Decision:
         return Counter(storage.owner for storage in storages if storage.kind is kind and storage.owner is not None)
 
     @cached_property
-    def mapped_bytes(self) -> int:
-        """Of the activations that go to the page cache, on the CPU."""
+    def stranded_bytes(self) -> int:
+        """On the CPU, the freed memory that waits unused because activations are spilled.
+
+        From the page cache they come back mapped, and use none of it. From the disk they come early, and split it up.
+        """
         storages = self.problem.trace_of(self.plan).storages
         spilled = {index for actions in self.plan.actions.values() for action, index in actions if action == "spill"}
-        sizes = (
-            storages[index].nbytes for index in spilled - self.plan.on_disk if storages[index].kind is Kind.ACTIVATION
-        )
-        return 0 if self.problem.costs.overlaps else sum(sizes)
+        activations = {index for index in spilled if storages[index].kind is Kind.ACTIVATION}
+        most = _STRANDED_BY_DISK if activations & self.plan.on_disk else _STRANDED_BY_CACHE
+        return 0 if self.problem.costs.overlaps else min(sum(storages[index].nbytes for index in activations), most)
 
     @cached_property
     def step(self) -> Outcome:

@@ -283,7 +283,7 @@ class Limits:
 
     def _expected_peak(self, tensors: int) -> int:
         assert self.decision
-        return self.process.expected_peak(tensors, self.decision.staying_bytes, self.decision.mapped_bytes)
+        return self.process.expected_peak(tensors, self.decision.staying_bytes, self.decision.stranded_bytes)
 
     def _confine(self, unloaded: int = 0) -> None:
         self._needs_confining, ceiling = unloaded > 0, self.process.ceiling

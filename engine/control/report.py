@@ -248,6 +248,6 @@ def _rest(decision: Decision, usage: Usage) -> str:
     peak, floor, outcome = usage.predicted_peak_bytes or 0, usage.floor_bytes or 0, decision.outcome
     size = format_bytes(max(peak - floor - outcome.peak, 0))
     unbounded = ProcessBudget(sys.maxsize, floor)
-    if peak > unbounded.expected_peak(outcome.peak_with_workspace, decision.staying_bytes, decision.mapped_bytes):
+    if peak > unbounded.expected_peak(outcome.peak_with_workspace, decision.staying_bytes, decision.stranded_bytes):
         return f"{size} more was taken before training, to start and to trace"
     return f"{size} of kernels' workspace and freed memory kept for reuse"

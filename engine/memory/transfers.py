@@ -24,11 +24,11 @@ from .spill_file import BLOCK, Place
 from .streams import Streams
 from .tier import memory_at, untouched_memory
 
-# Threads for each direction, and the bytes of a request. On the CPU the buffers count against the budget.
-_THREADS, _REQUEST = 2, 4 * MIB
+_THREADS = 4  # for each direction, each with a buffer of a staged request's size
+# The bytes of all the buffers. On the CPU those that are used count against the budget.
+_CPU_STAGING, _MOST_STAGING, _LEAST_STAGING = 16 * MIB, 64 * MIB, 2 * MIB
 # A request that is not staged fills no buffer, and each one that is spared is a thread less to wake beside the kernels.
 _DIRECT_REQUEST = 16 * MIB
-_THREADS_ON_GPU, _MOST_STAGING, _LEAST_STAGING = 4, 64 * MIB, 2 * MIB
 
 
 def staging_bytes(host_budget: int) -> int:
@@ -87,8 +87,7 @@ class _Claim(NamedTuple):
 class Transfers:
     def __init__(self, staging: Staging | None = None) -> None:
         self._staging, self._streams = staging, staging and staging.streams
-        self._count = _THREADS_ON_GPU if staging else _THREADS
-        self._request_bytes = (staging.nbytes or _LEAST_STAGING) // (2 * self._count) if staging else _REQUEST
+        self._request_bytes = ((staging.nbytes or _LEAST_STAGING) if staging else _CPU_STAGING) // (2 * _THREADS)
         self._buffers: list[_Buffer] | None = None  # one for each thread
         self._claims: list[_Claim] = []
         self._failure: BaseException | None = None
@@ -132,12 +131,12 @@ class Transfers:
     def _start_pools(self) -> None:
         """Reads have their own threads, so that none is held up by a write that waits for a GPU's kernels."""
         prepare = self._streams.bind_thread if self._streams else None
-        self._pools = [ThreadPoolExecutor(self._count, f"tightfit-{name}", prepare) for name in ("reader", "writer")]
+        self._pools = [ThreadPoolExecutor(_THREADS, f"tightfit-{name}", prepare) for name in ("reader", "writer")]
 
     def _make_buffers(self) -> list[_Buffer]:
         memory = self._staging.streams.pinned(self._staging.nbytes) if self._staging and self._staging.nbytes else None
         if memory is None:
-            memory = untouched_memory(2 * self._count * self._request_bytes)
+            memory = untouched_memory(2 * _THREADS * self._request_bytes)
         return [_Buffer(part, part.data_ptr()) for part in memory.split(self._request_bytes)]
 
     def _conflicts(self, claim: _Claim) -> "list[Future[None]]":
