@@ -40,7 +40,7 @@ class Clocks:
 
     def start_download(self, nbytes: int, on_disk: bool) -> float:
         """Returns when it ends. It starts after the kernels that have been issued."""
-        self.host += self._costs.host.transfer
+        self.host += self._costs.transfer_host_seconds(on_disk)
         self.download = max(self.download, self.now) + self._costs.download_seconds(nbytes)
         if on_disk and not self._costs.overlaps:
             self.wait(self.download)
@@ -48,7 +48,7 @@ class Clocks:
 
     def start_upload(self, nbytes: int, after: float, on_disk: bool) -> float:
         """``after`` is when its download ends. The disk's own queue already keeps the two in order."""
-        self.host += self._costs.host.transfer
+        self.host += self._costs.transfer_host_seconds(on_disk)
         self.upload = max(self.upload, self.now, after * (not on_disk)) + self._costs.upload_seconds(nbytes)
         if not self._costs.overlaps:
             self.wait(self.upload)

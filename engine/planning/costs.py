@@ -17,6 +17,7 @@ class HostCosts(NamedTuple):
     replay: float = 60e-6  # to run it again
     free: float = 15e-6  # to let a storage go
     transfer: float = 45e-6  # to start one copy, either way
+    disk_transfer: float = 350e-6  # the same to the disk from the CPU, whose thread takes a core from the kernels
     piece: float = 150e-6  # to call the optimizer for one weight, or for one piece of it
     batched_update: float = 10e-6  # for each weight of a call that updates many
 
@@ -43,6 +44,9 @@ class Costs:
 
     def download_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.download
+
+    def transfer_host_seconds(self, on_disk: bool) -> float:
+        return self.host.disk_transfer if on_disk and not self.overlaps else self.host.transfer
 
     def slowed_by_disk(self, stored: float) -> "Costs":
         """The average rates of copies when so many bytes are off the device, and the disk has what RAM cannot hold."""

@@ -49,6 +49,11 @@ def test_spare_ram_goes_to_what_is_dearest_to_recompute():
     assert dropped.isdisjoint(dear) and any(trace.storages[index].name == "product" for index in dropped)
 
 
+def test_small_weights_do_not_go_to_the_disk_to_make_room_for_a_cheap_replay():
+    plan, outcome, storages = solve(stack(layers=16, weight=MIB // 16, product=2e-2), CPU, 449, 0)
+    assert outcome.disk_bytes and min(storages[index].nbytes for index in plan.named | plan.absent) > MIB
+
+
 def blocks_of(count, depth):
     """Each operator of a block reads the result before it, and backward reads them all in turn. Each is 64 MiB."""
     storages, forward, backward = [Storage(64 * MIB, Kind.INPUT)], [], []

@@ -32,6 +32,10 @@ _NEAR_THE_PEAK = 0.9
 _SAME_PRICE = 1.1
 # Gaps that are given back at a level, and one more for every 200 operators. The next level takes most of them again.
 _MOST_PRUNED = 8
+# Where replays are part of the peak, their chain is cut before a move is made that costs this many times its bytes'
+# time on the link. Otherwise hundreds of small tensors would leave, only to keep one cheap replay. A cut takes RAM, so
+# where the disk is to be spared it stays the last resort.
+_DEARER_THAN_A_CUT = 2
 # Replays and waits undo one another's effects, so nothing else proves that they come to an end.
 _MOST_ROUNDS = 5000
 # A replay spares the disk unless its share of the step's time is this many times its share of the step's memory.
@@ -192,7 +196,8 @@ class Descent:
         if backlog and is_copying and 1 / min(backlog.costs.upload, backlog.costs.download) < best[way]:
             self._stall(peak, memory - level, backlog)
             return True
-        if best[way] == np.inf:
+        may_cut = not self._policy.spares_disk and self.layout.returning.get(peak)
+        if best[way] >= (_DEARER_THAN_A_CUT / backlog.costs.upload if backlog and may_cut else np.inf):
             return False
         cheapest, excess = _cheapest(rows, options[way][rows] / freed), memory - level
         self._take(cheapest, way, options[way], excess)
@@ -256,7 +261,7 @@ class Descent:
                 waited[period] = need
 
     def _shorten_replays(self, peak: int, excess: Floats) -> bool:
-        """Nothing else can leave, so the replays before the peak's operator take too much, as do those of its like."""
+        """Nothing else is worth moving, so the replays before the peak's operator take too much, as do its like's."""
         if not self.layout.returning.get(peak):
             return False
         ram = self._costs.host_bytes - self.layout.stored.max()

@@ -96,7 +96,8 @@ class Moves:
         is_new = saved_from is None or (gap.start < saved_from and not is_persistent)
         is_written = saved_from is None and any(at not in gap.streams for at in trace.writers[gap.storage])
         up, down = costs.upload_seconds(gap.nbytes) * gap.returns, costs.download_seconds(gap.nbytes) * is_written
-        python, streamed = costs.host.free + costs.host.transfer * (gap.returns + is_written), 0
+        each = costs.transfer_host_seconds(on_disk=self._policy.queues)  # The CPU queues copies only for the disk.
+        python, streamed = costs.host.free + each * (gap.returns + is_written), 0
         if gap.streams:
             python += len(gap.streams) * stream_host_seconds(costs, (), (gap.nbytes,))
             streamed = len(gap.streams) * gap.nbytes
