@@ -1,5 +1,6 @@
 """What all the tests share."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def mode_hook(monkeypatch):
 def either_hook(request):
     if request.param == "mode":
         request.getfixturevalue("mode_hook")
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects then stay out of each search for optimizers, and of each full collection."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
