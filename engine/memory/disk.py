@@ -70,7 +70,7 @@ class DiskTier:
 
     def take(self, nbytes: int, is_cached: bool) -> Place:
         if is_cached not in self._files:
-            self._files[is_cached] = SpillFile(choose_spill_dir(self._spill_dir), is_cached)
+            self._files[is_cached] = SpillFile(choose_spill_dir(self._spill_dir), is_cached, self.device.type == "cpu")
         try:
             return self._files[is_cached].take(nbytes)
         except DiskFull:

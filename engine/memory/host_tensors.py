@@ -13,7 +13,8 @@ from threading import Event, Thread
 from torch import UntypedStorage
 
 from ..spec.budget import MIB
-from .spill_file import DiskFull, Place
+from ..spec.errors import TightfitError
+from .spill_file import Place
 from .staged import StagedTier
 from .tier import as_bytes
 
@@ -47,7 +48,7 @@ class HostTensors:
     def copy_of(self, storage: UntypedStorage) -> UntypedStorage:
         """Of a storage on the GPU."""
         copy = UntypedStorage(storage.nbytes(), device="cpu")
-        with suppress(DiskFull):  # Trained weights are worth more than the budget.
+        with suppress(TightfitError):  # The disk may be full or missing, and trained weights outweigh the budget.
             copy = self.home_for(copy)
         for target, source in zip(*(as_bytes(each).split(READ_BETWEEN_SHEDS) for each in (copy, storage)), strict=True):
             target.copy_(source)
@@ -104,6 +105,4 @@ class HostTensors:
         self._pools.budget += nbytes
 
     def _remove(self, key: int) -> None:
-        """This frees its blocks, and spares the disk the pages that it has not written yet."""
-        with suppress(OSError):
-            self._places.pop(key).advise(mmap.MADV_REMOVE)
+        (place := self._places.pop(key)).file.erase(place)

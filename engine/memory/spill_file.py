@@ -87,16 +87,17 @@ class SpillFile:
 
     _sharing = mmap.MAP_SHARED
 
-    def __init__(self, folder: Path, is_cached: bool) -> None:
-        """Unless ``is_cached``, reads and writes bypass the page cache."""
-        self.folder, self.is_cached = folder, is_cached
+    def __init__(self, folder: Path, is_cached: bool, shifts: bool = False) -> None:
+        """Unless ``is_cached``, reads and writes bypass the page cache. With ``shifts``, its places get slack."""
+        self.folder, self.is_cached, self._shifts = folder, is_cached, shifts
+        self._erased: list[Place] = []
         self.descriptor = self._open()
         self.is_direct = self.is_inherited = False
         self.length = 0
         self._segments: list[_Segment] = []
         self._small = PoolAllocator(_FAULT_AROUND, lambda size: self._grow(size, mmap.MADV_RANDOM))
-        unit = _HUGE_PAGE if is_cached else _FAULT_AROUND  # Only the page cache has huge pages.
-        self._large = PoolAllocator(unit, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
+        # A page that is written through the mapping is written back whole, so no huge one may hold two places.
+        self._large = PoolAllocator(_HUGE_PAGE, lambda size: self._grow(size, getattr(mmap, "MADV_HUGEPAGE", 0)))
         _OPEN.add(self)
         if not is_cached:
             try:
@@ -106,7 +107,9 @@ class SpillFile:
                 _warn_of_no_direct_io(folder)
 
     def take(self, nbytes: int) -> Place:
-        slack = BLOCK if self.is_direct and nbytes >= _WORTH_SHIFTING else 0
+        while self._erased:
+            self._reuse(self._erased.pop())
+        slack = BLOCK if self._shifts and self.is_direct and nbytes >= _WORTH_SHIFTING else 0
         segment, start = self._allocator(nbytes).take(length := nbytes + slack)
         if segment.reserved.get(start, 0) < length:
             try:
@@ -119,6 +122,12 @@ class SpillFile:
 
     def give_back(self, place: Place) -> None:
         self._allocator(place.nbytes).give_back(place.segment, place.shifted_to(0).start, place.nbytes + place.slack)
+
+    def erase(self, place: Place) -> None:
+        """Give it back with its blocks, and spare the disk the pages that it has not written yet. On any thread."""
+        with suppress(OSError):
+            place.advise(mmap.MADV_REMOVE)
+        self._erased.append(place)
 
     def write(self, parts: Sequence[memoryview], offset: int) -> None:
         assert not self.is_inherited, "a fork leaves its parent's file alone"
@@ -177,6 +186,12 @@ class SpillFile:
     def _open(self) -> int:
         self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
         return self._file.fileno()
+
+    def _reuse(self, place: Place) -> None:
+        reserved = place.segment.reserved
+        for start in [at for at, length in reserved.items() if -length < at - place.start < place.nbytes]:
+            del reserved[start]
+        self.give_back(place)
 
     def _allocator(self, nbytes: int) -> PoolAllocator[_Segment]:
         return self._small if nbytes < _HUGE_PAGE // 2 else self._large

@@ -20,12 +20,13 @@ from tightfit.engine.compat.memory import release_pinned_cache
 from tightfit.engine.control.controller import Controller
 from tightfit.engine.memory import process
 from tightfit.engine.memory.cuda import Cuda
+from tightfit.engine.memory.disk import DiskTier
 from tightfit.engine.memory.select import select_device
 from tightfit.engine.memory.spill_file import SpillFile
 from tightfit.engine.runtime.builder import Builder
 from tightfit.engine.runtime.storages import Storages
 from tightfit.engine.spec.budget import parse_budget
-from tightfit.engine.spec.errors import TightfitError
+from tightfit.engine.spec.errors import ConfigError, TightfitError
 from tightfit.engine.spec.options import MemoryOptions
 
 pytestmark = pytest.mark.gpu
@@ -149,7 +150,9 @@ def test_a_model_is_built_within_host_budget(monkeypatch, tmp_path, source):
     with closing(
         Controller(MemoryOptions(budget=parse_budget("10%"), device="cuda", host_budget=32 * MIB))
     ) as controller:
+        controller.build(lambda: nn.Embedding(4, 4), moves=False)  # The first one imports and loads code.
         process.trim_heap()
+        sizes.clear()
         before = process.resident_bytes()
         model = controller.build(build)
         assert max(sizes) - before < 128 * MIB
@@ -218,6 +221,14 @@ def test_torch_save_keeps_no_tensor_in_ram_that_host_budget_has_no_room_for(tmp_
         torch.save(model.state_dict(), tmp_path / "weights")
         assert process.peak_resident_bytes() - before < 64 * MIB  # The weight takes 128 MiB.
     assert torch.equal(torch.load(tmp_path / "weights")["weight"], model.weight)
+
+
+def test_torch_save_needs_no_disk_for_a_spill_file(monkeypatch, tmp_path):
+    model = nn.Embedding(4096, 1024).cuda()
+    with fit(model, budget="50%", host_budget=32 * MIB):
+        monkeypatch.setattr(DiskTier, "take", mock.Mock(side_effect=ConfigError("There is no local disk.")))
+        torch.save(model.state_dict(), tmp_path / "weights")
+    assert DiskTier.take.called and torch.equal(torch.load(tmp_path / "weights")["weight"], model.weight)
 
 
 @pytest.mark.long

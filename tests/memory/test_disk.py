@@ -203,6 +203,15 @@ def test_the_spill_file_has_no_name_and_stops_growing(cached):
         assert list(folder.iterdir()) == [] and sizes[-1] == sizes[50]
 
 
+def test_an_erased_place_is_used_again_and_gets_its_blocks_anew():
+    with open_tier(cached=True) as tier:
+        first = tier.take(4 * MIB, is_cached=True)
+        first.file.erase(first)
+        assert os.fstat(first.file.descriptor).st_blocks * 512 < MIB
+        assert tier.take(4 * MIB, is_cached=True).offset == first.offset
+        assert os.fstat(first.file.descriptor).st_blocks * 512 >= 4 * MIB
+
+
 def test_a_full_disk_is_named_before_anything_is_written(tier):
     with files_of_at_most(16 * MIB), pytest.raises(DiskFull, match=r"is full.*16MiB.*spill_dir"):
         tier.allocate(32 * MIB)
