@@ -54,11 +54,12 @@ def workspace_bound(info: OperatorInfo, args: tuple[Any, ...], outputs: int, as_
 
 def measured_workspace(info: OperatorInfo, bound: int, measured: int | None, on_gpu: bool, args: Any = ()) -> int:
     """What to plan with, once a call has been probed."""
-    if measured and args and info.name.startswith(SWEEP):  # Its tiles are counted among its results.
-        measured = max(measured - args[0].tile_bytes, 0)
-    # cuDNN takes as much as it finds, and makes do with less.
-    if measured is None or (on_gpu and info.base.startswith("convolution")):
+    is_sweep = info.name.startswith(SWEEP)
+    # cuDNN takes as much as it finds, and makes do with less. A GPU's probe adds up all of a sweep's tiles.
+    if measured is None or (on_gpu and (is_sweep or info.base.startswith("convolution"))):
         return bound
+    if is_sweep and args:  # Its tiles are counted among its results.
+        measured = max(measured - args[0].tile_bytes, 0)
     # A run at the minimum must fit the bound before it can measure, and a GPU has no shape-only pass to show that.
     return max(bound, measured) if on_gpu else measured
 

@@ -14,7 +14,12 @@ from tightfit.engine.spec.errors import ConfigError
 
 @pytest.mark.parametrize(("operator", "measured", "planned"), [("mm", 30, 30), ("mm", 0, 10), ("convolution", 30, 10)])
 def test_a_measurement_only_raises_a_workspace_and_not_that_of_cudnn(operator, measured, planned):
-    assert measured_workspace(SimpleNamespace(base=operator), 10, measured, on_gpu=True) == planned
+    assert measured_workspace(SimpleNamespace(name=operator, base=operator), 10, measured, on_gpu=True) == planned
+
+
+def test_a_sweep_is_not_planned_with_all_that_its_tiles_have_freed():
+    sweep, args = SimpleNamespace(name="tightfit.tiles.over", base="tiles"), [SimpleNamespace(tile_bytes=100)]
+    assert [measured_workspace(sweep, 10, 3200, on_gpu, args) for on_gpu in (True, False)] == [10, 3100]
 
 
 def test_each_process_takes_a_gpu_of_its_own(monkeypatch):
