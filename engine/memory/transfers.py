@@ -197,7 +197,8 @@ class Transfers:
         if request.ready is None:
             for staged, start, stop in ((lead, 0, direct.start), (lead + direct.start, direct.stop, nbytes)):
                 ends = buffer.address + staged, request.address + start
-                ctypes.memmove(*(ends if request.is_write else reversed(ends)), stop - start)
+                target, source = ends if request.is_write else reversed(ends)
+                ctypes.memmove(target, source, stop - start)
         else:
             assert self._streams and request.tensor is not None
             event = self._queue_copy(self._streams, request, request.tensor, buffer.tensor[lead : lead + nbytes])

@@ -35,7 +35,7 @@ _MOST_PRUNED = 8
 # Where replays are part of the peak, their chain is cut before a move is made that costs this many times its bytes'
 # time on the link. Otherwise hundreds of small tensors would leave, only to keep one cheap replay. A cut takes RAM, so
 # where the disk is to be spared it stays the last resort.
-_DEARER_THAN_A_CUT = 2
+_DEARER_THAN_A_CUT = 5
 # Replays and waits undo one another's effects, so nothing else proves that they come to an end.
 _MOST_ROUNDS = 5000
 # A replay spares the disk unless its share of the step's time is this many times its share of the step's memory.
